@@ -1,0 +1,1 @@
+//! A stream-ordered CUDA memory pool for cudarc.
