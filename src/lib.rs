@@ -1,1 +1,5 @@
 //! A stream-ordered CUDA memory pool for cudarc.
+
+#[cfg(feature = "cli")]
+#[doc(hidden)]
+pub mod trace;

@@ -1,0 +1,39 @@
+//! The values in a log's fields.
+
+#[derive(Clone, Copy)]
+pub enum Action {
+    Allocate,
+    Free,
+    Failure,
+}
+
+pub const ACTIONS: [(&[u8], Action); 3] = [
+    (b"allocate", Action::Allocate),
+    (b"free", Action::Free),
+    (b"allocate failure", Action::Failure),
+];
+
+pub fn parse_action(text: &[u8]) -> Option<Action> {
+    let known = ACTIONS
+        .iter()
+        .find(|(name, _)| text.eq_ignore_ascii_case(name));
+    known.map(|&(_, action)| action)
+}
+
+/// Parses a pointer or a stream.
+pub fn parse_handle(text: &[u8]) -> Option<u64> {
+    match text {
+        [b'0', b'x' | b'X', digits @ ..] => parse_digits(digits, 16),
+        _ if text.eq_ignore_ascii_case(b"(nil)") => Some(0),
+        _ => parse_digits(text, 16),
+    }
+}
+
+/// Parses a size. A data frame may have written it as a float, with `.0` after it.
+pub fn parse_size(text: &[u8]) -> Option<u64> {
+    parse_digits(text.strip_suffix(b".0").unwrap_or(text), 10)
+}
+
+fn parse_digits(text: &[u8], radix: u32) -> Option<u64> {
+    u64::from_str_radix(str::from_utf8(text).ok()?, radix).ok()
+}
