@@ -1,5 +1,50 @@
-//! A stream-ordered CUDA memory pool for cudarc.
+#![doc = include_str!("../README.md")]
+// The model exposes internals to this repository's tests, and those are no public items.
+#![cfg_attr(not(feature = "model"), warn(missing_docs))]
+
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("cuslab needs a 64-bit target, as CUDA does");
+
+// From the lowest layer up. A module uses only those above it in this list.
+mod sync;
+
+mod size;
+
+mod error;
+
+mod placement;
+
+mod driver;
+
+mod slab;
+
+mod stream;
+
+mod pool;
+
+mod buffer;
+
+mod plug;
 
 #[cfg(feature = "cli")]
 #[doc(hidden)]
 pub mod trace;
+
+#[cfg(feature = "model")]
+#[doc(hidden)]
+pub mod model;
+
+pub use buffer::{
+    Buffer, DeviceHeap, ManagedBuffer, ManagedPool, PinnedBuffer, PinnedPool, Pool, StreamPool,
+    View, ViewMut,
+};
+pub use error::{Error, Holder, Holders, OutOfMemory, Shortage};
+pub use placement::Strategy;
+pub use plug::global;
+pub use pool::{Backing, Builder, Region, RegionState, Snapshot, Stats, StreamStats, Zeroing};
+
+#[doc(hidden)]
+pub use plug::interposer as __interpose;
+
+/// Batches and thresholds shrink in this repository's tests, so that the rare paths run.
+const TESTING: bool = cfg!(any(loom, fuzzing, all(feature = "model", debug_assertions)));

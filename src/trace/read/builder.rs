@@ -60,12 +60,7 @@ impl Builder {
         self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
         let slot = self.free_slots.pop().unwrap_or(new_slot);
         let stream = self.stream_index(event.stream);
-        self.ops.push(Op {
-            size,
-            slot,
-            stream,
-            free: false,
-        });
+        self.ops.push(Op { size, slot, stream, free: false });
         Ok(())
     }
 
@@ -88,12 +83,7 @@ impl Builder {
         self.live_bytes -= size;
         self.free_slots.push(slot);
         let stream = self.stream_index(event.stream);
-        self.ops.push(Op {
-            size,
-            slot,
-            stream,
-            free: true,
-        });
+        self.ops.push(Op { size, slot, stream, free: true });
     }
 
     fn stream_index(&mut self, handle: u64) -> u32 {
@@ -111,10 +101,7 @@ impl Builder {
         let mut leftovers: Vec<usize> = self.live.into_values().collect();
         leftovers.sort_unstable();
         for index in leftovers {
-            ops.push(Op {
-                free: true,
-                ..ops[index]
-            });
+            ops.push(Op { free: true, ..ops[index] });
         }
 
         let mut streams = vec![0; self.streams.len() + 1];
@@ -123,14 +110,8 @@ impl Builder {
         }
 
         let warnings = [
-            (
-                self.unknown_frees,
-                "of unknown blocks left out; the log may begin mid-run",
-            ),
-            (
-                self.resized_frees,
-                "with another size than the allocation, whose size is used",
-            ),
+            (self.unknown_frees, "of unknown blocks left out; the log may begin mid-run"),
+            (self.resized_frees, "with another size than the allocation, whose size is used"),
         ];
         let warnings = warnings
             .into_iter()

@@ -14,12 +14,8 @@ use super::{ReadError, Trace, limits};
 pub fn read(input: impl BufRead, cut: &Cell<bool>) -> Result<Trace, ReadError> {
     let mut lines = Lines::new(input);
     let (mut row, columns) = find_header(&mut lines)?;
-    let mut log = Log {
-        columns,
-        builder: Builder::default(),
-        streams: HashSet::new(),
-        warning: None,
-    };
+    let mut log =
+        Log { columns, builder: Builder::default(), streams: HashSet::new(), warning: None };
     let (mut row_line, mut row_bytes, mut blank_bytes) = (0, 0, 0);
     while lines.advance()? {
         if !row.is_open() {
@@ -28,9 +24,7 @@ pub fn read(input: impl BufRead, cut: &Cell<bool>) -> Result<Trace, ReadError> {
         let here = |error: ReadError| error.at("line", row_line);
         if !row.is_open() && is_blank(&lines.text) {
             blank_bytes += lines.text.len() as u64;
-            limits::BLANK
-                .check(blank_bytes.saturating_sub(row_bytes))
-                .map_err(here)?;
+            limits::BLANK.check(blank_bytes.saturating_sub(row_bytes)).map_err(here)?;
             continue;
         }
         row_bytes += lines.text.len() as u64;
@@ -115,18 +109,14 @@ impl Columns {
             NAMES.map(|name| match named(name).collect::<Vec<_>>()[..] {
                 [index] => Ok(index),
                 [] => Err(ReadError::new(format!("the header has no {name} column"))),
-                _ => Err(ReadError::new(format!(
-                    "the header has more than one {name} column"
-                ))),
+                _ => Err(ReadError::new(format!("the header has more than one {name} column"))),
             });
         Ok(Some(Self {
             action: action?,
             pointer: pointer?,
             size: size?,
             stream: stream?,
-            count: fields()
-                .rfind(|&index| !row.field(index).is_empty())
-                .map_or(0, |last| last + 1),
+            count: fields().rfind(|&index| !row.field(index).is_empty()).map_or(0, |last| last + 1),
         }))
     }
 }
@@ -142,25 +132,14 @@ struct Log {
 
 impl Log {
     fn push(&mut self, row: &Row) -> Result<(), ReadError> {
-        let Columns {
-            action,
-            pointer,
-            size,
-            stream,
-            count,
-        } = self.columns;
+        let Columns { action, pointer, size, stream, count } = self.columns;
         let found = row.field_count();
         let short = found <= action.max(pointer).max(size).max(stream);
         if short || (count..found).any(|index| !row.field(index).is_empty()) {
-            return Err(ReadError::new(format!(
-                "expected {count} fields, found {found}"
-            )));
+            return Err(ReadError::new(format!("expected {count} fields, found {found}")));
         }
         let invalid = |index, name: &str, expected: &str| {
-            ReadError::new(format!(
-                "{name} {} is not {expected}",
-                quote(row.field(index))
-            ))
+            ReadError::new(format!("{name} {} is not {expected}", quote(row.field(index))))
         };
         let handle = |index, name| {
             parse_handle(row.field(index))
@@ -171,11 +150,7 @@ impl Log {
             Some(Action::Free) => true,
             Some(Action::Failure) => return Ok(()),
             None => {
-                return Err(invalid(
-                    action,
-                    "Action",
-                    "allocate, free or allocate failure",
-                ));
+                return Err(invalid(action, "Action", "allocate, free or allocate failure"));
             }
         };
         self.builder.push(Event {
@@ -193,22 +168,14 @@ impl Log {
 
     /// Whether a last row that has no line ending is visibly incomplete.
     fn looks_cut(&self, row: &Row) -> bool {
-        let Columns {
-            action,
-            pointer,
-            size,
-            stream,
-            count,
-        } = self.columns;
+        let Columns { action, pointer, size, stream, count } = self.columns;
         if row.field_count() != count {
             return row.field_count() < count;
         }
         let column = count - 1;
         let text = row.field(column);
         let starts = |whole: &[u8]| {
-            whole
-                .get(..text.len())
-                .is_some_and(|start| start.eq_ignore_ascii_case(text))
+            whole.get(..text.len()).is_some_and(|start| start.eq_ignore_ascii_case(text))
         };
         let partial_handle = parse_handle(text).is_none() && (starts(b"0x") || starts(b"(nil)"));
         if column == stream {
@@ -224,9 +191,8 @@ impl Log {
     /// Takes a last row that has no line ending and looks whole.
     fn push_unended(&mut self, row: &Row, line: u64) -> Result<(), ReadError> {
         if [self.columns.pointer, self.columns.size].contains(&(row.field_count() - 1)) {
-            self.warning = Some(format!(
-                "line {line} has no line ending, so its last number may be cut off"
-            ));
+            self.warning =
+                Some(format!("line {line} has no line ending, so its last number may be cut off"));
         }
         self.push(row)
     }

@@ -14,9 +14,7 @@ pub const ACTIONS: [(&[u8], Action); 3] = [
 ];
 
 pub fn parse_action(text: &[u8]) -> Option<Action> {
-    let known = ACTIONS
-        .iter()
-        .find(|(name, _)| text.eq_ignore_ascii_case(name));
+    let known = ACTIONS.iter().find(|(name, _)| text.eq_ignore_ascii_case(name));
     known.map(|&(_, action)| action)
 }
 

@@ -38,11 +38,7 @@ pub struct Limited<R> {
 
 impl<R> Limited<R> {
     pub fn new(input: R, limit: Limit) -> Self {
-        Self {
-            input,
-            limit,
-            read: 0,
-        }
+        Self { input, limit, read: 0 }
     }
 }
 
@@ -69,11 +65,7 @@ pub struct Reporting<R, F> {
 
 impl<R, F: FnMut(u64)> Reporting<R, F> {
     pub fn new(input: R, report: F) -> Self {
-        Self {
-            input,
-            report,
-            read: 0,
-        }
+        Self { input, report, read: 0 }
     }
 }
 

@@ -27,11 +27,7 @@ pub const VALUES: Limit = Limit(50_000_000, "values in a snapshot's history");
 impl Limit {
     #[inline]
     pub fn check(self, amount: u64) -> Result<(), ReadError> {
-        if amount <= self.0 {
-            Ok(())
-        } else {
-            Err(self.exceeded())
-        }
+        if amount <= self.0 { Ok(()) } else { Err(self.exceeded()) }
     }
 
     #[cold]

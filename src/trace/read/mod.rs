@@ -63,11 +63,7 @@ impl Trace {
     pub fn open(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<Trace, ReadError> {
         let file = File::open(path)?;
         let metadata = file.metadata()?;
-        let size = if metadata.is_file() {
-            metadata.len()
-        } else {
-            0
-        };
+        let size = if metadata.is_file() { metadata.len() } else { 0 };
         limits::FILE.check(size)?;
         Self::from_reader(Reporting::new(file, |read| progress(read, size)))
     }

@@ -45,11 +45,7 @@ pub struct Input<R> {
 
 impl<R: BufRead> Input<R> {
     pub fn new(reader: R) -> Self {
-        Self {
-            reader,
-            offset: 0,
-            bytes: Vec::new(),
-        }
+        Self { reader, offset: 0, bytes: Vec::new() }
     }
 
     pub fn at_end(&mut self) -> Result<bool, ReadError> {
@@ -59,13 +55,7 @@ impl<R: BufRead> Input<R> {
     pub fn bytes(&mut self, count: u64) -> Result<&[u8], ReadError> {
         limits::STRING.check(count)?;
         self.bytes.clear();
-        if self
-            .reader
-            .by_ref()
-            .take(count)
-            .read_to_end(&mut self.bytes)? as u64
-            != count
-        {
+        if self.reader.by_ref().take(count).read_to_end(&mut self.bytes)? as u64 != count {
             return Err(cut_short());
         }
         self.offset += count;
@@ -74,23 +64,17 @@ impl<R: BufRead> Input<R> {
 
     pub fn array<const N: usize>(&mut self) -> Result<[u8; N], ReadError> {
         let mut bytes = [0; N];
-        self.reader
-            .read_exact(&mut bytes)
-            .map_err(|error| match error.kind() {
-                ErrorKind::UnexpectedEof => cut_short(),
-                _ => error.into(),
-            })?;
+        self.reader.read_exact(&mut bytes).map_err(|error| match error.kind() {
+            ErrorKind::UnexpectedEof => cut_short(),
+            _ => error.into(),
+        })?;
         self.offset += N as u64;
         Ok(bytes)
     }
 
     /// Reads a length or memo index: one byte if `short`, else four.
     pub fn number(&mut self, short: bool) -> Result<u32, ReadError> {
-        Ok(if short {
-            self.array::<1>()?[0].into()
-        } else {
-            u32::from_le_bytes(self.array()?)
-        })
+        Ok(if short { self.array::<1>()?[0].into() } else { u32::from_le_bytes(self.array()?) })
     }
 }
 

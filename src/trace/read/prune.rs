@@ -18,16 +18,10 @@ use super::{ReadError, limits};
 /// Returns the pruned pickle. `words` holds under 256 strings, each of under 256 bytes.
 pub fn prune(input: impl BufRead, words: &[&str]) -> Result<Vec<u8>, ReadError> {
     let mut input = Input::new(input);
-    let mut pruner = Pruner {
-        words,
-        ..Pruner::default()
-    };
+    let mut pruner = Pruner { words, ..Pruner::default() };
     loop {
         let offset = input.offset;
-        if !pruner
-            .step(&mut input)
-            .map_err(|error| error.at("byte", offset))?
-        {
+        if !pruner.step(&mut input).map_err(|error| error.at("byte", offset))? {
             return Ok(pruner.out);
         }
     }
@@ -138,12 +132,7 @@ impl Pruner<'_> {
     }
 
     fn push_as(&mut self, kind: Kind, head: &[u8], body: &[u8]) -> Result<(), ReadError> {
-        self.stack.push(Item {
-            start: self.out.len(),
-            values: 1,
-            depth: 0,
-            kind,
-        });
+        self.stack.push(Item { start: self.out.len(), values: 1, depth: 0, kind });
         self.out.extend_from_slice(head);
         self.out.extend_from_slice(body);
         self.values += 1;
@@ -181,9 +170,7 @@ impl Pruner<'_> {
                 self.values -= item.values;
                 continue;
             }
-            let next = items
-                .get(index + 1)
-                .map_or(self.out.len(), |next| next.start);
+            let next = items.get(index + 1).map_or(self.out.len(), |next| next.start);
             self.out.copy_within(item.start..next, end);
             end += next - item.start;
             values += item.values;

@@ -23,20 +23,13 @@ pub struct Lines<R> {
 
 impl<R: BufRead> Lines<R> {
     pub fn new(input: R) -> Self {
-        Self {
-            input,
-            after_cr: false,
-            text: Vec::new(),
-            number: 0,
-            ended: true,
-        }
+        Self { input, after_cr: false, text: Vec::new(), number: 0, ended: true }
     }
 
     /// Moves to the next line, or returns false at the end of the text.
     pub fn advance(&mut self) -> Result<bool, ReadError> {
         self.number += 1;
-        self.read_line()
-            .map_err(|error| error.at("line", self.number))
+        self.read_line().map_err(|error| error.at("line", self.number))
     }
 
     fn read_line(&mut self) -> Result<bool, ReadError> {

@@ -10,15 +10,8 @@ use super::prune::prune;
 use super::{ReadError, Trace};
 
 /// The keys and actions that the types below name. Pruning removes all others.
-const WORDS: &[&str] = &[
-    "device_traces",
-    "action",
-    "addr",
-    "size",
-    "stream",
-    "alloc",
-    "free_requested",
-];
+const WORDS: &[&str] =
+    &["device_traces", "action", "addr", "size", "stream", "alloc", "free_requested"];
 
 #[derive(Deserialize)]
 #[serde(expecting = "a dictionary")]
@@ -51,28 +44,20 @@ pub fn read(input: impl BufRead) -> Result<Trace, ReadError> {
         serde_pickle::from_slice(&pruned, Default::default()).map_err(|error| {
             // The cause may print a whole value, though after pruning none holds the file's own text.
             let cause = error.to_string();
-            ReadError::new(format!(
-                "the pickle is not a PyTorch snapshot: {cause:.120}"
-            ))
+            ReadError::new(format!("the pickle is not a PyTorch snapshot: {cause:.120}"))
         })?;
-    let devices = snapshot
-        .device_traces
-        .ok_or_else(|| no_history("the pickle has no device_traces"))?;
-    let count = |entries: &[Entry], action| {
-        entries
-            .iter()
-            .filter(|entry| entry.action == action)
-            .count()
-    };
+    let devices =
+        snapshot.device_traces.ok_or_else(|| no_history("the pickle has no device_traces"))?;
+    let count =
+        |entries: &[Entry], action| entries.iter().filter(|entry| entry.action == action).count();
     let mut used: Vec<_> = devices
         .iter()
         .enumerate()
         .filter(|(_, entries)| entries.iter().any(|entry| entry.action != Action::Other))
         .collect();
     used.sort_by_cached_key(|(_, entries)| Reverse(count(entries, Action::Alloc)));
-    let &(device, entries) = used
-        .first()
-        .ok_or_else(|| no_history("the snapshot has no recorded history"))?;
+    let &(device, entries) =
+        used.first().ok_or_else(|| no_history("the snapshot has no recorded history"))?;
 
     let mut builder = Builder::default();
     for (number, entry) in (1..).zip(entries) {

@@ -11,12 +11,7 @@ const LOG: &str = "Thread,Time,Action,Pointer,Size,Stream
 
 #[test]
 fn slots_are_reused_and_leftovers_freed_in_allocation_order() {
-    let op = |size, slot, stream, free| Op {
-        size,
-        slot,
-        stream,
-        free,
-    };
+    let op = |size, slot, stream, free| Op { size, slot, stream, free };
     let trace = read(LOG);
     assert_eq!(
         trace.ops,
@@ -29,10 +24,7 @@ fn slots_are_reused_and_leftovers_freed_in_allocation_order() {
             op(30, 0, 1, true),
         ]
     );
-    assert_eq!(
-        (trace.slots, trace.allocations, trace.peak_live_bytes),
-        (2, 3, 120)
-    );
+    assert_eq!((trace.slots, trace.allocations, trace.peak_live_bytes), (2, 3, 120));
     assert_eq!(trace.streams, [0, 0x5f1]);
 }
 
@@ -64,25 +56,16 @@ fn spelling_does_not_change_the_result() {
 fn encoding_and_compression_do_not_change_the_result() {
     for text in [LOG.to_owned(), format!("\u{feff}{LOG}")] {
         for unit in [u16::to_le_bytes, u16::to_be_bytes] {
-            assert_eq!(
-                read(text.encode_utf16().flat_map(unit).collect::<Vec<_>>()),
-                read(LOG)
-            );
+            assert_eq!(read(text.encode_utf16().flat_map(unit).collect::<Vec<_>>()), read(LOG));
         }
     }
-    assert_eq!(
-        read([gzip(&LOG[..50]), gzip(&LOG[50..])].concat()),
-        read(LOG)
-    );
+    assert_eq!(read([gzip(&LOG[..50]), gzip(&LOG[50..])].concat()), read(LOG));
 }
 
 #[test]
 fn a_header_alone_is_an_empty_trace() {
     let trace = read(HEADER.trim_end());
-    assert_eq!(
-        (trace.ops.len(), trace.slots, trace.streams),
-        (0, 0, vec![0])
-    );
+    assert_eq!((trace.ops.len(), trace.slots, trace.streams), (0, 0, vec![0]));
 }
 
 #[test]
@@ -94,9 +77,7 @@ fn failures_null_pointers_and_zero_sizes_are_left_out() {
 
 #[test]
 fn odd_frees_are_counted() {
-    let trace = read(format!(
-        "{LOG}1,1,free,0x1,8,0\n1,1,free,0x2,8,0\n1,1,free,0xb0,21,0\n"
-    ));
+    let trace = read(format!("{LOG}1,1,free,0x1,8,0\n1,1,free,0x2,8,0\n1,1,free,0xb0,21,0\n"));
     assert_eq!(trace.ops, read(LOG).ops);
     assert!(trace.warnings[0].starts_with("2 frees of unknown blocks"));
     assert!(trace.warnings[1].starts_with("1 free with another size"));
@@ -109,10 +90,7 @@ fn a_last_line_cut_anywhere_is_left_out() {
     for length in (1..last.len()).filter(|&length| !last[..length].ends_with(",0")) {
         let trace = read(format!("{LOG}{}", &last[..length]));
         assert_eq!(trace.ops, read(LOG).ops, "{length}");
-        assert_eq!(
-            trace.warnings,
-            ["1 cut-off line left out: line 6, the last"]
-        );
+        assert_eq!(trace.warnings, ["1 cut-off line left out: line 6, the last"]);
     }
 }
 
@@ -140,24 +118,12 @@ fn bad_rows_are_refused_with_line_and_cause() {
         ("1,1,allocate,0x1,1.000,0", "Size \"1.000\""),
         ("1,1,allocate,0x1,-8,0", "Size \"-8\""),
         ("1,1,allocate,0x1,8,\x1b[2J", "Stream \"\\u{1b}[2J\""),
-        (
-            &format!("1,1,allocate,0x1,{},0", "9".repeat(999)),
-            "Size \"999",
-        ),
+        (&format!("1,1,allocate,0x1,{},0", "9".repeat(999)), "Size \"999"),
         ("1,1,allocate,0x1,1,024,0", "expected 6 fields, found 7"),
         ("1,1,allocate", "expected 6 fields, found 3"),
-        (
-            "1,\"1,allocate,0x1,8,0\n1,1,free,0x1,8,0",
-            "a quote is not closed",
-        ),
-        (
-            "1,1,allocate,0xb0,8,0",
-            "0xb0 is allocated while it is still live",
-        ),
-        (
-            "1,1,allocate,0x1,18446744073709551615,0",
-            "the live bytes overflow",
-        ),
+        ("1,\"1,allocate,0x1,8,0\n1,1,free,0x1,8,0", "a quote is not closed"),
+        ("1,1,allocate,0xb0,8,0", "0xb0 is allocated while it is still live"),
+        ("1,1,allocate,0x1,18446744073709551615,0", "the live bytes overflow"),
     ] {
         for ending in ["\n", "\r\n", "\r"] {
             let text = format!("{LOG}\n{row}\n").replace('\n', ending);
@@ -171,14 +137,8 @@ fn bad_rows_are_refused_with_line_and_cause() {
 fn other_files_are_refused() {
     assert_refused("", "the file is empty");
     assert_refused("hello\n", "no header");
-    assert_refused(
-        "Action,Pointer,Size\n",
-        "line 1: the header has no Stream column",
-    );
-    assert_refused(
-        "Action,Pointer,Size,size,Stream\n",
-        "more than one Size column",
-    );
+    assert_refused("Action,Pointer,Size\n", "line 1: the header has no Stream column");
+    assert_refused("Action,Pointer,Size,size,Stream\n", "more than one Size column");
     let mut damaged = gzip(LOG);
     *damaged.iter_mut().nth_back(5).unwrap() ^= 1;
     assert_refused(damaged, "damaged gzip data");

@@ -17,10 +17,7 @@ fn read(bytes: impl AsRef<[u8]>) -> Trace {
 fn assert_refused(bytes: impl AsRef<[u8]>, cause: &str) {
     let message = Trace::from_reader(bytes.as_ref()).unwrap_err().to_string();
     assert!(message.contains(cause), "{message}");
-    assert!(
-        message.len() < 300 && !message.contains(char::is_control),
-        "{message:?}"
-    );
+    assert!(message.len() < 300 && !message.contains(char::is_control), "{message:?}");
 }
 
 fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {
@@ -40,16 +37,10 @@ fn recorded_traces_give_their_known_figures() {
         ("cupy-analytics.csv.gz", 9_019, 2_976_395_295),
         ("pytorch-snapshot.pickle", 1_011, 586_788_884),
     ] {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("traces")
-            .join(name);
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("traces").join(name);
         let mut progress = (0, 0);
         let trace = Trace::open(&path, &mut |read, size| progress = (read, size)).unwrap();
-        assert_eq!(
-            (trace.allocations, trace.peak_live_bytes),
-            (allocations, peak),
-            "{name}"
-        );
+        assert_eq!((trace.allocations, trace.peak_live_bytes), (allocations, peak), "{name}");
         assert_eq!(trace.warnings, [""; 0], "{name}");
         let size = path.metadata().unwrap().len();
         assert_eq!(progress, (size, size), "{name}");
@@ -57,11 +48,7 @@ fn recorded_traces_give_their_known_figures() {
         let mut sizes = vec![0; trace.slots];
         for op in trace.ops {
             let (before, after) = if op.free { (op.size, 0) } else { (0, op.size) };
-            assert_eq!(
-                std::mem::replace(&mut sizes[op.slot as usize], after),
-                before,
-                "{name}"
-            );
+            assert_eq!(std::mem::replace(&mut sizes[op.slot as usize], after), before, "{name}");
         }
         assert!(sizes.iter().all(|&size| size == 0), "{name}");
     }
@@ -73,8 +60,5 @@ fn a_size_limit_admits_exactly_that_size() {
     limit.0 = 4;
     let copy = |bytes: &[u8]| std::io::copy(&mut Limited::new(bytes, limit), &mut std::io::sink());
     assert_eq!(copy(b"1234").unwrap(), 4);
-    assert_eq!(
-        copy(b"12345").unwrap_err().to_string(),
-        "over the limit of 4 bytes in a file"
-    );
+    assert_eq!(copy(b"12345").unwrap_err().to_string(), "over the limit of 4 bytes in a file");
 }

@@ -45,14 +45,8 @@ fn a_snapshot_without_history_says_how_to_record_one() {
 #[test]
 fn bad_events_are_refused() {
     let refused = |event, cause| assert_refused(pickle(json!({"device_traces": [[event]]})), cause);
-    refused(
-        json!({"action": "alloc", "size": 1}),
-        "device 0, event 1: addr is missing",
-    );
-    refused(
-        json!({"action": "alloc", "size": -1}),
-        "not a PyTorch snapshot",
-    );
+    refused(json!({"action": "alloc", "size": 1}), "device 0, event 1: addr is missing");
+    refused(json!({"action": "alloc", "size": -1}), "not a PyTorch snapshot");
     refused(json!(null), "not a PyTorch snapshot");
 }
 
@@ -91,8 +85,5 @@ fn hostile_pickles_are_refused() {
         assert_refused(snapshot_beside(&value), cause);
     }
     assert_refused(snapshot_beside(b"N").repeat(2), "more data follows");
-    assert_refused(
-        [b"\x80\x04(", &many(b'N')[..], b"tNa."].concat(),
-        "not a PyTorch snapshot",
-    );
+    assert_refused([b"\x80\x04(", &many(b'N')[..], b"tNa."].concat(), "not a PyTorch snapshot");
 }

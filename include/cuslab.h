@@ -1,0 +1,66 @@
+/* cuslab: a stream-ordered CUDA memory pool. Build the library with
+ *
+ *   cargo rustc --release --lib --features capi --crate-type cdylib
+ *
+ * Each device has one pool, in its primary context. It is built on first use, with the settings in
+ * the environment variable CUSLAB, such as "strategy=buddy,limit=8GiB". All functions are
+ * thread-safe and leave the current context as it was.
+ *
+ * A stream must belong to the device. It need only be alive during the calls that name it, and no
+ * other thread may start to capture it during one. Null is the legacy default stream.
+ */
+#ifndef CUSLAB_H
+#define CUSLAB_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The same type as CUstream and cudaStream_t. */
+typedef struct CUstream_st* cuslab_stream_t;
+
+/* Allocates for work on `stream`, aligned to at least 256 bytes. Work on another stream must first
+ * wait for `stream`. Returns null on failure, and for no bytes. */
+void* cuslab_malloc(size_t size, int device, cuslab_stream_t stream);
+
+/* Frees behind the work that is now on `stream`, on the stream that allocated the block, and on the
+ * recorded streams. It does not block. `size` is not used, and null is ignored. A freed, foreign or
+ * interior pointer changes nothing, sets the last error, and is reported on standard error. */
+void cuslab_free(void* pointer, size_t size, int device, cuslab_stream_t stream);
+
+/* Makes the block's free also wait for the work that is on `stream` by then. */
+void cuslab_record_stream(void* pointer, cuslab_stream_t stream);
+
+/* The functions that return int give 0, or the CUresult nearest to the error. */
+
+/* Returns every wholly free page to the driver. Synchronise first to include memory that was freed
+ * behind unfinished work. It may wait for the whole context, unless fence-every-free is on. */
+int cuslab_trim(int device);
+
+/* Fails with the first overrun or recording failure since the last call. */
+int cuslab_check(int device);
+
+typedef struct {
+  uint64_t live_bytes, peak_live_bytes;       /* requested and not freed */
+  uint64_t pending_bytes, peak_pending_bytes; /* freed, and waiting for a fence or a graph */
+  uint64_t cached_bytes, peak_cached_bytes;   /* free inside the pool */
+  uint64_t held_bytes, peak_held_bytes;       /* taken from the driver */
+  uint64_t largest_free_block;
+  uint64_t allocations;
+  uint64_t driver_allocations, driver_frees, page_moves, fences;
+} cuslab_stats_t;
+
+/* `size` is sizeof *stats, so that later versions can add fields. */
+int cuslab_stats(int device, cuslab_stats_t* stats, size_t size);
+
+/* The text of this thread's last error, or "". It is valid until the thread's next error. */
+const char* cuslab_last_error(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

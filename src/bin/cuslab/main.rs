@@ -1,0 +1,60 @@
+//! The `cuslab` command.
+
+mod progress;
+mod replay;
+
+use std::io::{self, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use clap::Parser;
+use cuslab::trace::read::Trace;
+use progress::Progress;
+
+/// Replays GPU allocation traces on the cuslab memory pool.
+#[derive(Parser)]
+#[command(name = "cuslab", version)]
+enum Command {
+    /// Run a trace's requests, and print their cost and the memory held
+    Replay(replay::Options),
+}
+
+type Failure = Box<dyn std::error::Error>;
+
+/// Unlike `eprintln!`, this does not panic when nobody is listening.
+fn note(text: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "{text}");
+}
+
+fn read(path: &Path) -> Result<Trace, Failure> {
+    let mut progress = Progress::new();
+    let mut show = |read: u64, size: u64| match (read * 100).checked_div(size) {
+        Some(percent) => progress.show(format_args!("reading: {percent}%")),
+        None => progress.show(format_args!("reading: {} MB", read / 1_000_000)),
+    };
+    let trace =
+        Trace::open(path, &mut show).map_err(|error| format!("{}: {error}", path.display()))?;
+    drop(progress);
+    trace.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
+    Ok(trace)
+}
+
+fn main() -> ExitCode {
+    let result = match Command::parse() {
+        Command::Replay(options) => replay::run(&options),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error)
+            if error
+                .downcast_ref::<io::Error>()
+                .is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            note(format_args!("error: {error}"));
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,123 @@
+//! A pool as one stream sees it.
+
+use std::fmt;
+
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{CudaStream, DevicePtr, DeviceRepr, HostSlice, ValidAsZeroBits};
+
+use super::memory::Memory;
+use super::{Buffer, Home, byte_count};
+use crate::error::Result;
+use crate::pool::Hold;
+use crate::sync::Arc;
+
+/// A memset up to this size does not wait for a kernel that fills the GPU.
+const SMALL_MEMSET: usize = 4096;
+
+/// Allocates from a [`Pool`](crate::Pool) on one stream, with the methods that `CudaStream` has.
+///
+/// It keeps the pool and the stream alive. On the per-thread stream, it means the stream of
+/// whichever thread uses it, and is fastest on the thread that made it.
+#[derive(Clone)]
+pub struct StreamPool(pub(super) Hold<Home>);
+
+impl StreamPool {
+    /// The stream.
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        &self.0.payload.stream
+    }
+
+    /// A handle whose blocks carry `label` in leak, overrun and out-of-memory reports.
+    #[must_use]
+    pub fn labeled(&self, label: &str) -> Self {
+        Self(self.0.renew(Some(label.into())))
+    }
+
+    /// Allocates `len` elements.
+    ///
+    /// # Safety
+    /// The contents are whatever the block last held. Write them before reading them.
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<Buffer<T>> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.alloc_aligned(len, 1) }
+    }
+
+    /// Allocates `len` elements at a multiple of `align` bytes, which must be a power of two.
+    ///
+    /// # Safety
+    /// As for [`Self::alloc`].
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn alloc_aligned<T: DeviceRepr>(
+        &self,
+        len: usize,
+        align: usize,
+    ) -> Result<Buffer<T>> {
+        let align = if align.is_power_of_two() { align.max(align_of::<T>()) } else { align };
+        Ok(Buffer::new(Memory::new(self.0.alloc(byte_count::<T>(len)?, align as u64)?), len))
+    }
+
+    /// Allocates `len` elements and zeroes them on the stream.
+    #[track_caller]
+    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Buffer<T>> {
+        // SAFETY: every byte is written below.
+        let mut buffer = unsafe { self.alloc::<T>(len) }?;
+        let size = buffer.num_bytes();
+        match &self.0.payload.common.zeros {
+            Some(zeros) if size > SMALL_MEMSET && !self.0.is_capturing()? => {
+                for start in (0..size).step_by(zeros.len()) {
+                    let mut part = buffer.bytes_mut(start, zeros.len().min(size - start));
+                    zeros.copy_prefix_to(self.stream(), part.len(), &mut part)?;
+                }
+            }
+            _ if size > 0 => self.stream().memset_zeros(&mut buffer)?,
+            _ => {}
+        }
+        Ok(buffer)
+    }
+
+    /// Allocates a copy of host memory. Like cudarc's, it blocks until pageable memory has been
+    /// read; [`PinnedPool::upload`](crate::PinnedPool::upload) does not.
+    #[track_caller]
+    pub fn clone_htod<T: DeviceRepr, Src: HostSlice<T> + ?Sized>(
+        &self,
+        src: &Src,
+    ) -> Result<Buffer<T>> {
+        // SAFETY: the copy writes every element.
+        let mut buffer = unsafe { self.alloc(src.len()) }?;
+        if buffer.num_bytes() > 0 {
+            self.stream().memcpy_htod(src, &mut buffer)?;
+        }
+        Ok(buffer)
+    }
+
+    /// Allocates a copy of device memory.
+    #[track_caller]
+    pub fn clone_dtod<T: DeviceRepr, Src: DevicePtr<T>>(&self, src: &Src) -> Result<Buffer<T>> {
+        // SAFETY: the copy writes every element.
+        let mut buffer = unsafe { self.alloc(src.len()) }?;
+        if buffer.num_bytes() > 0 {
+            self.stream().memcpy_dtod(src, &mut buffer)?;
+        }
+        Ok(buffer)
+    }
+
+    /// Makes a buffer of a raw block that was allocated on this stream, outside any capture.
+    /// Another address, or a block too short for `len` elements, is an error that changes nothing.
+    ///
+    /// # Safety
+    /// The block must be aligned for `T`, and is as for [`Self::alloc`] where it holds no valid
+    /// `T`. Nothing else may use or free it afterwards.
+    pub unsafe fn from_raw<T>(&self, address: CUdeviceptr, len: usize) -> Result<Buffer<T>> {
+        let (owned, users) = self.0.adopt(address, byte_count::<T>(len)?)?;
+        Ok(Buffer::new(Memory::adopted(owned, users), len))
+    }
+}
+
+impl fmt::Debug for StreamPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("StreamPool").field("stream", &self.stream().cu_stream()).finish()
+    }
+}

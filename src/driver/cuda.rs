@@ -1,0 +1,311 @@
+//! The real driver.
+//!
+//! "The trait's contract" in the safety comments is that of [`Driver`]: streams, events, pages and
+//! ranges are alive.
+
+use std::ffi::c_void;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cudarc::driver::CudaContext;
+use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
+
+use super::library::{Access, Library, PageProperties, Quiet, Scope, library};
+use super::{CaptureInfo, Driver, Handle, Memory, Properties, refuse_if_forked};
+use crate::error::{Error, Result};
+use crate::sync::Arc;
+
+/// Opens a device's primary context and makes it current. Without a driver this is an error,
+/// where cudarc would panic.
+pub fn open_context(ordinal: usize) -> Result<Arc<CudaContext>> {
+    library()?;
+    refuse_if_forked()?;
+    let count = CudaContext::device_count()?;
+    if ordinal >= count as usize {
+        return Err(Error::InvalidArgument(format!(
+            "there is no device {ordinal}: the driver sees {count}"
+        )));
+    }
+    Ok(CudaContext::new(ordinal)?)
+}
+
+pub struct Cuda {
+    library: &'static Library,
+    context: Quiet<Arc<CudaContext>>,
+    properties: Properties,
+}
+
+impl Cuda {
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        let library = library()?;
+        refuse_if_forked()?;
+        let (ordinal, device) = (context.ordinal(), context.cu_device());
+        let has = |attribute: Attribute| {
+            let mut value = 0;
+            // SAFETY: the call only writes `value`.
+            unsafe { library.attribute(&mut value, attribute as u32, device) }.map(|()| value != 0)
+        };
+        let (mut total, mut granularity) = (0, 0);
+        // SAFETY: the call only writes `total`.
+        unsafe { library.total_memory(&mut total, device) }?;
+        if has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? {
+            // SAFETY: the call only writes `granularity`.
+            unsafe { library.granularity(&mut granularity, &PageProperties::device(ordinal), 0) }?;
+        }
+        let properties = Properties {
+            ordinal,
+            total_bytes: total as u64,
+            granularity: granularity.is_power_of_two().then_some(granularity as u64),
+            concurrent_managed_access: has(
+                Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
+            )?,
+        };
+        Ok(Self { library, context: Quiet::new(context.clone()), properties })
+    }
+
+    #[inline]
+    fn scope(&self) -> Result<Scope> {
+        // SAFETY: `self` keeps the context alive, and no scope leaves a method of `self`.
+        unsafe { Scope::enter(self.library, self.context.cu_ctx() as usize) }
+    }
+
+    /// Runs `call` with the context current and the capture mode relaxed, and returns its output.
+    fn call<T: Default>(&self, call: impl FnOnce(&Library, &mut T) -> Result<()>) -> Result<T> {
+        let _scope = self.scope()?.relaxed()?;
+        let mut output = T::default();
+        call(self.library, &mut output)?;
+        Ok(output)
+    }
+
+    /// The null and per-thread streams are those of the current context. Others need no scope.
+    #[inline(always)]
+    fn on<T>(&self, stream: Handle, call: impl FnOnce(&Library) -> Result<T>) -> Result<T> {
+        let _scope = if stream.0 <= Handle::PER_THREAD.0 { Some(self.scope()?) } else { None };
+        call(self.library)
+    }
+
+    /// Queues `work` on a stream of its own, which waits for no other, and waits for it.
+    fn on_side_stream(&self, work: impl FnOnce(&Library, usize) -> Result<()>) -> Result<()> {
+        const NON_BLOCKING: u32 = 1;
+        // SAFETY: the stream is made here and not used after it is destroyed.
+        self.call(|cu, stream| unsafe {
+            cu.create_stream(stream, NON_BLOCKING)?;
+            let done = work(cu, *stream).and_then(|()| cu.synchronize_stream(*stream));
+            cu.destroy_stream(*stream).and(done)
+        })
+        .map(drop::<usize>)
+    }
+}
+
+impl Driver for Cuda {
+    fn properties(&self) -> Properties {
+        self.properties
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        // SAFETY: the call only writes its two outputs.
+        self.call(|cu, free| unsafe { cu.memory_info(free, &mut 0) }).map(|free| free as u64)
+    }
+
+    fn alloc(&self, memory: Memory, len: u64) -> Result<u64> {
+        const ATTACH_GLOBAL: u32 = 1;
+        const PORTABLE: u32 = 1;
+        // SAFETY: each call only writes its output.
+        self.call(|cu, address| unsafe {
+            match memory {
+                Memory::Device => cu.alloc(address, len as usize),
+                Memory::Managed => cu.alloc_managed(address, len as usize, ATTACH_GLOBAL),
+                Memory::Pinned => {
+                    let mut pointer = std::ptr::null_mut();
+                    cu.alloc_pinned(&mut pointer, len as usize, PORTABLE)?;
+                    *address = pointer.expose_provenance() as u64;
+                    Ok(())
+                }
+            }
+        })
+    }
+
+    fn free(&self, memory: Memory, address: u64) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, ()| unsafe {
+            match memory {
+                Memory::Device | Memory::Managed => cu.free(address),
+                Memory::Pinned => cu.free_pinned(address as *mut c_void),
+            }
+        })
+    }
+
+    fn reserve_addresses(&self, len: u64) -> Result<u64> {
+        // SAFETY: the call only writes `address`.
+        self.call(|cu, address| unsafe { cu.reserve_addresses(address, len as usize, 0, 0, 0) })
+    }
+
+    fn free_addresses(&self, address: u64, len: u64) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, ()| unsafe { cu.free_addresses(address, len as usize) })
+    }
+
+    fn create_page(&self, len: u64) -> Result<u64> {
+        let properties = PageProperties::device(self.properties.ordinal);
+        // SAFETY: the call only writes `page`.
+        self.call(|cu, page| unsafe { cu.create_page(page, len as usize, &properties, 0) })
+    }
+
+    fn release_page(&self, page: u64) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, ()| unsafe { cu.release_page(page) })
+    }
+
+    fn map(&self, address: u64, len: u64, page: u64) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, ()| unsafe { cu.map(address, len as usize, 0, page, 0) })
+    }
+
+    fn unmap(&self, address: u64, len: u64) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, ()| unsafe { cu.unmap(address, len as usize) })
+    }
+
+    fn set_access(&self, address: u64, len: u64, ordinal: usize) -> Result<()> {
+        // SAFETY: the trait's contract; one description is passed.
+        self.call(|cu, ()| unsafe {
+            cu.set_access(address, len as usize, &Access::read_write(ordinal), 1)
+        })
+    }
+
+    fn enable_peer(&self, context: usize) -> Result<()> {
+        // SAFETY: the trait's contract covers the other context, and `self` keeps its own alive.
+        let enabled = unsafe {
+            let _scope = Scope::enter(self.library, context)?.relaxed()?;
+            self.library.enable_peer(self.context.cu_ctx() as usize, 0)
+        };
+        match enabled {
+            Err(error) if error.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => Ok(()),
+            other => other,
+        }
+    }
+
+    fn is_capturing(&self, stream: Handle) -> Result<bool> {
+        let mut status = 0;
+        // SAFETY: the trait's contract.
+        match self.on(stream, |cu| unsafe { cu.is_capturing(stream.0, &mut status) }) {
+            Ok(()) => Ok(status != 0),
+            Err(error) if error.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn stream_id(&self, stream: Handle) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: the trait's contract.
+        self.on(stream, |cu| unsafe { cu.stream_id(stream.0, &mut id) })?;
+        Ok(id)
+    }
+
+    fn owns(&self, stream: Handle) -> Result<bool> {
+        // SAFETY: the trait's contract.
+        let context = self.call(|cu, context| unsafe { cu.stream_context(stream.0, context) })?;
+        Ok(context == self.context.cu_ctx() as usize)
+    }
+
+    fn create_event(&self) -> Result<usize> {
+        const DISABLE_TIMING: u32 = 2;
+        // SAFETY: the call only writes `event`.
+        self.call(|cu, event| unsafe { cu.create_event(event, DISABLE_TIMING) })
+    }
+
+    fn destroy_event(&self, event: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, ()| unsafe { cu.destroy_event(event) })
+    }
+
+    fn record(&self, event: usize, stream: Handle) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.on(stream, |cu| unsafe { cu.record(event, stream.0) })
+    }
+
+    fn is_complete(&self, event: usize) -> Result<bool> {
+        // SAFETY: the trait's contract.
+        match self.call(|cu, ()| unsafe { cu.query(event) }) {
+            Ok(()) => Ok(true),
+            Err(error) if error.is(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
+            Err(error) => Err(error),
+        }
+    }
+
+    fn host_wait(&self, event: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, ()| unsafe { cu.host_wait(event) })
+    }
+
+    fn stream_wait(&self, stream: Handle, event: usize) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.on(stream, |cu| unsafe { cu.stream_wait(stream.0, event, 0) })
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        // SAFETY: the call takes no argument.
+        self.call(|cu, ()| unsafe { cu.synchronize() })
+    }
+
+    fn capture(&self, stream: Handle) -> Result<Option<CaptureInfo>> {
+        const ACTIVE: u32 = 1;
+        let (mut status, mut id, mut graph, mut nodes, mut count) = (0, 0, 0, std::ptr::null(), 0);
+        // SAFETY: the trait's contract.
+        self.on(stream, |cu| unsafe {
+            cu.capture_info(stream.0, &mut status, &mut id, &mut graph, &mut nodes, &mut count)
+        })?;
+        // SAFETY: the driver's array of `count` nodes is valid until the stream is next used.
+        let frontier = || (0..count).map(|i| unsafe { *nodes.add(i) }).collect();
+        Ok((status == ACTIVE).then(|| CaptureInfo { id, graph, frontier: frontier() }))
+    }
+
+    fn node_parents(&self, node: usize) -> Result<Vec<usize>> {
+        // SAFETY: the first call only counts, and the second writes at most that many nodes.
+        self.call(|cu, parents: &mut Vec<usize>| unsafe {
+            let mut count = 0;
+            cu.node_parents(node, std::ptr::null_mut(), &mut count)?;
+            parents.resize(count, 0);
+            if count > 0 {
+                cu.node_parents(node, parents.as_mut_ptr(), &mut count)?;
+            }
+            parents.truncate(count);
+            Ok(())
+        })
+    }
+
+    fn watch_graph(&self, graph: usize, gone: Arc<AtomicBool>) -> Result<()> {
+        const NO_DESTRUCTOR_SYNC: u32 = 1;
+        const MOVE: u32 = 1;
+        unsafe extern "C" fn destroy(gone: *mut c_void) {
+            // SAFETY: the driver passes back, once, the pointer from `into_raw` below.
+            unsafe { Arc::from_raw(gone.cast::<AtomicBool>()) }.store(true, Ordering::Release);
+        }
+        // SAFETY: the graph is being captured. Our one reference to the object either moves to
+        // the graph or is released; without an object, the flag's reference is taken back.
+        self.call(|cu, object| unsafe {
+            let gone = Arc::into_raw(gone);
+            cu.create_object(object, gone.cast_mut().cast(), destroy, 1, NO_DESTRUCTOR_SYNC)
+                .inspect_err(|_| drop(Arc::from_raw(gone)))?;
+            cu.graph_retain_object(graph, *object, 1, MOVE)
+                .inspect_err(|_| drop(cu.release_object(*object, 1)))
+        })
+        .map(drop::<usize>)
+    }
+
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        let to = bytes.as_mut_ptr().expose_provenance() as u64;
+        // SAFETY: the trait's contract; the copy ends while `bytes` is borrowed.
+        self.on_side_stream(|cu, stream| unsafe { cu.copy(to, address, bytes.len(), stream) })
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        let from = bytes.as_ptr().expose_provenance() as u64;
+        // SAFETY: the trait's contract; the copy ends while `bytes` is borrowed.
+        self.on_side_stream(|cu, stream| unsafe { cu.copy(address, from, bytes.len(), stream) })
+    }
+
+    fn fill(&self, address: u64, len: u64, byte: u8) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.on_side_stream(|cu, stream| unsafe { cu.fill(address, byte, len as usize, stream) })
+    }
+}

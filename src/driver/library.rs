@@ -1,0 +1,303 @@
+//! The driver's library and the functions that cuslab takes from it.
+//!
+//! cudarc's bindings differ by the CUDA version that the application picks, and panic when the
+//! library or a symbol is missing. These are looked up at run time under names whose signatures
+//! have been fixed since CUDA 12.0, and what is missing gives an error.
+
+use std::ffi::{c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering;
+
+use cudarc::driver::sys::CUresult;
+
+use crate::error::{Error, Result};
+use crate::sync::OnceLock;
+
+/// `CUmemLocation`.
+#[repr(C)]
+pub struct Location {
+    kind: c_uint,
+    id: c_int,
+}
+
+impl Location {
+    pub fn device(ordinal: usize) -> Self {
+        Self { kind: 1, id: ordinal as c_int }
+    }
+}
+
+/// `CUmemAllocationProp`.
+#[repr(C)]
+pub struct PageProperties {
+    kind: c_uint,
+    handle_types: c_uint,
+    location: Location,
+    rest: [usize; 2],
+}
+
+impl PageProperties {
+    pub fn device(ordinal: usize) -> Self {
+        Self { kind: 1, handle_types: 0, location: Location::device(ordinal), rest: [0; 2] }
+    }
+}
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+pub struct Access {
+    location: Location,
+    flags: c_uint,
+}
+
+impl Access {
+    pub fn read_write(ordinal: usize) -> Self {
+        Self { location: Location::device(ordinal), flags: 3 }
+    }
+}
+
+type Callback = unsafe extern "C" fn(*mut c_void);
+
+macro_rules! functions {
+    ($($method:ident = $symbol:ident($($name:ident: $type:ty),*);)*) => {
+        /// Streams, events, contexts and graphs are passed as `usize`.
+        pub struct Library {
+            $($method: Option<unsafe extern "C" fn($($type),*) -> CUresult>,)*
+            _loaded: libloading::Library,
+        }
+
+        impl Library {
+            fn resolve(loaded: libloading::Library) -> Self {
+                Self {
+                    // SAFETY: each type is the signature that cuda.h gives the symbol, and the
+                    // library stays loaded for as long as the pointers are kept.
+                    $($method: unsafe { loaded.get(stringify!($symbol)) }.ok().map(|symbol| *symbol),)*
+                    _loaded: loaded,
+                }
+            }
+
+            $(
+                /// # Safety
+                /// The driver function's own contract applies.
+                #[inline(always)]
+                pub unsafe fn $method(&self, $($name: $type),*) -> Result<()> {
+                    let code = match self.$method {
+                        // SAFETY: the caller keeps the function's contract.
+                        Some(function) => unsafe { function($($name),*) },
+                        None => CUresult::CUDA_ERROR_NOT_FOUND,
+                    };
+                    match code {
+                        CUresult::CUDA_SUCCESS => Ok(()),
+                        code => Err(Error::Driver { call: stringify!($symbol), code }),
+                    }
+                }
+            )*
+        }
+    };
+}
+
+functions! {
+    version = cuDriverGetVersion(version: &mut c_int);
+    attribute = cuDeviceGetAttribute(value: &mut c_int, attribute: c_uint, device: c_int);
+    total_memory = cuDeviceTotalMem_v2(bytes: &mut usize, device: c_int);
+    memory_info = cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
+
+    current_context = cuCtxGetCurrent(context: &mut usize);
+    context_device = cuCtxGetDevice(device: &mut c_int);
+    primary_state = cuDevicePrimaryCtxGetState(device: c_int, flags: &mut c_uint, active: &mut c_int);
+    set_context = cuCtxSetCurrent(context: usize);
+    push_context = cuCtxPushCurrent_v2(context: usize);
+    pop_context = cuCtxPopCurrent_v2(context: &mut usize);
+    synchronize = cuCtxSynchronize();
+    enable_peer = cuCtxEnablePeerAccess(context: usize, flags: c_uint);
+    exchange_capture_mode = cuThreadExchangeStreamCaptureMode(mode: &mut c_uint);
+
+    alloc = cuMemAlloc_v2(address: &mut u64, len: usize);
+    alloc_managed = cuMemAllocManaged(address: &mut u64, len: usize, flags: c_uint);
+    alloc_pinned = cuMemHostAlloc(pointer: &mut *mut c_void, len: usize, flags: c_uint);
+    alloc_async = cuMemAllocAsync(address: *mut u64, len: usize, stream: usize);
+    free = cuMemFree_v2(address: u64);
+    free_pinned = cuMemFreeHost(pointer: *mut c_void);
+    free_async = cuMemFreeAsync(address: u64, stream: usize);
+
+    granularity = cuMemGetAllocationGranularity(bytes: &mut usize, properties: &PageProperties, option: c_uint);
+    reserve_addresses = cuMemAddressReserve(address: &mut u64, len: usize, align: usize, hint: u64, flags: u64);
+    free_addresses = cuMemAddressFree(address: u64, len: usize);
+    create_page = cuMemCreate(page: &mut u64, len: usize, properties: &PageProperties, flags: u64);
+    release_page = cuMemRelease(page: u64);
+    map = cuMemMap(address: u64, len: usize, offset: usize, page: u64, flags: u64);
+    unmap = cuMemUnmap(address: u64, len: usize);
+    set_access = cuMemSetAccess(address: u64, len: usize, access: &Access, count: usize);
+
+    copy = cuMemcpyAsync(to: u64, from: u64, len: usize, stream: usize);
+    fill = cuMemsetD8Async(address: u64, byte: u8, len: usize, stream: usize);
+    prefetch = cuMemPrefetchAsync(address: u64, len: usize, device: c_int, stream: usize);
+    launch_host_function = cuLaunchHostFunc(stream: usize, function: Callback, data: *mut c_void);
+
+    create_stream = cuStreamCreate(stream: &mut usize, flags: c_uint);
+    destroy_stream = cuStreamDestroy_v2(stream: usize);
+    synchronize_stream = cuStreamSynchronize(stream: usize);
+    stream_id = cuStreamGetId(stream: usize, id: &mut u64);
+    stream_context = cuStreamGetCtx(stream: usize, context: &mut usize);
+    stream_wait = cuStreamWaitEvent(stream: usize, event: usize, flags: c_uint);
+    is_capturing = cuStreamIsCapturing(stream: usize, status: &mut c_uint);
+
+    create_event = cuEventCreate(event: &mut usize, flags: c_uint);
+    destroy_event = cuEventDestroy_v2(event: usize);
+    record = cuEventRecord(event: usize, stream: usize);
+    query = cuEventQuery(event: usize);
+    host_wait = cuEventSynchronize(event: usize);
+
+    capture_info = cuStreamGetCaptureInfo_v2(
+        stream: usize, status: &mut c_uint, id: &mut u64, graph: &mut usize, nodes: &mut *const usize, count: &mut usize
+    );
+    node_parents = cuGraphNodeGetDependencies(node: usize, parents: *mut usize, count: &mut usize);
+    create_object = cuUserObjectCreate(
+        object: &mut usize, data: *mut c_void, destroy: Callback, references: c_uint, flags: c_uint
+    );
+    release_object = cuUserObjectRelease(object: usize, count: c_uint);
+    graph_retain_object = cuGraphRetainUserObject(graph: usize, object: usize, count: c_uint, flags: c_uint);
+}
+
+impl Library {
+    /// The current context, or 0 for none, if the driver will say.
+    #[inline]
+    pub fn context(&self) -> Option<usize> {
+        let mut context = 0;
+        // SAFETY: the call only writes `context`.
+        unsafe { self.current_context(&mut context) }.ok().map(|()| context)
+    }
+}
+
+static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
+
+/// Loads the driver once.
+#[inline]
+pub fn library() -> Result<&'static Library> {
+    LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)
+}
+
+fn load() -> Result<Library> {
+    let names: &[&str] =
+        if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
+    // SAFETY: loading runs the driver's initialisers, which any CUDA program does.
+    let loaded = names.iter().find_map(|&name| unsafe { libloading::Library::new(name) }.ok());
+    let missing =
+        || Error::Unsupported(format!("no CUDA driver: {} could not be loaded", names[0]));
+    let library = Library::resolve(loaded.ok_or_else(missing)?);
+    let mut version = 0;
+    // SAFETY: the call only writes `version`.
+    unsafe { library.version(&mut version) }?;
+    if version < 12000 {
+        let (major, minor) = (version / 1000, version % 1000 / 10);
+        return Err(Error::Unsupported(format!(
+            "cuslab needs CUDA 12.0, and the driver has {major}.{minor}"
+        )));
+    }
+    #[cfg(unix)]
+    watch_for_forks();
+    Ok(library)
+}
+
+#[cfg(unix)]
+fn watch_for_forks() {
+    type Hook = Option<extern "C" fn()>;
+    unsafe extern "C" {
+        fn pthread_atfork(prepare: Hook, parent: Hook, child: Hook) -> c_int;
+    }
+    extern "C" fn child() {
+        super::FORKED.store(true, Ordering::Relaxed);
+    }
+    // SAFETY: the hook does one atomic store, which is allowed after a fork.
+    unsafe { pthread_atfork(None, None, Some(child)) };
+}
+
+/// While it lives, a context is current on this thread. Then the caller's own is current again.
+pub struct Scope {
+    library: &'static Library,
+    pushed: bool,
+    /// The thread's own capture mode, while it is replaced.
+    mode: Option<c_uint>,
+    _this_thread: std::marker::PhantomData<*const ()>,
+}
+
+impl Scope {
+    /// # Safety
+    /// `context` must outlive the scope.
+    #[inline]
+    pub unsafe fn enter(library: &'static Library, context: usize) -> Result<Self> {
+        let mut current = 0;
+        // SAFETY: the call only writes `current`.
+        unsafe { library.current_context(&mut current) }?;
+        let pushed = current != context;
+        if pushed {
+            // SAFETY: the caller keeps the context alive.
+            unsafe { library.push_context(context) }?;
+        }
+        Ok(Self { library, pushed, mode: None, _this_thread: std::marker::PhantomData })
+    }
+
+    /// Also allows the calls that would otherwise destroy a capture on any thread.
+    pub fn relaxed(mut self) -> Result<Self> {
+        let mut mode = 2;
+        // SAFETY: 2 is `CU_STREAM_CAPTURE_MODE_RELAXED`.
+        unsafe { self.library.exchange_capture_mode(&mut mode) }?;
+        self.mode = Some(mode);
+        Ok(self)
+    }
+}
+
+impl Drop for Scope {
+    #[inline]
+    fn drop(&mut self) {
+        // These fail only once the driver has shut down, when there is nothing to restore.
+        if let Some(mut mode) = self.mode {
+            // SAFETY: the driver gave us this mode.
+            let _ = unsafe { self.library.exchange_capture_mode(&mut mode) };
+        }
+        if self.pushed {
+            // SAFETY: `enter` pushed a context on this thread.
+            let _ = unsafe { self.library.pop_context(&mut 0) };
+        }
+    }
+}
+
+/// Drops its value inside [`keeping_context`]. In a forked child it leaks the value.
+#[derive(Clone)]
+pub struct Quiet<T>(ManuallyDrop<T>);
+
+impl<T> Quiet<T> {
+    pub fn new(value: T) -> Self {
+        Self(ManuallyDrop::new(value))
+    }
+}
+
+impl<T> std::ops::Deref for Quiet<T> {
+    type Target = T;
+
+    #[inline(always)]
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
+
+impl<T> Drop for Quiet<T> {
+    fn drop(&mut self) {
+        if !super::forked() {
+            // SAFETY: the value is not used again.
+            keeping_context(|| unsafe { ManuallyDrop::drop(&mut self.0) });
+        }
+    }
+}
+
+/// Runs cudarc code, which makes its own context current, and then puts the caller's back.
+pub fn keeping_context<T>(body: impl FnOnce() -> T) -> T {
+    let library = LIBRARY.get().and_then(|library| library.as_ref().ok());
+    let before = library.and_then(Library::context);
+    let result = body();
+    if let (Some(library), Some(before)) = (library, before)
+        && library.context() != Some(before)
+    {
+        // SAFETY: the caller had this context, or none, current a moment ago.
+        let _ = unsafe { library.set_context(before) };
+    }
+    result
+}

@@ -1,0 +1,141 @@
+//! All that the pool asks of CUDA, as one trait.
+
+mod cuda;
+mod library;
+#[cfg(feature = "model")]
+pub mod sim;
+
+pub use cuda::{Cuda, open_context};
+pub use library::{Library, Quiet, Scope, keeping_context, library};
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+
+use crate::error::Result;
+use crate::sync::{Arc, per_thread};
+
+/// A `CUstream`. It is no identity: a new stream often gets the handle of a destroyed one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Handle(pub usize);
+
+impl Handle {
+    /// The null stream, which CUDA also calls the legacy stream.
+    pub const NULL: Self = Self(0);
+    pub const PER_THREAD: Self = Self(2);
+
+    /// Folds the null stream's two spellings into one.
+    #[inline]
+    pub fn new(stream: cudarc::driver::sys::CUstream) -> Self {
+        Self(if stream as usize == 1 { 0 } else { stream as usize })
+    }
+}
+
+/// The kinds of memory that a pool can hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Memory {
+    Device,
+    Pinned,
+    Managed,
+}
+
+/// What does not change about a device.
+#[derive(Clone, Copy)]
+pub struct Properties {
+    pub ordinal: usize,
+    pub total_bytes: u64,
+    /// The unit of mapping, if the device can map pages.
+    pub granularity: Option<u64>,
+    pub concurrent_managed_access: bool,
+}
+
+/// A stream's place in a graph capture.
+pub struct CaptureInfo {
+    pub id: u64,
+    pub graph: usize,
+    /// The nodes that the stream's next node will depend on.
+    pub frontier: Vec<usize>,
+}
+
+/// One CUDA context.
+///
+/// Callers pass only streams that are alive, and only events, pages and ranges that this driver
+/// made and has not taken back. In return, every call works on any thread, leaves the caller's
+/// current context as it was, and leaves the graph captures of other streams valid.
+pub trait Driver: Send + Sync {
+    fn properties(&self) -> Properties;
+    fn free_bytes(&self) -> Result<u64>;
+
+    fn alloc(&self, memory: Memory, len: u64) -> Result<u64>;
+    fn free(&self, memory: Memory, address: u64) -> Result<()>;
+
+    fn reserve_addresses(&self, len: u64) -> Result<u64>;
+    fn free_addresses(&self, address: u64, len: u64) -> Result<()>;
+    fn create_page(&self, len: u64) -> Result<u64>;
+    fn release_page(&self, page: u64) -> Result<()>;
+    fn map(&self, address: u64, len: u64, page: u64) -> Result<()>;
+    fn unmap(&self, address: u64, len: u64) -> Result<()>;
+    /// Lets the device `ordinal` use mapped pages.
+    fn set_access(&self, address: u64, len: u64, ordinal: usize) -> Result<()>;
+    /// Lets another context use this one's `cuMemAlloc` memory.
+    fn enable_peer(&self, context: usize) -> Result<()>;
+
+    /// For the null stream: whether a blocking stream is capturing, which forbids its use.
+    fn is_capturing(&self, stream: Handle) -> Result<bool>;
+    /// Destroys the capture of a stream that is capturing.
+    fn stream_id(&self, stream: Handle) -> Result<u64>;
+    /// Whether a stream that is not capturing belongs to this context.
+    fn owns(&self, stream: Handle) -> Result<bool>;
+
+    /// Names the calling thread, and so its per-thread stream. No two threads ever share a name.
+    fn thread(&self) -> u64 {
+        this_thread()
+    }
+
+    fn create_event(&self) -> Result<usize>;
+    fn destroy_event(&self, event: usize) -> Result<()>;
+    fn record(&self, event: usize, stream: Handle) -> Result<()>;
+    fn is_complete(&self, event: usize) -> Result<bool>;
+    fn host_wait(&self, event: usize) -> Result<()>;
+    fn stream_wait(&self, stream: Handle, event: usize) -> Result<()>;
+    /// Waits for every stream, destroyed ones too. Destroys every capture in progress.
+    fn synchronize(&self) -> Result<()>;
+
+    fn capture(&self, stream: Handle) -> Result<Option<CaptureInfo>>;
+    fn node_parents(&self, node: usize) -> Result<Vec<usize>>;
+    /// Sets `gone` once the graph and its executables are destroyed and their launches have ended.
+    fn watch_graph(&self, graph: usize, gone: Arc<AtomicBool>) -> Result<()>;
+
+    /// These three touch memory that no stream is using, and have finished when they return.
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<()>;
+    fn fill(&self, address: u64, len: u64, byte: u8) -> Result<()>;
+}
+
+#[inline]
+pub fn this_thread() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    per_thread! {
+        static NAME: std::cell::Cell<u64> = std::cell::Cell::new(0);
+    }
+    NAME.with(|name| {
+        if name.get() == 0 {
+            name.set(NEXT.fetch_add(1, Ordering::Relaxed));
+        }
+        name.get()
+    })
+}
+
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+/// Whether this process is a forked child. There CUDA cannot be used, and a pool's locks may be
+/// held by threads that do not exist, so nothing may be touched.
+#[inline(always)]
+pub fn forked() -> bool {
+    FORKED.load(Ordering::Relaxed)
+}
+
+pub fn refuse_if_forked() -> Result<()> {
+    if forked() {
+        return Err(crate::Error::Unsupported("CUDA cannot be used in a forked child".into()));
+    }
+    Ok(())
+}

@@ -1,0 +1,226 @@
+//! The host model as a [`Driver`], so that the same pool runs with no GPU.
+
+pub mod model;
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use cudarc::driver::sys::CUresult;
+
+use super::{CaptureInfo, Driver, Handle, Memory, Properties, this_thread};
+use crate::error::{Error, Result};
+use crate::sync::{Arc, Mutex, MutexGuard, per_thread};
+use model::{Code, GRANULARITY, Kind, Model, On, Outcome, Touch};
+
+per_thread! {
+    static PRETENDED: Cell<Option<u64>> = Cell::new(None);
+}
+
+pub struct Sim {
+    model: Mutex<Model>,
+    properties: Properties,
+    /// The errors that drops have reported, which cudarc would keep in its context.
+    pub reported: Mutex<Vec<Error>>,
+}
+
+impl Sim {
+    /// A device of `capacity` bytes that can do everything.
+    pub fn new(capacity: u64) -> Arc<Self> {
+        Self::with(capacity, |_| {})
+    }
+
+    pub fn with(capacity: u64, change: impl FnOnce(&mut Properties)) -> Arc<Self> {
+        let mut properties = Properties {
+            ordinal: 0,
+            total_bytes: capacity,
+            granularity: Some(GRANULARITY),
+            concurrent_managed_access: true,
+        };
+        change(&mut properties);
+        Arc::new(Self {
+            model: Mutex::new(Model::new(capacity)),
+            properties,
+            reported: Mutex::default(),
+        })
+    }
+
+    pub fn model(&self) -> MutexGuard<'_, Model> {
+        self.model.lock()
+    }
+
+    /// Makes the calling thread count as another one, until it is told otherwise.
+    pub fn pretend_thread(thread: Option<u64>) {
+        PRETENDED.with(|pretended| pretended.set(thread));
+    }
+
+    pub fn on(&self, stream: Handle) -> On {
+        On { handle: stream.0, thread: self.thread() }
+    }
+
+    fn call<T>(
+        &self,
+        call: &'static str,
+        body: impl FnOnce(&mut Model) -> Outcome<T>,
+    ) -> Result<T> {
+        self.model().enter(call).and_then(body).map_err(|code| {
+            let code = match code {
+                Code::InvalidValue => CUresult::CUDA_ERROR_INVALID_VALUE,
+                Code::OutOfMemory => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
+                Code::InvalidHandle => CUresult::CUDA_ERROR_INVALID_HANDLE,
+                Code::CaptureImplicit => CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
+                Code::CapturedEvent => CUresult::CUDA_ERROR_CAPTURED_EVENT,
+                Code::Unknown => CUresult::CUDA_ERROR_UNKNOWN,
+            };
+            Error::Driver { call, code }
+        })
+    }
+
+    fn access(&self, touch: Touch, change: impl FnOnce(&mut model::Memory)) -> Result<()> {
+        self.call("cuMemcpyAsync", |model| {
+            model.host_access(touch);
+            change(&mut model.memory);
+            Ok(())
+        })
+    }
+}
+
+impl Driver for Sim {
+    fn properties(&self) -> Properties {
+        self.properties
+    }
+
+    fn free_bytes(&self) -> Result<u64> {
+        self.call("cuMemGetInfo", |model| {
+            Ok(model.memory.capacity.saturating_sub(model.memory.used))
+        })
+    }
+
+    fn alloc(&self, memory: Memory, len: u64) -> Result<u64> {
+        let kind = match memory {
+            Memory::Device => Kind::Device,
+            Memory::Pinned => Kind::Pinned,
+            Memory::Managed => Kind::Managed,
+        };
+        self.call("cuMemAlloc", |model| model.memory.alloc(kind, len, None))
+    }
+
+    fn free(&self, _memory: Memory, address: u64) -> Result<()> {
+        self.call("cuMemFree", |model| model.free(address))
+    }
+
+    fn reserve_addresses(&self, len: u64) -> Result<u64> {
+        self.call("cuMemAddressReserve", |model| model.memory.reserve(len))
+    }
+
+    fn free_addresses(&self, address: u64, len: u64) -> Result<()> {
+        self.call("cuMemAddressFree", |model| {
+            model.with_memory(|memory| memory.unreserve(address, len))
+        })
+    }
+
+    fn create_page(&self, len: u64) -> Result<u64> {
+        self.call("cuMemCreate", |model| model.memory.create(len))
+    }
+
+    fn release_page(&self, page: u64) -> Result<()> {
+        self.call("cuMemRelease", |model| model.with_memory(|memory| memory.release(page)))
+    }
+
+    fn map(&self, address: u64, len: u64, page: u64) -> Result<()> {
+        self.call("cuMemMap", |model| model.with_memory(|memory| memory.map(address, len, page)))
+    }
+
+    fn unmap(&self, address: u64, len: u64) -> Result<()> {
+        self.call("cuMemUnmap", |model| model.unmap(address, len))
+    }
+
+    fn set_access(&self, address: u64, len: u64, ordinal: usize) -> Result<()> {
+        self.call("cuMemSetAccess", |model| {
+            model.with_memory(|memory| memory.set_access(address, len, ordinal))
+        })
+    }
+
+    /// A context of the model is its device's ordinal.
+    fn enable_peer(&self, context: usize) -> Result<()> {
+        self.call("cuCtxEnablePeerAccess", |model| {
+            model.memory.peers |= 1 << context;
+            Ok(())
+        })
+    }
+
+    fn is_capturing(&self, stream: Handle) -> Result<bool> {
+        self.call("cuStreamIsCapturing", |model| match model.is_capturing(self.on(stream)) {
+            Err(Code::CaptureImplicit) => Ok(true),
+            other => other,
+        })
+    }
+
+    fn stream_id(&self, stream: Handle) -> Result<u64> {
+        self.call("cuStreamGetId", |model| model.stream_id(self.on(stream)))
+    }
+
+    fn owns(&self, stream: Handle) -> Result<bool> {
+        self.call("cuStreamGetCtx", |model| Ok(model.stream_device(self.on(stream))? == 0))
+    }
+
+    fn thread(&self) -> u64 {
+        PRETENDED.with(Cell::get).unwrap_or_else(this_thread)
+    }
+
+    fn create_event(&self) -> Result<usize> {
+        self.call("cuEventCreate", |model| Ok(model.create_event()))
+    }
+
+    fn destroy_event(&self, event: usize) -> Result<()> {
+        self.call("cuEventDestroy", |model| model.destroy_event(event))
+    }
+
+    fn record(&self, event: usize, stream: Handle) -> Result<()> {
+        self.call("cuEventRecord", |model| model.record(event, self.on(stream)))
+    }
+
+    fn is_complete(&self, event: usize) -> Result<bool> {
+        self.call("cuEventQuery", |model| model.query(event))
+    }
+
+    fn host_wait(&self, event: usize) -> Result<()> {
+        self.call("cuEventSynchronize", |model| model.host_wait(event))
+    }
+
+    fn stream_wait(&self, stream: Handle, event: usize) -> Result<()> {
+        self.call("cuStreamWaitEvent", |model| model.stream_wait(self.on(stream), event))
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.call("cuCtxSynchronize", Model::synchronize)
+    }
+
+    fn capture(&self, stream: Handle) -> Result<Option<CaptureInfo>> {
+        let info =
+            self.call("cuStreamGetCaptureInfo", |model| model.capture_info(self.on(stream)))?;
+        Ok(info.map(|(id, frontier)| CaptureInfo { id, graph: id as usize, frontier }))
+    }
+
+    fn node_parents(&self, node: usize) -> Result<Vec<usize>> {
+        self.call("cuGraphNodeGetDependencies", |model| model.node_parents(node))
+    }
+
+    fn watch_graph(&self, graph: usize, gone: Arc<AtomicBool>) -> Result<()> {
+        let destructor = Box::new(move || gone.store(true, Ordering::Release));
+        self.call("cuUserObjectCreate", |model| model.on_graph_end(graph as u64, destructor))
+    }
+
+    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
+        self.access(Touch::read(address, bytes.len() as u64), |memory| memory.read(address, bytes))
+    }
+
+    fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
+        self.access(Touch::write(address, bytes.len() as u64), |memory| {
+            memory.write(address, bytes)
+        })
+    }
+
+    fn fill(&self, address: u64, len: u64, byte: u8) -> Result<()> {
+        self.access(Touch::write(address, len), |memory| memory.fill(address, len, byte))
+    }
+}

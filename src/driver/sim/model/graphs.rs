@@ -1,0 +1,170 @@
+//! The model's graph captures, graphs and their launches.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::{Clock, Code, Effect, Memory, Model, On, Outcome, Touch};
+
+/// A node is named by its graph's id above its index.
+const INDEX_BITS: u32 = 24;
+
+/// Where in a capture a stream or an event stands.
+#[derive(Clone)]
+pub struct Position {
+    graph: u64,
+    frontier: BTreeSet<usize>,
+}
+
+struct Node {
+    parents: BTreeSet<usize>,
+    ancestors: BTreeSet<usize>,
+    touches: Vec<Touch>,
+    effect: Option<Effect>,
+}
+
+#[derive(Default)]
+pub struct Graph {
+    open: bool,
+    nodes: Vec<Node>,
+    /// The graph itself and its executables.
+    references: usize,
+    last_launch: Clock,
+    destructors: Vec<Box<dyn FnOnce() + Send>>,
+}
+
+impl Model {
+    fn graph(&mut self, id: u64) -> Outcome<&mut Graph> {
+        if !self.graphs.contains_key(&id) {
+            return self.violate(Code::InvalidHandle, "using a graph that is not alive");
+        }
+        self.graphs.get_mut(&id).ok_or(Code::InvalidHandle)
+    }
+
+    pub fn is_any_capturing(&self) -> bool {
+        self.graphs.values().any(|graph| graph.open)
+    }
+
+    pub(super) fn is_open(&self, position: &Position) -> bool {
+        self.graphs.get(&position.graph).is_some_and(|graph| graph.open)
+    }
+
+    pub fn begin_capture(&mut self, on: On) -> Outcome<()> {
+        if on.handle < 2 || self.is_capturing(on)? {
+            return Err(Code::InvalidValue);
+        }
+        let (stream, graph) = (self.id(on)?, self.new_id());
+        self.graphs.insert(graph, Graph { open: true, references: 1, ..Graph::default() });
+        self.stream(stream).capture = Some(Position { graph, frontier: BTreeSet::new() });
+        Ok(())
+    }
+
+    /// Ends the capture on all its streams, and returns the graph.
+    pub fn end_capture(&mut self, on: On) -> Outcome<u64> {
+        let (id, _) = self.capture_info(on)?.ok_or(Code::InvalidValue)?;
+        for stream in self.streams.values_mut() {
+            stream.capture.take_if(|position| position.graph == id);
+        }
+        self.graph(id)?.open = false;
+        Ok(id)
+    }
+
+    /// The graph's id, and the nodes that the stream's next node will depend on.
+    pub fn capture_info(&mut self, on: On) -> Outcome<Option<(u64, Vec<usize>)>> {
+        let id = self.id(on)?;
+        let name = |graph: u64| move |&index: &usize| (graph as usize) << INDEX_BITS | index;
+        Ok(self
+            .stream(id)
+            .capture
+            .as_ref()
+            .map(|at| (at.graph, at.frontier.iter().map(name(at.graph)).collect())))
+    }
+
+    pub fn node_parents(&mut self, node: usize) -> Outcome<Vec<usize>> {
+        let (graph, index) = (node >> INDEX_BITS, node % (1 << INDEX_BITS));
+        Ok(self.graph(graph as u64)?.nodes[index]
+            .parents
+            .iter()
+            .map(|parent| graph << INDEX_BITS | parent)
+            .collect())
+    }
+
+    pub(super) fn join_capture(&mut self, stream: u64, other: Position) -> Outcome<()> {
+        let own = self.stream(stream).capture.get_or_insert_with(|| other.clone());
+        if own.graph != other.graph {
+            return self.violate(Code::InvalidValue, "merging two captures");
+        }
+        own.frontier.extend(other.frontier);
+        Ok(())
+    }
+
+    pub(super) fn add_node(&mut self, stream: u64, touches: &[Touch], effect: Option<Effect>) {
+        let position = self.streams.get_mut(&stream).and_then(|stream| stream.capture.as_mut());
+        let position = position.expect("the stream is capturing");
+        let nodes =
+            &mut self.graphs.get_mut(&position.graph).expect("a capture has its graph").nodes;
+        let parents = std::mem::replace(&mut position.frontier, BTreeSet::from([nodes.len()]));
+        let inherited = parents.iter().flat_map(|&parent| nodes[parent].ancestors.iter().copied());
+        let ancestors: BTreeSet<usize> = inherited.chain(parents.iter().copied()).collect();
+        for (index, node) in
+            nodes.iter().enumerate().filter(|(index, _)| !ancestors.contains(index))
+        {
+            if let Some(touch) =
+                touches.iter().find(|new| node.touches.iter().any(|old| old.conflicts_with(new)))
+            {
+                self.violations
+                    .push(format!("in a graph, {touch:x?} is not ordered after node {index}"));
+            }
+        }
+        nodes.push(Node { parents, ancestors, touches: touches.to_vec(), effect });
+    }
+
+    /// Runs `destructor` once nothing refers to the graph and its launches have finished.
+    pub fn on_graph_end(
+        &mut self,
+        graph: u64,
+        destructor: Box<dyn FnOnce() + Send>,
+    ) -> Outcome<()> {
+        self.graph(graph).map(|graph| graph.destructors.push(destructor))
+    }
+
+    /// Makes an executable, which shares the graph's id.
+    pub fn instantiate(&mut self, graph: u64) -> Outcome<()> {
+        self.graph(graph).map(|graph| graph.references += 1)
+    }
+
+    /// Destroys the graph or one executable.
+    pub fn destroy_graph(&mut self, graph: u64) -> Outcome<()> {
+        self.graph(graph)?.references -= 1;
+        self.reap_graphs();
+        Ok(())
+    }
+
+    /// Launches of one graph run one after the other, each as one operation.
+    pub fn launch_graph(&mut self, id: u64, on: On) -> Outcome<()> {
+        let graph = self.graph(id)?;
+        let touches: Vec<Touch> =
+            graph.nodes.iter().flat_map(|node| node.touches.clone()).collect();
+        let effects: Vec<Effect> =
+            graph.nodes.iter().filter_map(|node| node.effect.clone()).collect();
+        let (previous, stream) = (graph.last_launch.clone(), self.id(on)?);
+        self.order_after(stream, &previous);
+        let all = move |memory: &mut Memory| effects.iter().for_each(|effect| effect(memory));
+        self.launch(on, &touches, Some(Arc::new(all)))?;
+        let clock = self.clock_of(on)?;
+        self.graph(id).map(|graph| graph.last_launch = clock)
+    }
+
+    pub(super) fn reap_graphs(&mut self) {
+        let over = |graph: &Graph| graph.references == 0 && self.has_finished(&graph.last_launch);
+        let ids: Vec<u64> =
+            self.graphs.iter().filter(|(_, graph)| over(graph)).map(|(&id, _)| id).collect();
+        for id in ids {
+            if let Some(graph) =
+                self.graphs.remove(&id).filter(|graph| !graph.destructors.is_empty())
+            {
+                self.learn(&graph.last_launch);
+                graph.destructors.into_iter().for_each(|destructor| destructor());
+            }
+        }
+    }
+}

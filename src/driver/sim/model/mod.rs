@@ -1,0 +1,190 @@
+//! A strict model of one CUDA driver. It uses only `std` and shares no logic with the pool.
+//!
+//! Streams are queues that a test advances at will. Ordering is tracked with vector clocks, so an
+//! access that *could* race is a violation whether or not the earlier work happens to have finished.
+//! The host knows that work has finished only once a query or a wait has told it so.
+
+mod graphs;
+mod memory;
+mod streams;
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+
+pub use memory::{GRANULARITY, Kind, Memory};
+
+/// A `CUresult` other than success.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Code {
+    InvalidValue = 1,
+    OutOfMemory = 2,
+    InvalidHandle = 400,
+    CaptureImplicit = 906,
+    CapturedEvent = 907,
+    Unknown = 999,
+}
+
+pub type Outcome<T> = Result<T, Code>;
+
+/// A stream's handle, and the calling thread, which matters for the per-thread stream.
+#[derive(Clone, Copy, Debug)]
+pub struct On {
+    pub handle: usize,
+    pub thread: u64,
+}
+
+/// Bytes that some work reads or writes.
+#[derive(Clone, Copy, Debug)]
+pub struct Touch {
+    pub address: u64,
+    pub len: u64,
+    pub write: bool,
+}
+
+impl Touch {
+    pub fn read(address: u64, len: u64) -> Self {
+        Self { address, len, write: false }
+    }
+
+    pub fn write(address: u64, len: u64) -> Self {
+        Self { address, len, write: true }
+    }
+
+    fn conflicts_with(&self, other: &Self) -> bool {
+        let overlap = self.address.max(other.address)
+            < (self.address + self.len).min(other.address + other.len);
+        overlap && (self.write || other.write)
+    }
+}
+
+/// What work does to the contents of memory. It is applied when the work is queued, which gives the
+/// right result in a program without races.
+pub type Effect = Arc<dyn Fn(&mut Memory) + Send + Sync>;
+
+/// For each stream's id, how many of its operations come before.
+type Clock = BTreeMap<u64, u64>;
+
+/// Makes driver calls fail.
+#[derive(Clone, Copy, Debug)]
+pub struct Fault {
+    /// The first call to fail, counted from 0.
+    pub at: u64,
+    pub for_good: bool,
+    pub code: Code,
+}
+
+#[derive(Default)]
+pub struct Model {
+    pub memory: Memory,
+    /// Every misuse so far.
+    pub violations: Vec<String>,
+    pub fault: Option<Fault>,
+    /// How often each call was made.
+    pub calls: BTreeMap<&'static str, u64>,
+    /// Whether work finishes as soon as it is queued.
+    pub eager: bool,
+
+    last_id: u64,
+    streams: HashMap<u64, streams::Stream>,
+    ids: HashMap<(usize, u64), u64>,
+    free_handles: Vec<usize>,
+    events: HashMap<usize, streams::Event>,
+    /// Accesses that the host does not know to have finished, with their stream and number.
+    accesses: Vec<(Touch, u64, u64)>,
+    graphs: HashMap<u64, graphs::Graph>,
+}
+
+impl Model {
+    pub fn new(capacity: u64) -> Self {
+        let mut model = Self::default();
+        model.memory.capacity = capacity;
+        model
+    }
+
+    /// Counts a call, and fails it if a fault says so.
+    pub fn enter(&mut self, call: &'static str) -> Outcome<&mut Self> {
+        let fault = self.fault.filter(|fault| {
+            let number = self.call_count();
+            number == fault.at || (fault.for_good && number > fault.at)
+        });
+        *self.calls.entry(call).or_default() += 1;
+        fault.map_or(Ok(self), |fault| Err(fault.code))
+    }
+
+    pub fn call_count(&self) -> u64 {
+        self.calls.values().sum()
+    }
+
+    /// What has been made and not destroyed.
+    pub fn leaks(&self) -> Vec<String> {
+        let counts = self.memory.counts().into_iter().chain([("events", self.events.len())]);
+        counts
+            .filter(|&(_, count)| count > 0)
+            .map(|(what, count)| format!("{count} {what}"))
+            .collect()
+    }
+
+    pub fn violate<T>(&mut self, code: Code, what: impl Into<String>) -> Outcome<T> {
+        self.violations.push(what.into());
+        Err(code)
+    }
+
+    fn new_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    /// Checks that `touch` comes after all that it conflicts with, given what `clock` has seen.
+    fn check_order(&mut self, touch: Touch, clock: &Clock, who: &str) {
+        let streams = &self.streams;
+        self.accesses
+            .retain(|(_, id, number)| streams.get(id).is_some_and(|stream| stream.known < *number));
+        let unordered = |(earlier, id, number): &&(Touch, u64, u64)| {
+            earlier.conflicts_with(&touch) && clock.get(id).is_none_or(|seen| seen < number)
+        };
+        if let Some((earlier, id, _)) = self.accesses.iter().find(unordered) {
+            self.violations.push(format!(
+                "{who}: {touch:x?} is not ordered after {earlier:x?} on stream {id}"
+            ));
+        }
+    }
+
+    fn check_backed(&mut self, touch: Touch, device: usize) {
+        if !self.memory.is_usable(touch.address, touch.len, device) {
+            self.violations
+                .push(format!("{touch:x?} is not in memory that device {device} can use"));
+        }
+    }
+
+    /// An access by the host, or by a copy that the host waits for.
+    pub fn host_access(&mut self, touch: Touch) {
+        self.check_backed(touch, 0);
+        self.check_order(touch, &Clock::new(), "the host");
+    }
+
+    fn checked<T>(&mut self, result: Result<T, &'static str>) -> Outcome<T> {
+        result.or_else(|misuse| self.violate(Code::InvalidValue, misuse))
+    }
+
+    /// No call promises to wait for work on the memory that it takes away.
+    pub fn free(&mut self, address: u64) -> Outcome<()> {
+        let freed = self.memory.free(address);
+        let len = self.checked(freed)?;
+        self.check_order(Touch::write(address, len), &Clock::new(), "freeing");
+        Ok(())
+    }
+
+    pub fn unmap(&mut self, address: u64, len: u64) -> Outcome<()> {
+        self.check_order(Touch::write(address, len), &Clock::new(), "unmapping");
+        self.with_memory(|memory| memory.unmap(address, len))
+    }
+
+    /// Runs a call whose only errors are misuse.
+    pub fn with_memory<T>(
+        &mut self,
+        call: impl FnOnce(&mut Memory) -> Result<T, &'static str>,
+    ) -> Outcome<T> {
+        let result = call(&mut self.memory);
+        self.checked(result)
+    }
+}

@@ -1,0 +1,201 @@
+//! What can go wrong, and how it reads.
+
+use std::fmt;
+use std::io::Write;
+
+use cudarc::driver::DriverError;
+use cudarc::driver::sys::CUresult;
+
+use crate::size::Bytes;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed. It converts to and from cudarc's [`DriverError`], so `?` works both ways.
+#[derive(Clone)]
+#[non_exhaustive]
+pub enum Error {
+    /// No block of the size could be found or made. The pool still works.
+    OutOfMemory(Box<OutOfMemory>),
+    /// A call to the CUDA driver failed.
+    #[non_exhaustive]
+    Driver {
+        /// The driver function, or `"cudarc"` if cudarc made the call.
+        call: &'static str,
+        /// What it returned.
+        code: CUresult,
+    },
+    /// An argument or a setting is not valid. Nothing was changed.
+    InvalidArgument(String),
+    /// There is no CUDA driver, or it lacks what was asked for.
+    Unsupported(String),
+    /// The guard bytes of a block were overwritten.
+    Overrun(String),
+    /// The recording could not be written.
+    Recording(String),
+}
+
+impl Error {
+    pub(crate) fn is(&self, wanted: CUresult) -> bool {
+        matches!(self, Self::Driver { code, .. } if *code == wanted)
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::OutOfMemory(details) => details.fmt(f),
+            Self::Driver { call, code } => write!(f, "{call} failed: {code:?}"),
+            Self::InvalidArgument(text)
+            | Self::Unsupported(text)
+            | Self::Overrun(text)
+            | Self::Recording(text) => f.write_str(text),
+        }
+    }
+}
+
+/// The same as `Display`, because `main` and `unwrap` show errors this way.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<DriverError> for Error {
+    fn from(error: DriverError) -> Self {
+        Self::Driver { call: "cudarc", code: error.0 }
+    }
+}
+
+impl From<Error> for DriverError {
+    fn from(error: Error) -> Self {
+        Self(match error {
+            Error::OutOfMemory(_) => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
+            Error::Driver { code, .. } => code,
+            Error::InvalidArgument(_) => CUresult::CUDA_ERROR_INVALID_VALUE,
+            Error::Unsupported(_) => CUresult::CUDA_ERROR_NOT_SUPPORTED,
+            Error::Overrun(_) => CUresult::CUDA_ERROR_ILLEGAL_ADDRESS,
+            Error::Recording(_) => CUresult::CUDA_ERROR_OPERATING_SYSTEM,
+        })
+    }
+}
+
+/// Tells the user of a problem that no call can return. Unlike `eprintln!`, it cannot panic.
+pub fn warn(problem: impl fmt::Display) {
+    let _ = writeln!(std::io::stderr(), "cuslab: {problem}");
+}
+
+/// The state of a pool when it ran out of memory.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// What stood in the way.
+    pub cause: Shortage,
+    /// The size of the request.
+    pub requested_bytes: usize,
+    /// Requested and not freed.
+    pub live_bytes: usize,
+    /// Freed, but not yet safe to use again.
+    pub pending_bytes: usize,
+    /// Free inside the pool.
+    pub cached_bytes: usize,
+    /// Taken from the driver.
+    pub held_bytes: usize,
+    /// The longest free range inside the pool.
+    pub largest_free_block: usize,
+    /// The pool's limit, if it has one.
+    pub limit: Option<usize>,
+    /// What the driver says is free on the device, for a pool of device memory.
+    pub device_free_bytes: Option<usize>,
+    /// Who holds the live bytes. Empty unless [`Builder::track`](crate::Builder::track) is on.
+    pub holders: Holders,
+}
+
+/// The cause of an [`OutOfMemory`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Shortage {
+    /// The request does not fit under the pool's limit beside the blocks in use.
+    Limit,
+    /// The driver has no more memory to give.
+    Device,
+    /// Enough bytes are free, but they share pages or slabs with live blocks.
+    Fragmentation,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let bytes = |count: usize| Bytes(count as u64);
+        let cause = match self.cause {
+            Shortage::Limit => "the pool's limit is reached",
+            Shortage::Device => "the device is full",
+            Shortage::Fragmentation => "fragmentation has split the free memory",
+        };
+        write!(
+            f,
+            "out of memory: {cause} (requested {}, live {}, pending {}, cached {}, held {}, largest free block {}",
+            bytes(self.requested_bytes),
+            bytes(self.live_bytes),
+            bytes(self.pending_bytes),
+            bytes(self.cached_bytes),
+            bytes(self.held_bytes),
+            bytes(self.largest_free_block),
+        )?;
+        if let Some(free) = self.device_free_bytes {
+            write!(f, ", free on the device {}", bytes(free))?;
+        }
+        match self.limit {
+            Some(limit) => write!(f, ", limit {})", bytes(limit))?,
+            None => f.write_str(", no limit)")?,
+        }
+        if !self.holders.is_empty() {
+            write!(f, "\n{}", self.holders)?;
+        }
+        Ok(())
+    }
+}
+
+/// The live blocks that were allocated at one place with one label.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Holder {
+    /// Where they were allocated.
+    pub site: &'static std::panic::Location<'static>,
+    /// The label of the handle that allocated them.
+    pub label: Option<String>,
+    /// How many there are.
+    pub blocks: usize,
+    /// Their requested sizes, summed.
+    pub bytes: usize,
+}
+
+/// Who holds a pool's live bytes, largest first. It derefs to a slice, and displays the first ten.
+#[derive(Clone, Debug, Default)]
+pub struct Holders(pub(crate) Vec<Holder>);
+
+impl std::ops::Deref for Holders {
+    type Target = [Holder];
+
+    fn deref(&self) -> &[Holder] {
+        &self.0
+    }
+}
+
+impl fmt::Display for Holders {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const SHOWN: usize = 10;
+        f.write_str(if self.is_empty() { "no tracked blocks" } else { "largest holders:" })?;
+        for Holder { site, label, blocks, bytes } in self.iter().take(SHOWN) {
+            let plural = if *blocks == 1 { "" } else { "s" };
+            write!(f, "\n{:>12} in {blocks} block{plural} from {site}", Bytes(*bytes as u64))?;
+            if let Some(label) = label {
+                write!(f, " ({label})")?;
+            }
+        }
+        if self.len() > SHOWN {
+            write!(f, "\n  and {} more", self.len() - SHOWN)?;
+        }
+        Ok(())
+    }
+}

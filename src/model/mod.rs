@@ -1,0 +1,111 @@
+//! The pool on the host model, and the checks that the tests and the fuzz targets share. This is
+//! not a stable interface.
+
+pub use crate::driver::sim::{Sim, model};
+pub use crate::driver::{Handle, Memory};
+pub use crate::placement::{Block, Heap, Placement, Span};
+pub use crate::pool::{Core, Hold, Owned, Users};
+
+use crate::error::{Error, Result};
+use crate::pool::{Builder, Payload};
+use crate::sync::Arc;
+use model::Touch;
+
+/// A pool with the model as its driver.
+#[derive(Clone)]
+pub struct SimPool {
+    pub core: Arc<Core>,
+    pub sim: Arc<Sim>,
+}
+
+impl SimPool {
+    pub fn new(sim: &Arc<Sim>, memory: Memory, settings: Builder) -> Result<Self> {
+        Ok(Self { core: Core::new(sim.clone(), memory, settings)?, sim: sim.clone() })
+    }
+
+    /// What `Pool::on` does.
+    pub fn lease(&self, stream: &SimStream) -> Hold<SimStream> {
+        Hold::new(&self.core, stream.handle(), stream.clone(), None)
+    }
+}
+
+/// A stream of the model. It is destroyed with its last clone.
+#[derive(Clone)]
+pub struct SimStream(Arc<Inner>);
+
+struct Inner {
+    sim: Arc<Sim>,
+    handle: Handle,
+}
+
+impl SimStream {
+    pub fn new(sim: &Arc<Sim>) -> Self {
+        Self::on_device(sim, 0)
+    }
+
+    pub fn on_device(sim: &Arc<Sim>, device: usize) -> Self {
+        let handle = Handle(sim.model().create_stream(device, false));
+        Self(Arc::new(Inner { sim: sim.clone(), handle }))
+    }
+
+    pub fn null(sim: &Arc<Sim>) -> Self {
+        Self(Arc::new(Inner { sim: sim.clone(), handle: Handle::NULL }))
+    }
+
+    pub fn per_thread(sim: &Arc<Sim>) -> Self {
+        Self(Arc::new(Inner { sim: sim.clone(), handle: Handle::PER_THREAD }))
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.0.handle
+    }
+
+    pub fn on(&self) -> model::On {
+        self.0.sim.on(self.0.handle)
+    }
+
+    /// Queues work that writes the range.
+    pub fn write(&self, address: u64, len: u64) {
+        let _ = self.0.sim.model().launch(self.on(), &[Touch::write(address, len)], None);
+    }
+
+    /// Queues work that reads the range.
+    pub fn read(&self, address: u64, len: u64) {
+        let _ = self.0.sim.model().launch(self.on(), &[Touch::read(address, len)], None);
+    }
+
+    /// Makes this stream wait for what is on `other` now.
+    pub fn wait_for(&self, other: model::On) {
+        let model = &mut *self.0.sim.model();
+        let event = model.create_event();
+        // Any misuse here is in the model's violations.
+        let _ = model.record(event, other).and_then(|()| model.stream_wait(self.on(), event));
+        let _ = model.destroy_event(event);
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.0.sim.model().is_busy(self.on()) == Ok(true)
+    }
+
+    pub fn is_capturing(&self) -> bool {
+        self.0.sim.model().is_capturing(self.on()) == Ok(true)
+    }
+
+    pub fn synchronize(&self) {
+        let _ = self.0.sim.model().synchronize_stream(self.on());
+    }
+}
+
+impl Payload for SimStream {
+    fn report(&self, error: Error) {
+        self.0.sim.reported.lock().push(error);
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        if self.handle.0 > Handle::PER_THREAD.0 {
+            let _ = self.sim.model().destroy_stream(self.sim.on(self.handle));
+        }
+    }
+}

@@ -1,0 +1,296 @@
+//! Two-level segregated fit: constant-time allocation and merging.
+//!
+//! A list of nodes in address order covers every offset. A node is free, in use, or a gap that
+//! belongs to somebody else. Free nodes are also listed in a bin for their size, except for the
+//! *top*: the free node before the last gap, which serves only what no bin can. Placement therefore
+//! does not depend on how far the heap has grown, and a repeated workload finds the same addresses.
+
+use std::collections::BTreeMap;
+
+use super::{Block, GRAIN, Placement, Span};
+
+/// Each power of two is divided into `1 << SUB_BITS` bins.
+const SUB_BITS: u32 = 5;
+const ROWS: usize = 52;
+
+/// How many nodes of a request's own bin are tried before a larger bin is.
+const TRIES: usize = 4;
+
+/// Node 0 stands for "no node". It is in use for good, and its links are scratch space.
+const NIL: u32 = 0;
+/// Node 1 is the gap that runs to the end of all offsets.
+const LAST: u32 = 1;
+
+/// The bin that lists free nodes of `len` bytes.
+#[inline]
+pub fn bin(len: u64) -> usize {
+    let grains = len / GRAIN;
+    let shift = (grains | 1 << SUB_BITS).ilog2() - SUB_BITS;
+    ((u64::from(shift) << SUB_BITS) + (grains >> shift)) as usize
+}
+
+/// The range of lengths that the bin for `len` covers.
+#[inline]
+pub fn bin_width(len: u64) -> u64 {
+    1 << ((len | GRAIN << SUB_BITS).ilog2() - SUB_BITS)
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum State {
+    #[default]
+    InUse,
+    Free,
+    Gap,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Node {
+    span: Span,
+    /// Neighbours in address order.
+    below: u32,
+    above: u32,
+    /// Neighbours in the bin. `next` also chains the unused nodes.
+    previous: u32,
+    next: u32,
+    bin: u16,
+    state: State,
+}
+
+pub struct Segregated {
+    nodes: Vec<Node>,
+    unused: u32,
+    top: u32,
+    /// The first node of each bin.
+    bins: Box<[u32; ROWS << SUB_BITS]>,
+    /// Which bins of each row have a node, and which rows have such a bin.
+    columns: [u32; ROWS],
+    rows: u64,
+    /// The gaps, by their end.
+    gaps: BTreeMap<u64, u32>,
+}
+
+impl Default for Segregated {
+    fn default() -> Self {
+        let all = Node { span: Span::new(0, u64::MAX), state: State::Gap, ..Node::default() };
+        Self {
+            nodes: vec![Node::default(), all],
+            unused: NIL,
+            top: NIL,
+            bins: Box::new([NIL; ROWS << SUB_BITS]),
+            columns: [0; ROWS],
+            rows: 0,
+            gaps: BTreeMap::from([(u64::MAX, LAST)]),
+        }
+    }
+}
+
+impl Segregated {
+    #[inline(always)]
+    fn node(&mut self, at: u32) -> &mut Node {
+        &mut self.nodes[at as usize]
+    }
+
+    /// Marks a node free and lists it.
+    #[inline(always)]
+    fn list(&mut self, at: u32) {
+        let node = &mut self.nodes[at as usize];
+        node.state = State::Free;
+        if node.above == LAST {
+            self.top = at;
+            return;
+        }
+        let bin = bin(node.span.len);
+        let next = std::mem::replace(&mut self.bins[bin], at);
+        (node.bin, node.previous, node.next) = (bin as u16, NIL, next);
+        self.node(next).previous = at;
+        self.columns[bin >> SUB_BITS] |= 1 << (bin % 32);
+        self.rows |= 1 << (bin >> SUB_BITS);
+    }
+
+    /// Marks a free node in use and takes it off its list.
+    #[inline(always)]
+    fn unlist(&mut self, at: u32) {
+        let node = self.node(at);
+        node.state = State::InUse;
+        let (bin, previous, next) = (usize::from(node.bin), node.previous, node.next);
+        if at == self.top {
+            self.top = NIL;
+            return;
+        }
+        self.node(next).previous = previous;
+        if previous != NIL {
+            self.node(previous).next = next;
+            return;
+        }
+        self.bins[bin] = next;
+        let column = &mut self.columns[bin >> SUB_BITS];
+        *column &= !(u32::from(next == NIL) << (bin % 32));
+        self.rows &= !(u64::from(*column == 0) << (bin >> SUB_BITS));
+    }
+
+    /// The first bin from `bin` on that has a node.
+    #[inline(always)]
+    fn stocked_from(&self, bin: usize) -> Option<usize> {
+        let mut row = bin >> SUB_BITS;
+        let mut columns = self.columns.get(row)? & (u32::MAX << (bin % 32));
+        if columns == 0 {
+            row = (self.rows & (u64::MAX << 1 << row)).trailing_zeros() as usize;
+            columns = *self.columns.get(row)?;
+        }
+        Some((row << SUB_BITS) + columns.trailing_zeros() as usize)
+    }
+
+    /// The nodes of one bin.
+    #[inline(always)]
+    fn listed(&self, bin: usize) -> impl Iterator<Item = u32> {
+        let real = |at| (at != NIL).then_some(at);
+        std::iter::successors(real(self.bins[bin]), move |&at| real(self.nodes[at as usize].next))
+    }
+
+    /// The free nodes of `bin` and larger bins, and the top.
+    fn free_from(&self, bin: usize) -> impl Iterator<Item = u32> {
+        let bins = std::iter::successors(self.stocked_from(bin), |bin| self.stocked_from(bin + 1));
+        bins.flat_map(|bin| self.listed(bin)).chain((self.top != NIL).then_some(self.top))
+    }
+
+    /// Makes the first `len` bytes of a node that is not listed a new node, in use.
+    #[inline(always)]
+    fn split(&mut self, at: u32, len: u64) -> u32 {
+        if self.unused == NIL {
+            self.unused = self.nodes.len() as u32;
+            self.nodes.push(Node::default());
+        }
+        let new = self.unused;
+        let node = self.node(at);
+        let (span, below) = (Span::new(node.span.start, len), node.below);
+        (node.span, node.below) = (Span::between(span.end(), node.span.end()), new);
+        self.node(below).above = new;
+        let node = self.node(new);
+        (node.span, node.below, node.above, node.state) = (span, below, at, State::InUse);
+        self.unused = node.next;
+        new
+    }
+
+    /// Merges the node below `at` into it. Neither is listed.
+    #[inline(always)]
+    fn absorb_below(&mut self, at: u32) {
+        let gone = self.node(at).below;
+        let Node { span, below, .. } = *self.node(gone);
+        let node = self.node(at);
+        (node.span, node.below) = (Span::new(span.start, span.len + node.span.len), below);
+        self.node(below).above = at;
+        self.node(gone).next = std::mem::replace(&mut self.unused, gone);
+    }
+
+    /// Hands out `span` of the free node `at`.
+    #[inline(always)]
+    fn cut(&mut self, at: u32, span: Span) -> Block {
+        self.unlist(at);
+        let hole = self.node(at).span;
+        if hole.start < span.start {
+            let before = self.split(at, span.start - hole.start);
+            self.list(before);
+        }
+        if hole.end() == span.end() {
+            return Block { span, node: at };
+        }
+        let node = self.split(at, span.len);
+        self.list(at);
+        Block { span, node }
+    }
+
+    /// Makes the free node below `at`, if there is one, the top or an entry of a bin, as it now should be.
+    fn relist_below(&mut self, at: u32) {
+        let below = self.node(at).below;
+        if self.node(below).state == State::Free {
+            self.unlist(below);
+            self.list(below);
+        }
+    }
+}
+
+impl Placement for Segregated {
+    fn alloc(&mut self, len: u64, align: u64) -> Option<Block> {
+        let fit = |at: u32| Some((at, self.nodes[at as usize].span.fit(len, align)?));
+        let (at, span) = (self.listed(bin(len)).take(TRIES).find_map(fit))
+            .or_else(|| fit(self.bins[self.stocked_from(bin(len + align - GRAIN) + 1)?]))
+            .or_else(|| fit(self.top))?;
+        Some(self.cut(at, span))
+    }
+
+    fn claim(&mut self, span: Span) -> Option<Block> {
+        let at = self
+            .free_from(bin(span.len))
+            .find(|&at| self.nodes[at as usize].span.contains(span))?;
+        Some(self.cut(at, span))
+    }
+
+    fn add(&mut self, span: Span) {
+        let Some((&end, &gap)) = self.gaps.range(span.end()..).next() else {
+            return;
+        };
+        let start = self.node(gap).span.start;
+        if start < span.start {
+            let before = self.split(gap, span.start - start);
+            self.node(before).state = State::Gap;
+            self.gaps.insert(span.start, before);
+            self.relist_below(before);
+        }
+        let node = if span.end() < end {
+            self.split(gap, span.len)
+        } else {
+            self.gaps.remove(&end);
+            gap
+        };
+        self.free(Block { span, node });
+    }
+
+    fn free(&mut self, block: Block) {
+        let mut at = block.node;
+        let Node { below, above, .. } = *self.node(at);
+        if self.node(below).state == State::Free {
+            self.unlist(below);
+            self.absorb_below(at);
+        }
+        if self.node(above).state == State::Free {
+            self.unlist(above);
+            self.absorb_below(above);
+            at = above;
+        }
+        self.list(at);
+    }
+
+    fn forget(&mut self, block: Block) {
+        let mut at = block.node;
+        let Node { span, below, above, .. } = *self.node(at);
+        if self.node(below).state == State::Gap {
+            self.gaps.remove(&span.start);
+            self.absorb_below(at);
+        }
+        if self.node(above).state == State::Gap {
+            self.absorb_below(above);
+            at = above;
+        } else {
+            self.node(at).state = State::Gap;
+            self.gaps.insert(span.end(), at);
+        }
+        if at == LAST {
+            self.relist_below(at);
+        }
+    }
+
+    fn spans(&self) -> Vec<Span> {
+        self.free_from(0).map(|at| self.nodes[at as usize].span).collect()
+    }
+
+    fn drain(&mut self) -> Vec<Span> {
+        let nodes: Vec<u32> = self.free_from(0).collect();
+        let give_up = |node| {
+            let span = self.node(node).span;
+            self.unlist(node);
+            self.forget(Block { span, node });
+            span
+        };
+        nodes.into_iter().map(give_up).collect()
+    }
+}

@@ -1,0 +1,70 @@
+//! Ways into programs that do not call cuslab themselves: a C ABI and an interposer, both thin
+//! skins on the raw API of one global pool for each device.
+
+#[cfg(feature = "capi")]
+mod capi;
+#[allow(missing_docs)]
+pub mod interposer;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Mutex, OnceLock, PoisonError};
+
+use crate::driver::{keeping_context, library, refuse_if_forked};
+use crate::{Builder, Error, Pool, error::Result};
+
+/// Never dropped, so that nothing calls CUDA while the process exits.
+static POOLS: [OnceLock<Pool>; 64] = [const { OnceLock::new() }; 64];
+
+/// The pool that the C ABI and [`interpose!`](crate::interpose) use on device `ordinal`.
+///
+/// It is built on first use, in the device's primary context, with the settings in the environment
+/// variable `CUSLAB`, such as `strategy=buddy,limit=8GiB` (see [`Builder`]). A recording of device 1
+/// goes to `trace.1.csv` if device 0's goes to `trace.csv`.
+#[inline]
+pub fn global(ordinal: usize) -> Result<&'static Pool> {
+    match POOLS.get(ordinal).and_then(OnceLock::get) {
+        Some(pool) => Ok(pool),
+        None => build(ordinal),
+    }
+}
+
+#[cold]
+fn build(ordinal: usize) -> Result<&'static Pool> {
+    static BUILDING: Mutex<()> = Mutex::new(());
+    refuse_if_forked()?;
+    let slot = POOLS
+        .get(ordinal)
+        .ok_or_else(|| Error::InvalidArgument(format!("there is no device {ordinal}")))?;
+    let _building = BUILDING.lock().unwrap_or_else(PoisonError::into_inner);
+    if let Some(pool) = slot.get() {
+        return Ok(pool);
+    }
+    let text = std::env::var_os("CUSLAB").unwrap_or_default();
+    let settings = text
+        .to_str()
+        .ok_or_else(|| Error::InvalidArgument("it is not UTF-8".into()))
+        .and_then(str::parse);
+    let mut settings: Builder =
+        settings.map_err(|error| Error::InvalidArgument(format!("CUSLAB: {error}")))?;
+    if let Some(path) = settings.record.as_mut().filter(|_| ordinal > 0) {
+        let extension = path
+            .extension()
+            .map_or_else(String::new, |extension| format!(".{}", extension.display()));
+        path.set_extension(format!("{ordinal}{extension}"));
+    }
+    library()?;
+    let pool = keeping_context(|| settings.open(ordinal))?;
+    Ok(slot.get_or_init(|| pool))
+}
+
+/// The global pools that have been built.
+fn pools() -> impl Iterator<Item = &'static Pool> {
+    POOLS.iter().filter_map(OnceLock::get)
+}
+
+/// Keeps a panic, which would be a bug in cuslab, from reaching a C caller.
+#[inline(always)]
+fn contained<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(body))
+        .unwrap_or_else(|_| Err(Error::Unsupported("cuslab panicked".into())))
+}

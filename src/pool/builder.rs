@@ -1,0 +1,277 @@
+//! A pool's settings, given by methods or as text.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use super::check_align;
+use crate::driver::Memory;
+use crate::error::{Error, OutOfMemory, Result};
+use crate::placement::Strategy;
+use crate::size::{Bytes, parse_size};
+use crate::sync::Arc;
+
+/// Where a pool of device memory gets it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Backing {
+    /// Mapped pages, unless the device cannot map them or a small limit is no multiple of a page.
+    #[default]
+    Auto,
+    /// Pages mapped into reserved addresses (`cuMemCreate`). They grow in place and can move.
+    Mapped,
+    /// Fixed slabs (`cuMemAlloc`). They hold more, but legacy IPC works only on these.
+    Slabs,
+}
+
+/// How [`StreamPool::alloc_zeros`](crate::StreamPool::alloc_zeros) zeroes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Zeroing {
+    /// A memset: by far the fastest on a free GPU, but it waits behind a kernel that fills the GPU.
+    #[default]
+    Memset,
+    /// A copy from pinned zeros, which runs beside any kernel. Inside a graph capture, a memset.
+    CopyEngine,
+}
+
+type Callback = Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
+
+/// The settings of a pool.
+///
+/// ```no_run
+/// # fn main() -> Result<(), cuslab::Error> {
+/// use cuslab::{Pool, Strategy};
+///
+/// let pool = Pool::builder().strategy(Strategy::FirstFit).reserve(1 << 30).limit(8 << 30).open(0)?;
+/// let same = "strategy=first-fit,reserve=1GiB,limit=8GiB".parse::<cuslab::Builder>()?.open(0)?;
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Default)]
+#[must_use]
+pub struct Builder {
+    pub(crate) strategy: Strategy,
+    pub(crate) backing: Backing,
+    pub(crate) reserve: usize,
+    pub(crate) limit: Option<usize>,
+    pub(crate) slack: Option<f64>,
+    pub(crate) alignment: Option<usize>,
+    pub(crate) zeroing: Zeroing,
+    pub(crate) child_launches: Option<usize>,
+    pub(crate) fence_every_free: bool,
+    pub(crate) on_out_of_memory: Option<Callback>,
+    pub(crate) record: Option<PathBuf>,
+    pub(crate) track: bool,
+    pub(crate) guards: bool,
+    pub(crate) pass_through: bool,
+}
+
+impl Builder {
+    /// How addresses are chosen. The default is [`Strategy::Caching`].
+    pub fn strategy(self, strategy: Strategy) -> Self {
+        Self { strategy, ..self }
+    }
+
+    /// Where device memory comes from. Pinned and managed pools always use slabs.
+    pub fn backing(self, backing: Backing) -> Self {
+        Self { backing, ..self }
+    }
+
+    /// Takes this many bytes from the driver when the pool is built, so that allocations need not.
+    pub fn reserve(self, bytes: usize) -> Self {
+        Self { reserve: bytes, ..self }
+    }
+
+    /// The most bytes that the pool may hold. Mapped pages round it down to a multiple of 2 MiB.
+    pub fn limit(self, bytes: usize) -> Self {
+        Self { limit: Some(bytes), ..self }
+    }
+
+    /// Makes the pool wait and move pages rather than hold more than this share above its peak live
+    /// bytes: `0.05` is five per cent. Unlike a limit, it never makes a request fail.
+    pub fn slack(self, share: f64) -> Self {
+        Self { slack: Some(share), ..self }
+    }
+
+    /// Aligns every block to this power of two. Blocks are always aligned to 256 bytes.
+    pub fn alignment(self, bytes: usize) -> Self {
+        Self { alignment: Some(bytes), ..self }
+    }
+
+    /// How `alloc_zeros` zeroes. The default is [`Zeroing::Memset`].
+    pub fn zeroing(self, zeroing: Zeroing) -> Self {
+        Self { zeroing, ..self }
+    }
+
+    /// Makes room in the context for this many pending launches by kernels, before the pool takes
+    /// memory. The driver has room for 2,048 and refuses more.
+    pub fn child_launches(self, count: usize) -> Self {
+        Self { child_launches: Some(count), ..self }
+    }
+
+    /// Records an event at every free on a raw stream, and in return never waits for the whole
+    /// context, which would destroy a graph capture that the pool has not seen.
+    pub fn fence_every_free(self, on: bool) -> Self {
+        Self { fence_every_free: on, ..self }
+    }
+
+    /// Is called, with no lock held, before a request fails for lack of memory. It may free
+    /// something and return `true`, and the request is tried again; `false` lets it fail.
+    pub fn on_out_of_memory(
+        self,
+        callback: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self { on_out_of_memory: Some(Arc::new(callback)), ..self }
+    }
+
+    /// Writes every request to a new file in RMM's CSV format, for `cuslab replay` and `report`.
+    pub fn record(self, path: impl Into<PathBuf>) -> Self {
+        Self { record: Some(path.into()), ..self }
+    }
+
+    /// Remembers each live block's call site and label, for [`Pool::holders`](crate::Pool::holders)
+    /// and the out-of-memory error.
+    pub fn track(self, on: bool) -> Self {
+        Self { track: on, ..self }
+    }
+
+    /// Puts guard bytes around each block. Once a freed block's work has finished, they are checked
+    /// and the block is filled with `0xff`. See [`Pool::check`](crate::Pool::check).
+    pub fn guards(self, on: bool) -> Self {
+        Self { guards: on, ..self }
+    }
+
+    /// Gives each request a driver allocation of its own, so that `compute-sanitizer` sees its
+    /// bounds. It replaces `guards`, `backing` and `reserve`.
+    pub fn pass_through(self, on: bool) -> Self {
+        Self { pass_through: on, ..self }
+    }
+
+    pub(super) fn isolates_blocks(&self) -> bool {
+        self.guards || self.pass_through
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        check_align(self.alignment.unwrap_or(1) as u64)?;
+        if let Some(slack) = self.slack.filter(|slack| !(0.0..f64::INFINITY).contains(slack)) {
+            return Err(Error::InvalidArgument(format!(
+                "slack {slack} is not a share such as 0.05"
+            )));
+        }
+        if let Some(limit) = self.limit.filter(|&limit| limit < self.reserve) {
+            let (reserve, limit) = (Bytes(self.reserve as u64), Bytes(limit as u64));
+            return Err(Error::InvalidArgument(format!(
+                "the reserve of {reserve} is above the limit of {limit}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// The unit of mapping, if the pool is to map pages.
+    pub(super) fn granularity(&self, memory: Memory, offered: Option<u64>) -> Result<Option<u64>> {
+        let suits = |&unit: &u64| {
+            self.limit.is_none_or(|limit| limit as u64 % unit == 0 || limit as u64 > 16 * unit)
+        };
+        match self.backing {
+            _ if memory != Memory::Device || self.pass_through => Ok(None),
+            Backing::Mapped if offered.is_none() => {
+                Err(Error::Unsupported("the device cannot map pages".into()))
+            }
+            Backing::Mapped => Ok(offered),
+            Backing::Auto => Ok(offered.filter(suits)),
+            Backing::Slabs => Ok(None),
+        }
+    }
+
+    fn set(self, key: &str, value: &str) -> Result<Self> {
+        let flag = || {
+            choose(
+                value,
+                &[
+                    ("on", true),
+                    ("off", false),
+                    ("true", true),
+                    ("false", false),
+                    ("1", true),
+                    ("0", false),
+                ],
+            )
+        };
+        let not_a_share =
+            |_| Error::InvalidArgument(format!("{value:?} is not a share such as 0.05"));
+        let backings =
+            [("auto", Backing::Auto), ("mapped", Backing::Mapped), ("slabs", Backing::Slabs)];
+        Ok(match key {
+            "strategy" => self.strategy(value.parse()?),
+            "backing" => self.backing(choose(value, &backings)?),
+            "reserve" => self.reserve(parse_size(value)?),
+            "limit" => self.limit(parse_size(value)?),
+            "slack" => self.slack(value.parse().map_err(not_a_share)?),
+            "alignment" => self.alignment(parse_size(value)?),
+            "fence-every-free" => self.fence_every_free(flag()?),
+            "record" if value.is_empty() => {
+                return Err(Error::InvalidArgument("a path is needed".into()));
+            }
+            "record" => self.record(value),
+            "track" => self.track(flag()?),
+            "guards" => self.guards(flag()?),
+            "pass-through" => self.pass_through(flag()?),
+            _ => {
+                let keys = "strategy, backing, reserve, limit, slack, alignment, fence-every-free, record, track, \
+                            guards and pass-through";
+                return Err(Error::InvalidArgument(format!("unknown key; the keys are {keys}")));
+            }
+        })
+    }
+}
+
+fn choose<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T> {
+    let chosen = choices.iter().find(|(name, _)| name.eq_ignore_ascii_case(value));
+    chosen.map(|&(_, choice)| choice).ok_or_else(|| {
+        let names: Vec<&str> = choices.iter().map(|&(name, _)| name).collect();
+        Error::InvalidArgument(format!("{value:?} is not one of {}", names.join(", ")))
+    })
+}
+
+/// Reads `key=value` pairs separated by commas, as the `CUSLAB` variable has them. The keys are the
+/// methods' names with hyphens, and a switch is `on` or `off`.
+impl FromStr for Builder {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let mut pairs = text.split(',').map(str::trim).filter(|pair| !pair.is_empty());
+        let builder = pairs.try_fold(Self::default(), |builder, pair| {
+            let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+            let set = builder.set(&key.trim().to_ascii_lowercase().replace('_', "-"), value.trim());
+            set.map_err(|error| Error::InvalidArgument(format!("setting {pair:?}: {error}")))
+        })?;
+        builder.validate().map(|()| builder)
+    }
+}
+
+/// Reads `first-fit`, `buddy` or `caching`.
+impl FromStr for Strategy {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        choose(text, &Self::ALL.map(|strategy| (strategy.name(), strategy)))
+    }
+}
+
+impl fmt::Display for Strategy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (f.debug_struct("Builder")
+            .field("strategy", &self.strategy)
+            .field("backing", &self.backing))
+        .field("reserve", &self.reserve)
+        .field("limit", &self.limit)
+        .field("slack", &self.slack)
+        .finish_non_exhaustive()
+    }
+}

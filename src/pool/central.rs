@@ -1,0 +1,219 @@
+//! The memory that no lane has: *clean* spans, which no work can touch, and parked ones.
+
+use super::Core;
+use crate::driver::Handle;
+use crate::error::Result;
+use crate::placement::{FirstFit, Placement, Span};
+use crate::slab::{Slabs, Zone};
+use crate::stream::{Key, Lane, Parked, Ticket};
+use crate::sync::Arc;
+
+/// The most that the pool has seen, summed over its lanes.
+#[derive(Clone, Copy, Default)]
+pub struct Peaks {
+    pub live: u64,
+    pub pending: u64,
+    pub cached: u64,
+}
+
+pub struct Central {
+    pub slabs: Slabs,
+    clean: [FirstFit; 2],
+    pub parked: Vec<Parked>,
+    pub peaks: Peaks,
+}
+
+impl Central {
+    pub fn new(slabs: Slabs) -> Self {
+        Self { slabs, clean: Default::default(), parked: Vec::new(), peaks: Peaks::default() }
+    }
+
+    pub fn clean(&self, zone: Zone) -> &FirstFit {
+        &self.clean[zone as usize]
+    }
+
+    pub fn clean_spans(&self) -> Vec<Span> {
+        self.clean.iter().flat_map(FirstFit::spans).collect()
+    }
+
+    pub fn add_clean(&mut self, spans: Vec<Span>) {
+        spans.into_iter().for_each(|span| self.clean[Zone::at(span.start) as usize].add(span));
+    }
+
+    pub fn remove_clean(&mut self, span: Span) {
+        let claimed = self.clean[Zone::at(span.start) as usize].claim(span);
+        debug_assert!(claimed.is_some());
+    }
+
+    /// Takes in the frees that were parked without this lock.
+    pub fn receive(&mut self, core: &Core) {
+        while let Some(new) = core.inbox.pop() {
+            match self.parked.last_mut() {
+                Some(last) if last.is_like(&new) => last.spans.extend(new.spans),
+                _ => self.parked.push(new),
+            }
+        }
+    }
+
+    /// Makes clean whatever has nothing left to wait for. Blocks only in gates, and only if `wait`.
+    pub fn settle(&mut self, core: &Core, named: Option<&Arc<Lane>>, wait: bool) -> Result<()> {
+        self.receive(core);
+        for capture in core.captures.lock().extract_if(.., |capture| capture.is_gone()) {
+            self.add_clean(capture.spans());
+        }
+        // A stream runs in order, so one unfinished ticket answers for its later ones.
+        let mut unfinished: Vec<Ticket> = Vec::new();
+        let mut finished = |ticket: &Ticket| {
+            if unfinished
+                .iter()
+                .any(|known| known.is_on(Some(&ticket.lane)) && known.number <= ticket.number)
+            {
+                return Ok(false);
+            }
+            let finished =
+                ticket.lane.lock().finished(&core.driver, ticket.number, ticket.is_on(named))?;
+            unfinished.extend((!finished).then(|| ticket.clone()));
+            Ok(finished)
+        };
+        let (mut result, mut ready) = (Ok(()), Vec::new());
+        self.parked.retain_mut(|parked| {
+            match result.is_ok().then(|| parked.settle(wait, &mut finished)) {
+                Some(Ok(true)) => ready.append(&mut parked.spans),
+                Some(Err(error)) => result = Err(error),
+                _ => {}
+            }
+            !parked.spans.is_empty()
+        });
+        self.add_clean(ready);
+        result
+    }
+
+    /// Makes one shelf of a lane clean if its work has finished. If not, it is at least fenced.
+    pub fn collect(&mut self, core: &Core, lane: &Lane, zone: Zone) -> Result<()> {
+        let mut state = lane.lock();
+        let (bytes, ticket) = (state.shelf(zone).bytes(), state.shelf(zone).ticket());
+        if bytes > 0 && state.finished(&core.driver, ticket, false)? {
+            let spans = state.shelf(zone).drain();
+            drop(state);
+            self.add_clean(spans);
+        }
+        Ok(())
+    }
+
+    /// Collects from the lanes that nobody holds, so that they can be recycled.
+    pub fn tidy(&mut self, core: &Core) -> Result<()> {
+        self.settle(core, None, false)?;
+        for lane in core.lanes.all() {
+            if lane.lock().leases == 0 {
+                Zone::BOTH.into_iter().try_for_each(|zone| self.collect(core, &lane, zone))?;
+            }
+        }
+        core.lanes.recycle();
+        Ok(())
+    }
+
+    /// Takes all free memory out of the lanes, where it could be handed out at any moment, fences
+    /// it, and makes clean what has finished.
+    pub fn park_all(&mut self, core: &Core, named: Option<&Arc<Lane>>) -> Result<()> {
+        self.receive(core);
+        for lane in core.lanes.all() {
+            let state = &mut *lane.lock();
+            for zone in Zone::BOTH {
+                if state.shelf(zone).bytes() > 0 {
+                    self.parked.push(Parked::shelf(&lane, state, zone));
+                }
+            }
+        }
+        self.tickets().iter().try_for_each(|ticket| ticket.fence(&core.driver, named).map(drop))?;
+        self.settle(core, named, false)
+    }
+
+    /// What the parked memory waits for, oldest first.
+    pub fn tickets(&self) -> Vec<Ticket> {
+        self.parked.iter().flat_map(|parked| parked.tickets.iter().cloned()).collect()
+    }
+
+    /// The slabs or pages that are wholly clean, highest first.
+    pub fn clean_units(&self) -> Vec<Span> {
+        let mut units: Vec<Span> =
+            self.clean_spans().into_iter().flat_map(|span| self.slabs.units_within(span)).collect();
+        units.reverse();
+        units
+    }
+
+    pub fn retire(&mut self, unit: Span) {
+        self.remove_clean(unit);
+        self.slabs.retire(unit);
+    }
+
+    /// Returns wholly clean slabs or pages to the driver, as long as `keep` bytes stay held.
+    pub fn release_clean(&mut self, keep: u64) -> Result<()> {
+        let mut spare = self.slabs.ledger.held.saturating_sub(keep);
+        for unit in self.clean_units() {
+            if unit.len <= spare {
+                spare -= unit.len;
+                self.retire(unit);
+            }
+        }
+        self.slabs.sweep()
+    }
+
+    /// A fence on the whole context, if parked memory has no other way back and it is allowed.
+    pub fn context_fence(
+        &self,
+        core: &Core,
+        named: Option<&Arc<Lane>>,
+    ) -> Result<Option<ContextFence>> {
+        if self.tickets().iter().all(Ticket::is_fenced) {
+            Ok(None)
+        } else {
+            core.context_fence(named)
+        }
+    }
+}
+
+/// The permission to wait for the whole context.
+pub struct ContextFence;
+
+impl ContextFence {
+    pub fn wait(&self, core: &Core) -> Result<()> {
+        let lanes = core.lanes.all();
+        let numbers: Vec<u64> = lanes.iter().map(|lane| lane.lock().timeline.skip()).collect();
+        core.driver.synchronize()?;
+        lanes.iter().zip(numbers).for_each(|(lane, number)| lane.lock().timeline.finish(number));
+        Ok(())
+    }
+}
+
+impl Core {
+    pub(super) fn context_fence(&self, named: Option<&Arc<Lane>>) -> Result<Option<ContextFence>> {
+        Ok((!self.settings.fence_every_free && !self.may_be_capturing(named)?)
+            .then_some(ContextFence))
+    }
+
+    /// Whether a stream that the pool can ask is capturing, or a capture that it has seen may not
+    /// have ended.
+    fn may_be_capturing(&self, named: Option<&Arc<Lane>>) -> Result<bool> {
+        let driver = &*self.driver;
+        let mut outside = Vec::new();
+        for lane in self.lanes.all() {
+            let state = lane.lock();
+            let is_named = named.is_some_and(|named| Arc::ptr_eq(named, &lane));
+            if matches!(state.key, Key::Stream(_) | Key::Unknown)
+                && let Some(stream) = state.reachable(driver, is_named)
+            {
+                if driver.is_capturing(stream)? {
+                    return Ok(true);
+                }
+                outside.push(stream);
+            }
+        }
+        // The null stream answers for all blocking streams, and per-thread streams are blocking.
+        outside.push(Handle::PER_THREAD);
+        let captures = self.captures.lock();
+        let unknown = captures
+            .iter()
+            .any(|capture| !capture.is_gone() && !outside.contains(&capture.origin.handle));
+        Ok(unknown || driver.is_capturing(Handle::NULL)?)
+    }
+}

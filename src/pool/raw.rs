@@ -1,0 +1,227 @@
+//! The warm path for bare addresses and raw streams.
+//!
+//! A raw stream need only be alive during the calls that name it, so the pool can fence it only
+//! then. An event costs more than the rest of a free, so not every free gets one. What is left
+//! without a fence waits for the stream's next call, or for a fence on the whole context.
+
+use std::panic::Location;
+
+use super::detached::DETACHED;
+use super::{Core, Release, Request, check_align};
+use crate::driver::{Handle, forked, refuse_if_forked};
+use crate::error::{Error, Result};
+use crate::slab::{Zone, address};
+use crate::stream::{Key, Lane, LaneState, Name, Parked, Pin, RawBlock, RawBlocks};
+use crate::sync::{Arc, SpinGuard};
+
+/// A stream's first frees are all fenced, so that a short-lived stream leaves nothing behind.
+const FIRST_FREES: u64 = if crate::TESTING { 3 } else { 256 };
+
+/// After every so many frees, a stream's small blocks are fenced together if they are this large.
+const BATCH: u64 = if crate::TESTING { 5 } else { 1024 };
+const BATCH_BYTES: u64 = if crate::TESTING { 1 << 20 } else { 64 << 20 };
+
+impl Core {
+    /// `handle` is alive. A request for no bytes gives address 0.
+    #[inline]
+    #[track_caller]
+    pub fn alloc_raw(&self, size: u64, align: u64, handle: Handle) -> Result<u64> {
+        refuse_if_forked()?;
+        let key = Key::of(&*self.driver, handle)?;
+        if let (Some(lane), Some((len, align))) =
+            (self.lanes.recent(handle), self.shape(size, align))
+        {
+            let mut state = lane.lock();
+            if Some(state.key) == key
+                && let Some((block, _)) = state.take(size, len, align)
+            {
+                let address = address(block.span.start);
+                state.raw_blocks.insert(address, RawBlock { block, size, users: Box::default() });
+                return Ok(address);
+            }
+        }
+        self.alloc_raw_slowly(size, align, (handle, key), Location::caller())
+    }
+
+    #[cold]
+    fn alloc_raw_slowly(
+        &self,
+        size: u64,
+        align: u64,
+        (handle, key): (Handle, Option<Key>),
+        site: &'static Location<'static>,
+    ) -> Result<u64> {
+        check_align(align)?;
+        if size == 0 {
+            return Ok(0);
+        }
+        let (lane, stream) = (&self.raw_lane(key, handle)?, Name::new(&*self.driver, handle));
+        let (block, _) = self.alloc(Request {
+            size,
+            align,
+            lane,
+            stream,
+            capturing: key.is_none(),
+            site,
+            label: None,
+        })?;
+        let address = address(block.span.start);
+        lane.lock().raw_blocks.insert(address, RawBlock { block, size, users: Box::default() });
+        Ok(address)
+    }
+
+    /// A stream that is capturing has no identity, so the host's lane stands in for it.
+    fn raw_lane(&self, key: Option<Key>, handle: Handle) -> Result<Pin> {
+        let Some(key) = key else {
+            return Ok(Pin::new(&self.lanes.host, &mut self.lanes.host.lock()));
+        };
+        let lane = self.lane(key, handle)?;
+        // The warm paths work only on remembered lanes.
+        if self.is_plain(key) {
+            self.lanes.remember(handle, &lane);
+        }
+        Ok(lane)
+    }
+
+    /// `handle` is alive. Address 0 is ignored.
+    #[inline]
+    pub fn free_raw(&self, address: u64, handle: Handle) -> Result<()> {
+        if !forked()
+            && let Some(lane) = self.lanes.recent(handle)
+        {
+            let name = Name::new(&*self.driver, handle);
+            let mut state = lane.lock();
+            // If the handle names a new stream by now, the block's own is gone and takes nothing
+            // more. `fence_named` will not fence its lane, so only a context-wide fence frees it.
+            if state.name == name
+                && let Some(raw) = state.raw_blocks.remove(&address)
+            {
+                if raw.users.is_empty() && raw.block.node != DETACHED {
+                    state.put(raw.block, raw.size);
+                    return self.after_raw_free(state, raw.block.span.len);
+                }
+                state.raw_blocks.insert(address, raw);
+            }
+        }
+        self.free_raw_slowly(address, handle)
+    }
+
+    /// Decides whether a free that went into a lane through the lane's own handle gets a fence.
+    #[inline(always)]
+    fn after_raw_free(&self, mut state: SpinGuard<LaneState>, len: u64) -> Result<()> {
+        if !matches!(state.key, Key::Stream(_)) || state.leases > 0 {
+            return Ok(());
+        }
+        state.raw_frees += 1;
+        let shared = self.lanes.is_shared();
+        if shared
+            && state.raw_frees.is_multiple_of(BATCH)
+            && state.shelf(Zone::Small).bytes() > BATCH_BYTES
+        {
+            let (key, handle) = (state.key, state.name.handle);
+            drop(state);
+            return self.fence_batch(key, handle);
+        }
+        let due = self.settings.fence_every_free
+            || state.raw_frees <= FIRST_FREES
+            || state.timeline.owes_fence();
+        if due || (shared && Zone::for_len(len) == Zone::Large) {
+            state.fence_named(&self.driver)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The small blocks leave the lane with their fence, which its next free would outdate.
+    #[cold]
+    fn fence_batch(&self, key: Key, handle: Handle) -> Result<()> {
+        if Key::of(&*self.driver, handle)? != Some(key) {
+            return Ok(());
+        }
+        let lane = self.lane(key, handle)?;
+        let mut state = lane.lock();
+        self.inbox.push(Parked::shelf(&lane, &mut state, Zone::Small));
+        state.fence_named(&self.driver)
+    }
+
+    #[cold]
+    fn free_raw_slowly(&self, address: u64, handle: Handle) -> Result<()> {
+        refuse_if_forked()?;
+        if address == 0 {
+            return Ok(());
+        }
+        let (key, stream) = (Key::of(&*self.driver, handle)?, Name::new(&*self.driver, handle));
+        let lane = self.raw_lane(key, handle)?;
+        let capture = if key.is_none() { self.capture_on(stream)? } else { None };
+        let (home, RawBlock { block, size, users: recorded }) =
+            self.with_raw_block(address, &lane, |blocks| blocks.remove(&address))?;
+
+        let at_home = Arc::ptr_eq(&home, &lane);
+        let users =
+            recorded.iter().chain((!at_home).then_some(&lane)).map(|user| &**user).collect();
+        let captured_users = recorded.is_empty().then(|| vec![stream]);
+        let gate = capture.map(|(capture, _)| capture.gate());
+        self.free(Release {
+            block,
+            size,
+            home: &home,
+            users,
+            tickets: Vec::new(),
+            named: Some(&lane),
+            stream,
+            captured_users,
+            gate,
+        })?;
+        self.after_raw_free(lane.lock(), block.span.len)
+    }
+
+    /// Makes the block's free wait for all that is on the stream `handle` by then.
+    pub fn record_stream_raw(&self, address: u64, handle: Handle) -> Result<()> {
+        refuse_if_forked()?;
+        if address == 0 {
+            return Ok(());
+        }
+        let lane = self.raw_lane(Key::of(&*self.driver, handle)?, handle)?;
+        // Made and dropped out here, since either takes a lane's lock.
+        let mut pin = Some(Pin::new(&lane, &mut lane.lock()));
+        let is_own = lane.lock().raw_blocks.contains_key(&address);
+        self.with_raw_block(address, &lane, |blocks| {
+            let raw = blocks.get_mut(&address)?;
+            let is_new = !raw.users.iter().any(|user| Arc::ptr_eq(user, &lane));
+            if is_new && (!is_own || raw.block.node == DETACHED) {
+                raw.users = std::mem::take(&mut raw.users).into_iter().chain(pin.take()).collect();
+            }
+            Some(())
+        })?;
+        // Earlier frees may be waiting for a call that names this stream.
+        let mut state = lane.lock();
+        if state.timeline.owes_fence() {
+            state.record(&self.driver, true, false).map(drop)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Runs `found` on each lane's raw blocks, `likely`'s first, until it gives a result.
+    fn with_raw_block<T>(
+        &self,
+        address: u64,
+        likely: &Arc<Lane>,
+        mut found: impl FnMut(&mut RawBlocks) -> Option<T>,
+    ) -> Result<(Pin, T)> {
+        let mut look = |lane: &Arc<Lane>| {
+            let mut state = lane.lock();
+            found(&mut state.raw_blocks).map(|result| (Pin::new(lane, &mut state), result))
+        };
+        look(likely).or_else(|| self.lanes.all().iter().find_map(look)).ok_or_else(|| {
+            Error::InvalidArgument(format!(
+                "{address:#x} is not a live raw block of this pool: it is freed already, foreign, or inside a block"
+            ))
+        })
+    }
+
+    /// Whether `address` lies in memory that this pool holds.
+    pub fn covers(&self, address: u64) -> bool {
+        !forked() && self.central.lock().slabs.covers(address)
+    }
+}

@@ -1,0 +1,284 @@
+//! The order in which a request is tried once its lane has nothing for it.
+//!
+//! 1. Parked memory that waits only for the request's own stream, and clean memory.
+//! 2. The other lanes' memory, after fencing it and asking once.
+//! 3. Growth. It comes before waiting, so that streams overlap while there is memory to spare.
+//!
+//! With no room to grow, all free memory is parked, and the search goes on:
+//!
+//! 4. A wait on the device for other streams' fences, or moving clean pages.
+//! 5. The same after each wait of the host for a fence.
+//! 6. Growth beyond the slack.
+//! 7. All of it again after a wait for the whole context, if some memory has no fence.
+
+use super::Core;
+use super::central::Central;
+use super::growth::{Growth, Room};
+use super::plan::{Piece, Source, cheapest};
+use crate::error::Result;
+use crate::placement::{Block, Placement, Span};
+use crate::slab::{SLAB_UNIT, Zone};
+use crate::stream::{Key, Lane, Parked, Ticket};
+use crate::sync::{Arc, MutexGuard};
+
+/// A block, and the ticket in its lane that covers its earlier owners.
+type Found = (Block, u64);
+
+/// Other threads can take what a search has waited for. Its last round waits under the lock.
+const ROUNDS: usize = 3;
+
+pub struct Search<'a> {
+    core: &'a Core,
+    lane: &'a Arc<Lane>,
+    len: u64,
+    align: u64,
+    zone: Zone,
+    growth: Growth<'a>,
+}
+
+impl<'a> Search<'a> {
+    /// Finds `len` bytes for a request of `size`. The lane's stream is alive and not capturing.
+    pub fn run(
+        core: &'a Core,
+        lane: &'a Arc<Lane>,
+        size: u64,
+        len: u64,
+        align: u64,
+    ) -> Result<Found> {
+        let mut central = core.central.lock();
+        let live = central.survey(core).live + size;
+        let zone = Zone::for_len(len);
+        let growth = Growth::new(core, zone, central.peaks.live.max(live));
+        let mut search = Self { core, lane, len, align, zone, growth };
+
+        let mut found = search.with_room_to_spare(&mut central)?;
+        if found.is_none() && live - size + len <= core.limit {
+            (central, found) = search.under_pressure(central)?;
+        }
+        let found = found.ok_or_else(|| central.out_of_memory(core, size.max(1), len))?;
+        central.peaks.live = central.peaks.live.max(live);
+        Ok(found)
+    }
+
+    fn with_room_to_spare(&mut self, central: &mut Central) -> Result<Option<Found>> {
+        central.settle(self.core, Some(self.lane), false)?;
+        if let Some(found) = self.take_back(central).or_else(|| self.take_clean(central, self.zone))
+        {
+            return Ok(Some(found));
+        }
+        for other in self.core.lanes.all() {
+            if !Arc::ptr_eq(&other, self.lane) && !self.spares(&other) {
+                central.collect(self.core, &other, self.zone)?;
+            }
+        }
+        // A reserve lies in the large zone and serves both.
+        let reserve = if self.core.settings.reserve > 0 { Zone::Large } else { self.zone };
+        if let Some(found) =
+            self.take_clean(central, self.zone).or_else(|| self.take_clean(central, reserve))
+        {
+            return Ok(Some(found));
+        }
+        if self.growth.has_idle_slabs(central) {
+            central.collect(self.core, self.lane, self.zone)?;
+            if let Some(found) = self.take_clean(central, self.zone) {
+                return Ok(Some(found));
+            }
+            central.release_clean(self.core.settings.reserve as u64)?;
+        }
+        self.assemble(central, false, Room::Preferred)
+    }
+
+    /// Small blocks stay with a lane that has allocated since it was last asked. Busy streams would
+    /// otherwise take them from each other without end, to save a page.
+    fn spares(&self, other: &Lane) -> bool {
+        self.zone == Zone::Small && {
+            let state = &mut *other.lock();
+            std::mem::replace(&mut state.last_visit, state.tally.allocations)
+                != state.tally.allocations
+        }
+    }
+
+    fn under_pressure(
+        &mut self,
+        mut central: MutexGuard<'a, Central>,
+    ) -> Result<(MutexGuard<'a, Central>, Option<Found>)> {
+        let (core, named) = (self.core, Some(self.lane));
+        for round in 1..=ROUNDS {
+            let wait = |central: MutexGuard<'a, Central>, block: &mut dyn FnMut() -> Result<()>| {
+                let held = (round == ROUNDS).then_some(central);
+                block().map(|()| held.unwrap_or_else(|| core.central.lock()))
+            };
+            central.park_all(core, named)?;
+            let mut found = self.assemble(&mut central, true, Room::Preferred)?;
+            let tickets = central.tickets();
+            for ticket in &tickets {
+                if found.is_some() {
+                    break;
+                }
+                if ticket.is_fenced() && !ticket.is_done() {
+                    central = wait(central, &mut || ticket.host_wait().map(drop))?;
+                    central.settle(core, named, false)?;
+                    found = self.assemble(&mut central, true, Room::Preferred)?;
+                }
+            }
+            // What was freed or taken during a wait counts before the slack is given up.
+            if found.is_none() {
+                central.park_all(core, named)?;
+                central.settle(core, named, true)?;
+                found = self.assemble(&mut central, true, Room::Any)?;
+            }
+            if found.is_none()
+                && let Some(fence) = central.context_fence(core, named)?
+            {
+                central = wait(central, &mut || fence.wait(core))?;
+                central.settle(core, named, true)?;
+                found = self.assemble(&mut central, true, Room::Any)?;
+            }
+            if found.is_some() || (tickets.is_empty() && central.tickets().is_empty()) {
+                return Ok((central, found));
+            }
+        }
+        Ok((central, None))
+    }
+
+    /// Moves the parked memory that waits only for this lane back into it.
+    fn take_back(&self, central: &mut Central) -> Option<Found> {
+        let own = |parked: &mut Parked| {
+            parked.gates.is_empty()
+                && parked.tickets.iter().all(|ticket| ticket.is_on(Some(self.lane)))
+        };
+        let mut returning = central.parked.extract_if(.., own).peekable();
+        returning.peek()?;
+        let mut state = self.lane.lock();
+        for Parked { spans, tickets, .. } in returning {
+            let ticket = tickets.iter().map(|ticket| ticket.number).max().unwrap_or(0);
+            spans.into_iter().for_each(|span| state.shelf(Zone::at(span.start)).add(span, ticket));
+        }
+        let shelf = state.shelf(self.zone);
+        Some((shelf.alloc(self.len, self.align)?, shelf.ticket()))
+    }
+
+    /// Takes the lowest clean fit. A small request takes some more, for the ones that will follow.
+    fn take_clean(&self, central: &mut Central, zone: Zone) -> Option<Found> {
+        let hole = central.clean(zone).find(self.len, self.align)?;
+        let place = hole.fit(self.len, self.align)?;
+        let taken = match self.zone {
+            Zone::Small => Span::between(place.start, hole.end().min(place.start + SLAB_UNIT)),
+            Zone::Large => place,
+        };
+        central.remove_clean(taken);
+        self.hand_out(&[taken], place, false)
+    }
+
+    /// Gives `spans` to the lane and takes a block, at `place` unless the strategy finds one.
+    /// `after_work` says that they are ordered for this lane alone.
+    fn hand_out(&self, spans: &[Span], place: Span, after_work: bool) -> Option<Found> {
+        let mut state = self.lane.lock();
+        let ticket = if after_work { state.now() } else { 0 };
+        let shelf = state.shelf(self.zone);
+        spans.iter().for_each(|&span| shelf.add(span, ticket));
+        let block = shelf.alloc(self.len, self.align).or_else(|| shelf.claim(place))?;
+        Some((block, shelf.ticket()))
+    }
+
+    /// Makes a block out of free neighbours and new or moved memory.
+    fn assemble(
+        &mut self,
+        central: &mut Central,
+        pressed: bool,
+        room: Room,
+    ) -> Result<Option<Found>> {
+        if self.len > self.core.limit {
+            return Ok(None);
+        }
+        loop {
+            let mut pieces = self.pieces(central, pressed)?;
+            let place =
+                cheapest(&mut pieces, self.len, self.align, central.slabs.granularity.unwrap_or(1));
+            let used = |piece: &Piece| {
+                Some(Piece { span: piece.span.overlap(place?)?, source: piece.source })
+            };
+            let used: Vec<Piece> = pieces.iter().filter_map(used).collect();
+
+            // A wait that then proves needless does no harm, whereas new memory must not be lost.
+            let mut after_work = false;
+            for piece in &used {
+                if let Source::Parked(at) = piece.source {
+                    after_work = true;
+                    self.wait_on_device(&central.parked[at].tickets)?;
+                }
+            }
+            let before = central.slabs.ledger.allocations;
+            let grown = match place {
+                Some(place) => self
+                    .growth
+                    .back(central, &pieces, place, pressed, room)?
+                    .map(|new| (new, place)),
+                None => self.growth.slab(central, self.len, self.align, pressed, room)?,
+            };
+            self.lane.lock().tally.driver_allocations += central.slabs.ledger.allocations - before;
+            let Some((mut spans, place)) = grown else {
+                return Ok(None);
+            };
+
+            for &Piece { span, source } in &used {
+                match source {
+                    Source::Own | Source::Unmapped => continue,
+                    Source::Clean => central.remove_clean(span),
+                    Source::Parked(at) => {
+                        let spans = &mut central.parked[at].spans;
+                        *spans = spans.iter().flat_map(|parked| parked.without(place)).collect();
+                    }
+                }
+                spans.push(span);
+            }
+            central.parked.retain(|parked| !parked.spans.is_empty());
+            // This fails only if another thread has just taken the lane's own part of the place.
+            if let Some(found) = self.hand_out(&spans, place, after_work) {
+                return Ok(Some(found));
+            }
+        }
+    }
+
+    /// What a block may be made of.
+    fn pieces(&self, central: &mut Central, pressed: bool) -> Result<Vec<Piece>> {
+        let mut pieces = Vec::new();
+        let mut add = |spans: &[Span], source| {
+            pieces.extend(spans.iter().map(|&span| Piece { span, source }))
+        };
+        let capacity = self.core.limit.min(self.core.driver.properties().total_bytes);
+        add(&central.slabs.gaps(self.zone, self.len + self.align, capacity)?, Source::Unmapped);
+        if pressed {
+            add(&central.clean_spans(), Source::Clean);
+            let can_wait = self.can_wait()?;
+            let ordered =
+                |ticket: &Ticket| ticket.is_on(Some(self.lane)) || (can_wait && ticket.is_fenced());
+            for (at, parked) in central.parked.iter().enumerate() {
+                if parked.gates.is_empty() && parked.tickets.iter().all(ordered) {
+                    add(&parked.spans, Source::Parked(at));
+                }
+            }
+        } else if self.zone == Zone::Large {
+            // Small spans can number millions, and joining them would save less than a page.
+            add(&central.clean(self.zone).spans(), Source::Clean);
+            add(&self.lane.lock().shelf(self.zone).spans(), Source::Own);
+        }
+        Ok(pieces)
+    }
+
+    /// The host is on no stream, and the null stream may not be used beside a blocking capture.
+    fn can_wait(&self) -> Result<bool> {
+        let state = self.lane.lock();
+        Ok(state.key != Key::Host && !self.core.driver.is_capturing(state.name.handle)?)
+    }
+
+    fn wait_on_device(&self, tickets: &[Ticket]) -> Result<()> {
+        let stream = self.lane.lock().name.handle;
+        for ticket in tickets.iter().filter(|ticket| !ticket.is_on(Some(self.lane))) {
+            if !ticket.wait_with(|event| event.stream_wait(stream))? {
+                return Err(crate::stream::lost_fence());
+            }
+        }
+        Ok(())
+    }
+}
