@@ -192,7 +192,7 @@ impl<'a> Growth<'a> {
     fn step(&self, central: &Central) -> u64 {
         let size = central.slabs.zone_bytes(self.zone);
         match self.zone {
-            Zone::Small => (size / 4).min(16 << 20),
+            Zone::Small => (3 * size).min(16 << 20),
             Zone::Large if central.slabs.granularity.is_none() => {
                 (size / 4).clamp(8 << 20, 1 << 30)
             }

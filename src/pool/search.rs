@@ -62,40 +62,52 @@ impl<'a> Search<'a> {
 
     fn with_room_to_spare(&mut self, central: &mut Central) -> Result<Option<Found>> {
         central.settle(self.core, Some(self.lane), false)?;
-        if let Some(found) = self.take_back(central).or_else(|| self.take_clean(central, self.zone))
-        {
+        if let Some(found) = self.take_back(central) {
             return Ok(Some(found));
         }
-        for other in self.core.lanes.all() {
-            if !Arc::ptr_eq(&other, self.lane) && !self.spares(&other) {
-                central.collect(self.core, &other, self.zone)?;
-            }
-        }
-        // A reserve lies in the large zone and serves both.
-        let reserve = if self.core.settings.reserve > 0 { Zone::Large } else { self.zone };
-        if let Some(found) =
-            self.take_clean(central, self.zone).or_else(|| self.take_clean(central, reserve))
-        {
-            return Ok(Some(found));
+        // A stream is busy if this search and the one before both find that it has allocated.
+        let others = self.core.lanes.all().into_iter().filter(|other| !Arc::ptr_eq(other, self.lane));
+        let (paused, busy): (Vec<_>, Vec<_>) = others.partition(|other| other.lock().visit() < 2);
+        let found = match self.zone {
+            Zone::Small => self.find_small(central, &paused)?,
+            Zone::Large => self.find_large(central, &paused, &busy)?,
+        };
+        if found.is_some() {
+            return Ok(found);
         }
         if self.growth.has_idle_slabs(central) {
             central.collect(self.core, self.lane, self.zone)?;
-            if let Some(found) = self.take_clean(central, self.zone) {
-                return Ok(Some(found));
-            }
             central.release_clean(self.core.settings.reserve as u64)?;
         }
-        self.assemble(central, false, Room::Preferred)
+        self.assemble(central, false, Some(Room::Preferred))
     }
 
-    /// Small blocks stay with a lane that has allocated since it was last asked. Busy streams would
-    /// otherwise take them from each other without end, to save a page.
-    fn spares(&self, other: &Lane) -> bool {
-        self.zone == Zone::Small && {
-            let state = &mut *other.lock();
-            std::mem::replace(&mut state.last_visit, state.tally.allocations)
-                != state.tally.allocations
+    fn collect(&self, central: &mut Central, lanes: &[Arc<Lane>]) -> Result<()> {
+        lanes.iter().try_for_each(|lane| central.collect(self.core, lane, self.zone))
+    }
+
+    /// Busy streams keep their small blocks: they would take them from each other without end, to
+    /// save a page.
+    fn find_small(&self, central: &mut Central, paused: &[Arc<Lane>]) -> Result<Option<Found>> {
+        if let Some(found) = self.take_chunk(central, Zone::Small) {
+            return Ok(Some(found));
         }
+        self.collect(central, paused)?;
+        // A reserve lies in the large zone and serves both.
+        let zones = if self.core.settings.reserve > 0 { &Zone::BOTH[..] } else { &[Zone::Small] };
+        Ok(zones.iter().find_map(|&zone| self.take_chunk(central, zone)))
+    }
+
+    /// A block that lands between other streams' free ranges splits them, so paused streams are
+    /// collected first. Busy ones are asked only before growth.
+    fn find_large(&mut self, central: &mut Central, paused: &[Arc<Lane>], busy: &[Arc<Lane>]) -> Result<Option<Found>> {
+        self.collect(central, paused)?;
+        let found = self.assemble(central, false, None)?;
+        if found.is_some() || busy.is_empty() {
+            return Ok(found);
+        }
+        self.collect(central, busy)?;
+        self.assemble(central, false, None)
     }
 
     fn under_pressure(
@@ -109,7 +121,7 @@ impl<'a> Search<'a> {
                 block().map(|()| held.unwrap_or_else(|| core.central.lock()))
             };
             central.park_all(core, named)?;
-            let mut found = self.assemble(&mut central, true, Room::Preferred)?;
+            let mut found = self.assemble(&mut central, true, Some(Room::Preferred))?;
             let tickets = central.tickets();
             for ticket in &tickets {
                 if found.is_some() {
@@ -118,21 +130,21 @@ impl<'a> Search<'a> {
                 if ticket.is_fenced() && !ticket.is_done() {
                     central = wait(central, &mut || ticket.host_wait().map(drop))?;
                     central.settle(core, named, false)?;
-                    found = self.assemble(&mut central, true, Room::Preferred)?;
+                    found = self.assemble(&mut central, true, Some(Room::Preferred))?;
                 }
             }
             // What was freed or taken during a wait counts before the slack is given up.
             if found.is_none() {
                 central.park_all(core, named)?;
                 central.settle(core, named, true)?;
-                found = self.assemble(&mut central, true, Room::Any)?;
+                found = self.assemble(&mut central, true, Some(Room::Any))?;
             }
             if found.is_none()
                 && let Some(fence) = central.context_fence(core, named)?
             {
                 central = wait(central, &mut || fence.wait(core))?;
                 central.settle(core, named, true)?;
-                found = self.assemble(&mut central, true, Room::Any)?;
+                found = self.assemble(&mut central, true, Some(Room::Any))?;
             }
             if found.is_some() || (tickets.is_empty() && central.tickets().is_empty()) {
                 return Ok((central, found));
@@ -158,16 +170,13 @@ impl<'a> Search<'a> {
         Some((shelf.alloc(self.len, self.align)?, shelf.ticket()))
     }
 
-    /// Takes the lowest clean fit. A small request takes some more, for the ones that will follow.
-    fn take_clean(&self, central: &mut Central, zone: Zone) -> Option<Found> {
+    /// Takes the lowest clean fit for a small block, and some more for the ones that will follow.
+    fn take_chunk(&self, central: &mut Central, zone: Zone) -> Option<Found> {
         let hole = central.clean(zone).find(self.len, self.align)?;
         let place = hole.fit(self.len, self.align)?;
-        let taken = match self.zone {
-            Zone::Small => Span::between(place.start, hole.end().min(place.start + SLAB_UNIT)),
-            Zone::Large => place,
-        };
-        central.remove_clean(taken);
-        self.hand_out(&[taken], place, false)
+        let chunk = Span::between(place.start, hole.end().min(place.start + SLAB_UNIT));
+        central.remove_clean(chunk);
+        self.hand_out(&[chunk], place, false)
     }
 
     /// Gives `spans` to the lane and takes a block, at `place` unless the strategy finds one.
@@ -181,23 +190,21 @@ impl<'a> Search<'a> {
         Some((block, shelf.ticket()))
     }
 
-    /// Makes a block out of free neighbours and new or moved memory.
-    fn assemble(
-        &mut self,
-        central: &mut Central,
-        pressed: bool,
-        room: Room,
-    ) -> Result<Option<Found>> {
+    /// Makes a block out of free neighbours and, if there is `room`, new or moved memory.
+    fn assemble(&mut self, central: &mut Central, pressed: bool, room: Option<Room>) -> Result<Option<Found>> {
         if self.len > self.core.limit {
             return Ok(None);
         }
         loop {
-            let mut pieces = self.pieces(central, pressed)?;
-            let place =
-                cheapest(&mut pieces, self.len, self.align, central.slabs.granularity.unwrap_or(1));
-            let used = |piece: &Piece| {
-                Some(Piece { span: piece.span.overlap(place?)?, source: piece.source })
+            let mut pieces = self.pieces(central, pressed, room.is_some())?;
+            let place = cheapest(&mut pieces, self.len, self.align, central.slabs.granularity.unwrap_or(1));
+            // The lane also gets the clean holes that were too small. It then fills the lowest
+            // addresses first, as if it had the whole pool, and so needs no more than one stream would.
+            let reach = |piece: &Piece, place: Span| match piece.source {
+                Source::Clean if !pressed && piece.span.len < self.len => Span::between(0, place.end()),
+                _ => place,
             };
+            let used = |piece: &Piece| Some(Piece { span: piece.span.overlap(reach(piece, place?))?, ..*piece });
             let used: Vec<Piece> = pieces.iter().filter_map(used).collect();
 
             // A wait that then proves needless does no harm, whereas new memory must not be lost.
@@ -208,15 +215,10 @@ impl<'a> Search<'a> {
                     self.wait_on_device(&central.parked[at].tickets)?;
                 }
             }
-            let before = central.slabs.ledger.allocations;
-            let grown = match place {
-                Some(place) => self
-                    .growth
-                    .back(central, &pieces, place, pressed, room)?
-                    .map(|new| (new, place)),
-                None => self.growth.slab(central, self.len, self.align, pressed, room)?,
+            let grown = match room {
+                Some(room) => self.grow(central, (&pieces, place), pressed, room)?,
+                None => place.map(|place| (Vec::new(), place)),
             };
-            self.lane.lock().tally.driver_allocations += central.slabs.ledger.allocations - before;
             let Some((mut spans, place)) = grown else {
                 return Ok(None);
             };
@@ -240,14 +242,33 @@ impl<'a> Search<'a> {
         }
     }
 
+    /// Returns the new memory, and the place of the block. With no place, it takes a slab.
+    fn grow(
+        &mut self,
+        central: &mut Central,
+        (pieces, place): (&[Piece], Option<Span>),
+        pressed: bool,
+        room: Room,
+    ) -> Result<Option<(Vec<Span>, Span)>> {
+        let before = central.slabs.ledger.allocations;
+        let grown = match place {
+            Some(place) => self.growth.back(central, pieces, place, pressed, room)?.map(|new| (new, place)),
+            None => self.growth.slab(central, self.len, self.align, pressed, room)?,
+        };
+        self.lane.lock().tally.driver_allocations += central.slabs.ledger.allocations - before;
+        Ok(grown)
+    }
+
     /// What a block may be made of.
-    fn pieces(&self, central: &mut Central, pressed: bool) -> Result<Vec<Piece>> {
+    fn pieces(&self, central: &mut Central, pressed: bool, growing: bool) -> Result<Vec<Piece>> {
         let mut pieces = Vec::new();
         let mut add = |spans: &[Span], source| {
             pieces.extend(spans.iter().map(|&span| Piece { span, source }))
         };
-        let capacity = self.core.limit.min(self.core.driver.properties().total_bytes);
-        add(&central.slabs.gaps(self.zone, self.len + self.align, capacity)?, Source::Unmapped);
+        if growing {
+            let capacity = self.core.limit.min(self.core.driver.properties().total_bytes);
+            add(&central.slabs.gaps(self.zone, self.len + self.align, capacity)?, Source::Unmapped);
+        }
         if pressed {
             add(&central.clean_spans(), Source::Clean);
             let can_wait = self.can_wait()?;

@@ -191,8 +191,8 @@ pub struct LaneState {
     pins: usize,
     pub raw_blocks: RawBlocks,
     pub raw_frees: u64,
-    /// `tally.allocations` when another stream last wanted this one's small blocks.
-    pub last_visit: u64,
+    /// `tally.allocations` at the last [`Self::visit`], and that visit's result.
+    pub visits: (u64, u32),
 }
 
 impl LaneState {
@@ -229,6 +229,15 @@ impl LaneState {
 
     pub fn cached(&self) -> u64 {
         self.shelves.iter().map(Shelf::bytes).sum()
+    }
+
+    /// Notes that another stream wants memory. Returns how many such visits in a row have
+    /// found that this one has allocated since the one before.
+    pub fn visit(&mut self) -> u32 {
+        let (seen, streak) = &mut self.visits;
+        let active = std::mem::replace(seen, self.tally.allocations) != self.tally.allocations;
+        *streak = if active { streak.saturating_add(1) } else { 0 };
+        *streak
     }
 
     /// Whether the lane can be given to another stream.
@@ -298,7 +307,7 @@ impl Lane {
             pins: 0,
             raw_blocks: HashMap::default(),
             raw_frees: 0,
-            last_visit: 0,
+            visits: Default::default(),
         };
         Arc::new(Self(CachePadded::new(SpinLock::new(state))))
     }
