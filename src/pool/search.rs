@@ -66,7 +66,8 @@ impl<'a> Search<'a> {
             return Ok(Some(found));
         }
         // A stream is busy if this search and the one before both find that it has allocated.
-        let others = self.core.lanes.all().into_iter().filter(|other| !Arc::ptr_eq(other, self.lane));
+        let others =
+            self.core.lanes.all().into_iter().filter(|other| !Arc::ptr_eq(other, self.lane));
         let (paused, busy): (Vec<_>, Vec<_>) = others.partition(|other| other.lock().visit() < 2);
         let found = match self.zone {
             Zone::Small => self.find_small(central, &paused)?,
@@ -100,7 +101,12 @@ impl<'a> Search<'a> {
 
     /// A block that lands between other streams' free ranges splits them, so paused streams are
     /// collected first. Busy ones are asked only before growth.
-    fn find_large(&mut self, central: &mut Central, paused: &[Arc<Lane>], busy: &[Arc<Lane>]) -> Result<Option<Found>> {
+    fn find_large(
+        &mut self,
+        central: &mut Central,
+        paused: &[Arc<Lane>],
+        busy: &[Arc<Lane>],
+    ) -> Result<Option<Found>> {
         self.collect(central, paused)?;
         let found = self.assemble(central, false, None)?;
         if found.is_some() || busy.is_empty() {
@@ -191,20 +197,30 @@ impl<'a> Search<'a> {
     }
 
     /// Makes a block out of free neighbours and, if there is `room`, new or moved memory.
-    fn assemble(&mut self, central: &mut Central, pressed: bool, room: Option<Room>) -> Result<Option<Found>> {
+    fn assemble(
+        &mut self,
+        central: &mut Central,
+        pressed: bool,
+        room: Option<Room>,
+    ) -> Result<Option<Found>> {
         if self.len > self.core.limit {
             return Ok(None);
         }
         loop {
             let mut pieces = self.pieces(central, pressed, room.is_some())?;
-            let place = cheapest(&mut pieces, self.len, self.align, central.slabs.granularity.unwrap_or(1));
+            let place =
+                cheapest(&mut pieces, self.len, self.align, central.slabs.granularity.unwrap_or(1));
             // The lane also gets the clean holes that were too small. It then fills the lowest
             // addresses first, as if it had the whole pool, and so needs no more than one stream would.
             let reach = |piece: &Piece, place: Span| match piece.source {
-                Source::Clean if !pressed && piece.span.len < self.len => Span::between(0, place.end()),
+                Source::Clean if !pressed && piece.span.len < self.len => {
+                    Span::between(0, place.end())
+                }
                 _ => place,
             };
-            let used = |piece: &Piece| Some(Piece { span: piece.span.overlap(reach(piece, place?))?, ..*piece });
+            let used = |piece: &Piece| {
+                Some(Piece { span: piece.span.overlap(reach(piece, place?))?, ..*piece })
+            };
             let used: Vec<Piece> = pieces.iter().filter_map(used).collect();
 
             // A wait that then proves needless does no harm, whereas new memory must not be lost.
@@ -252,7 +268,9 @@ impl<'a> Search<'a> {
     ) -> Result<Option<(Vec<Span>, Span)>> {
         let before = central.slabs.ledger.allocations;
         let grown = match place {
-            Some(place) => self.growth.back(central, pieces, place, pressed, room)?.map(|new| (new, place)),
+            Some(place) => {
+                self.growth.back(central, pieces, place, pressed, room)?.map(|new| (new, place))
+            }
             None => self.growth.slab(central, self.len, self.align, pressed, room)?,
         };
         self.lane.lock().tally.driver_allocations += central.slabs.ledger.allocations - before;
