@@ -10,7 +10,7 @@ pub use library::{Library, Quiet, Scope, keeping_context, library};
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use crate::error::Result;
+use crate::error::{Error, Result, warn};
 use crate::sync::{Arc, per_thread};
 
 /// A `CUstream`. It is no identity: a new stream often gets the handle of a destroyed one.
@@ -90,6 +90,11 @@ pub trait Driver: Send + Sync {
         this_thread()
     }
 
+    /// Takes an error that no call can return.
+    fn report(&self, error: Error) {
+        warn(format_args!("memory could not be returned: {error}"));
+    }
+
     fn create_event(&self) -> Result<usize>;
     fn destroy_event(&self, event: usize) -> Result<()>;
     fn record(&self, event: usize, stream: Handle) -> Result<()>;
@@ -135,7 +140,7 @@ pub fn forked() -> bool {
 
 pub fn refuse_if_forked() -> Result<()> {
     if forked() {
-        return Err(crate::Error::Unsupported("CUDA cannot be used in a forked child".into()));
+        return Err(Error::Unsupported("CUDA cannot be used in a forked child".into()));
     }
     Ok(())
 }

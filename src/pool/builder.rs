@@ -110,7 +110,8 @@ impl Builder {
     }
 
     /// Records an event at every free on a raw stream, and in return never waits for the whole
-    /// context, which would destroy a graph capture that the pool has not seen.
+    /// context, which would destroy a graph capture that the pool has not seen. A block that also
+    /// waits for another raw stream than its free's then stays pending until a call names that one.
     pub fn fence_every_free(self, on: bool) -> Self {
         Self { fence_every_free: on, ..self }
     }

@@ -41,8 +41,13 @@ impl Core {
                 call: "cuStreamGetCaptureInfo",
                 code: CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
             })?;
-            let reused =
-                capture.reuse(&*self.driver, (request.stream, &info.frontier), len, align)?;
+            // What the host wrote to a reused block, the graph's earlier nodes would overwrite.
+            let reused = match self.memory {
+                Memory::Device => {
+                    capture.reuse(&*self.driver, (request.stream, &info.frontier), len, align)?
+                }
+                Memory::Pinned | Memory::Managed => None,
+            };
             ticket = reused.map_or(0, |_| REUSED_IN_CAPTURE);
             let span = reused.map_or_else(|| self.finished_span(request.size, len, align), Ok)?;
             (span, Some(Detached::Captured(capture, request.stream)))

@@ -168,13 +168,8 @@ impl<'a> Growth<'a> {
                 donors.push(unit);
             }
         }
-        // The driver may have more than it says, but not more than the device has.
-        let total = if core.memory == Memory::Device {
-            core.driver.properties().total_bytes
-        } else {
-            u64::MAX
-        };
-        let bound = if room == Room::Preferred { preferred } else { hard.min(total) };
+        // The driver may have more than it says.
+        let bound = if room == Room::Preferred { preferred } else { hard };
 
         let unit = central.slabs.granularity.unwrap_or(SLAB_UNIT);
         let by_room =

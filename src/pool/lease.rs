@@ -62,12 +62,22 @@ impl<P: Payload> Hold<P> {
         if let Err(error) = refuse_if_forked() {
             return Self::refusing(core, payload, error);
         }
+        let driver = &*core.driver;
         let key = match handle {
-            Handle::PER_THREAD => Key::Thread(core.driver.thread()),
-            _ => Key::of(&*core.driver, handle).ok().flatten().unwrap_or(Key::Unknown),
+            Handle::PER_THREAD => Ok(Key::Thread(driver.thread())),
+            _ => Key::of(driver, handle).map(|key| key.unwrap_or(Key::Unknown)),
         };
         // A stream that cannot be identified gets a lane of its own, which is always safe.
-        match core.lane(key, handle).or_else(|_| core.lane(Key::Unknown, handle)) {
+        let lane = key.and_then(|key| core.lane(key, handle)).or_else(|error| {
+            payload.report(error);
+            let key = if handle == Handle::PER_THREAD {
+                Key::Thread(driver.thread())
+            } else {
+                Key::Unknown
+            };
+            core.lanes.pin(driver, key, handle)
+        });
+        match lane {
             Ok(lane) => Self::on(core, &lane, payload, label, None),
             Err(error) => Self::refusing(core, payload, error),
         }

@@ -39,7 +39,7 @@ pub struct Core {
     memory: Memory,
     /// The least alignment of a block.
     align: u64,
-    /// The most that may be held.
+    /// The most that may be held: the limit, or all that the device has.
     limit: u64,
     lanes: Registry,
     central: Mutex<Central>,
@@ -90,7 +90,9 @@ impl Core {
             ));
         }
         let granularity = settings.granularity(memory, driver.properties().granularity)?;
-        let limit = settings.limit.map_or(TOO_LARGE, |limit| TOO_LARGE.min(limit as u64));
+        let total =
+            if memory == Memory::Device { driver.properties().total_bytes } else { TOO_LARGE };
+        let limit = settings.limit.map_or(total, |limit| total.min(limit as u64));
         let limit = limit - limit % granularity.unwrap_or(GRAIN);
         let least_align = if memory == Memory::Managed { host_page() } else { GRAIN };
         let core = Arc::new(Self {
@@ -106,7 +108,10 @@ impl Core {
             driver,
             settings,
         });
-        let reserve = align_up(TOO_LARGE.min(core.settings.reserve as u64), SLAB_UNIT).min(limit);
+        // A reserve above the device's memory must fail, and one just under the limit must not.
+        let reserve = align_up(TOO_LARGE.min(core.settings.reserve as u64), SLAB_UNIT);
+        let reserve =
+            if core.settings.reserve as u64 <= total { reserve.min(limit) } else { reserve };
         if reserve > 0 && !core.settings.pass_through {
             let block = Search::run(&core, &core.lanes.host, 0, reserve, GRAIN)?.0;
             core.lanes.host.lock().put(block, 0);
@@ -136,8 +141,7 @@ impl Core {
     /// The lane of `key`, which is what [`Key::of`] says of the live stream `handle`.
     pub fn lane(&self, key: Key, handle: Handle) -> Result<Pin> {
         if self.lanes.is_crowded() {
-            // What fails here stays as it is, and fails again in a call that needs the memory.
-            let _ = self.central.lock().tidy(self);
+            self.central.lock().tidy(self)?;
         }
         self.lanes.pin(&*self.driver, key, handle)
     }
@@ -267,7 +271,7 @@ impl Core {
 
     /// Checks that no byte is in two places and that the counts add up.
     #[cfg(feature = "model")]
-    pub fn validate(&self) {
+    pub fn validate(&self) -> Stats {
         let snapshot = self.snapshot();
         let overlap = snapshot
             .regions
@@ -284,6 +288,7 @@ impl Core {
             snapshot.stats.live_bytes > 0 || sum(RegionState::Live) == 0,
             "bytes are lost: {snapshot}"
         );
+        snapshot.stats
     }
 }
 
@@ -294,7 +299,7 @@ impl Drop for Core {
         if let Err(error) =
             self.wait_for_frees().and_then(|()| self.central.lock().release_clean(0))
         {
-            warn(format_args!("memory could not be returned: {error}"));
+            self.driver.report(error);
         }
         let leaks = self.holders();
         if !leaks.is_empty() {

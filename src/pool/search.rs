@@ -284,8 +284,10 @@ impl<'a> Search<'a> {
             pieces.extend(spans.iter().map(|&span| Piece { span, source }))
         };
         if growing {
-            let capacity = self.core.limit.min(self.core.driver.properties().total_bytes);
-            add(&central.slabs.gaps(self.zone, self.len + self.align, capacity)?, Source::Unmapped);
+            add(
+                &central.slabs.gaps(self.zone, self.len + self.align, self.core.limit)?,
+                Source::Unmapped,
+            );
         }
         if pressed {
             add(&central.clean_spans(), Source::Clean);

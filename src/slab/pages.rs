@@ -118,7 +118,7 @@ impl Drop for Slabs {
             if self.unmapped[Zone::at(range.start) as usize].claim(range).is_some()
                 && let Err(error) = self.driver.free_addresses(address(range.start), range.len)
             {
-                crate::error::warn(error);
+                self.driver.report(error);
             }
         }
     }

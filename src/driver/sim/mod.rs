@@ -167,6 +167,10 @@ impl Driver for Sim {
         PRETENDED.with(Cell::get).unwrap_or_else(this_thread)
     }
 
+    fn report(&self, error: Error) {
+        self.reported.lock().push(error);
+    }
+
     fn create_event(&self) -> Result<usize> {
         self.call("cuEventCreate", |model| Ok(model.create_event()))
     }

@@ -40,6 +40,11 @@ impl Model {
         self.graphs.get_mut(&id).ok_or(Code::InvalidHandle)
     }
 
+    /// How many graphs are alive or still running.
+    pub fn graph_count(&self) -> usize {
+        self.graphs.len()
+    }
+
     pub fn is_any_capturing(&self) -> bool {
         self.graphs.values().any(|graph| graph.open)
     }

@@ -79,6 +79,8 @@ pub struct Model {
     /// Every misuse so far.
     pub violations: Vec<String>,
     pub fault: Option<Fault>,
+    /// The calls that it has failed.
+    pub failed: Vec<&'static str>,
     /// How often each call was made.
     pub calls: BTreeMap<&'static str, u64>,
     /// Whether work finishes as soon as it is queued.
@@ -108,6 +110,7 @@ impl Model {
             number == fault.at || (fault.for_good && number > fault.at)
         });
         *self.calls.entry(call).or_default() += 1;
+        self.failed.extend(fault.map(|_| call));
         fault.map_or(Ok(self), |fault| Err(fault.code))
     }
 

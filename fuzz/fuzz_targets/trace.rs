@@ -1,0 +1,17 @@
+//! The trace reader. What it accepts must add up, and must replay.
+#![no_main]
+
+use cuslab::trace::read::Trace;
+use cuslab::trace::replay::measure;
+use cuslab::trace::targets::Simulated;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    let Ok(trace) = Trace::from_reader(bytes) else {
+        return;
+    };
+    assert_eq!(trace.ops.len() as u64, 2 * trace.allocations);
+    match measure(&trace, &Simulated::new(Default::default()).unwrap(), 1, |_| {}) {
+        Ok(outcome) => assert_eq!((outcome.stats.allocations, outcome.stats.live_bytes), (trace.allocations, 0)),
+        Err(error) => assert!(matches!(error, cuslab::Error::OutOfMemory(_)), "{error}"),
+    }
+});

@@ -1,0 +1,10 @@
+//! The pool on the host model.
+#![cfg(not(loom))]
+
+mod check;
+mod failures;
+mod faults;
+mod memory;
+mod properties;
+mod scaling;
+mod support;

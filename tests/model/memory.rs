@@ -1,0 +1,207 @@
+//! How much the pool holds: moving pages, trimming, and the recorded traces.
+
+use std::sync::{Arc, Mutex};
+
+use cuslab::model::{Memory, Sim, SimPool, SimStream};
+use cuslab::trace::STRATEGIES;
+use cuslab::trace::read::Trace;
+use cuslab::trace::replay::{Outcome, measure};
+use cuslab::trace::targets::Simulated;
+use cuslab::{Backing, Builder, Error, Shortage};
+
+use crate::support::*;
+
+const TRACES: [&str; 6] = [
+    "cupy-analytics",
+    "gnn-train",
+    "gpt2-train",
+    "llama-generate",
+    "resnet-train",
+    "serve-4-streams",
+];
+
+fn traces() -> impl Iterator<Item = (&'static str, Trace)> {
+    let path = |name| format!("{}/traces/{name}.csv.gz", env!("CARGO_MANIFEST_DIR"));
+    TRACES
+        .into_iter()
+        .map(move |name| (name, Trace::open(path(name).as_ref(), &mut |_, _| {}).unwrap()))
+}
+
+/// Also returns the peak held bytes over the peak live bytes.
+fn replay(name: &str, trace: &Trace, settings: Builder) -> (Outcome, f64) {
+    let outcome = measure(trace, &Simulated::new(settings).unwrap(), 6, |_| {});
+    let outcome = outcome.unwrap_or_else(|error| panic!("{name}: {error}"));
+    let ratio = outcome.stats.peak_held_bytes as f64 / trace.peak_live_bytes as f64;
+    (outcome, ratio)
+}
+
+#[test]
+fn traces_hold_little_by_default_and_map_nothing_once_warm() {
+    let mut product = 1.0;
+    for (name, trace) in traces() {
+        let (Outcome { stats, first_stats, .. }, ratio) = replay(name, &trace, Builder::default());
+        assert!(ratio <= 1.30, "{name}: {ratio}");
+        assert_eq!(stats.driver_allocations, first_stats.driver_allocations, "{name}");
+        assert_eq!((stats.driver_frees, stats.page_moves), (0, 0), "{name}");
+        product *= ratio;
+    }
+    assert!(product.powf(1.0 / 6.0) <= 1.14);
+}
+
+#[test]
+fn warm_single_stream_traces_take_no_memory_under_any_strategy() {
+    for (name, trace) in traces().take(5) {
+        for strategy in STRATEGIES {
+            let (outcome, _) = replay(name, &trace, Builder::default().strategy(strategy));
+            assert_eq!(
+                outcome.stats.driver_allocations, outcome.first_stats.driver_allocations,
+                "{name}, {strategy}"
+            );
+        }
+    }
+}
+
+#[test]
+fn traces_finish_with_three_per_cent_to_spare() {
+    for (name, trace) in traces() {
+        let (_, ratio) = replay(name, &trace, limited(trace.peak_live_bytes * 103 / 100));
+        assert!(ratio <= 1.03, "{name}: {ratio}");
+    }
+}
+
+#[test]
+fn traces_keep_to_their_slack() {
+    for (name, trace) in traces() {
+        let (_, ratio) = replay(name, &trace, Builder::default().slack(0.05));
+        assert!(ratio <= 1.07, "{name}: {ratio}");
+    }
+}
+
+#[test]
+fn free_pages_between_live_blocks_move_to_a_large_request() {
+    for size in [2 * MIB, 8 * MIB, 15 * MIB] {
+        each_strategy(limited(480 * MIB), |pool| {
+            let stream = leased(pool);
+            let mut blocks: Vec<_> = std::iter::from_fn(|| stream.alloc(size, 1).ok()).collect();
+            blocks.sort_by_key(|block| block.address());
+            let kept: Vec<_> = blocks.into_iter().step_by(2).collect();
+            kept.iter().for_each(|block| pool.sim.model().memory.fill(block.address(), size, 7));
+            let _large = written(&stream, 480 * MIB * 35 / 100);
+            assert!(pool.core.stats().page_moves > 0);
+            for (block, offset) in kept.iter().flat_map(|block| [(block, 0), (block, size - 1)]) {
+                let mut byte = [0];
+                pool.sim.model().memory.read(block.address() + offset, &mut byte);
+                stream.payload.read(block.address(), size);
+                assert_eq!(byte, [7]);
+            }
+        });
+    }
+}
+
+#[test]
+fn moving_pages_for_a_long_time_reuses_addresses() {
+    each_strategy(limited(64 * MIB), |pool| {
+        let (stream, mut random, mut blocks) = (leased(pool), random(2), [const { None }; 8]);
+        for _ in 0..5000 {
+            blocks[random() as usize % 8] = stream.alloc(1 + random() % (16 * MIB), 1).ok();
+        }
+        assert!(pool.core.stats().page_moves > 1000);
+        assert!(calls(pool, "cuMemAddressReserve") <= 2);
+    });
+}
+
+#[test]
+fn trim_returns_the_pages_between_live_blocks_and_waits_for_no_stream() {
+    each_strategy(Builder::default(), |pool| {
+        let (stream, busy) = (leased(pool), leased(pool));
+        let [_first, middle, _last] = [(); 3].map(|()| written(&stream, 64 * MIB));
+        written(&busy, 64 * MIB);
+        drop(middle);
+        stream.payload.synchronize();
+        assert!(pool.core.trim().unwrap() >= 64 * MIB);
+        assert_eq!(pool.core.stats().held_bytes as u64 / (64 * MIB), 3);
+        assert!(busy.payload.is_busy());
+    });
+}
+
+#[test]
+fn the_callback_can_free_memory_and_have_the_request_tried_again() {
+    let spare = Arc::new(Mutex::new(None));
+    let taken = spare.clone();
+    let settings = limited(8 * MIB).on_out_of_memory(move |_| {
+        // Reading the statistics would deadlock if the pool held a lock.
+        let block: Option<cuslab::model::Owned<SimStream>> = taken.lock().unwrap().take();
+        block.is_some_and(|block| block.hold().core.stats().live_bytes > 0)
+    });
+    each_pool(settings, |pool| {
+        let stream = leased(pool);
+        *spare.lock().unwrap() = Some(written(&stream, 8 * MIB));
+        let _block = written(&leased(pool), 8 * MIB);
+        assert!(spare.lock().unwrap().is_none() && stream.alloc(1, 1).is_err());
+    });
+}
+
+#[test]
+fn running_out_names_the_limit_or_fragmentation() {
+    each_pool(limited(16 * MIB), |pool| {
+        let stream = leased(pool);
+        let cause = |size| match stream.alloc(size, 1) {
+            Err(Error::OutOfMemory(error)) => error.cause,
+            _ => panic!("{size} bytes fit"),
+        };
+        let mut blocks: Vec<_> = (0..32).map(|_| written(&stream, MIB / 2)).collect();
+        assert_eq!(cause(1), Shortage::Limit);
+        blocks.sort_by_key(|block| block.address());
+        let _kept: Vec<_> = blocks.into_iter().step_by(2).collect();
+        assert_eq!([cause(4 * MIB), cause(9 * MIB)], [Shortage::Fragmentation, Shortage::Limit]);
+    });
+}
+
+#[test]
+fn a_reserve_serves_small_and_large_blocks_without_the_driver() {
+    each_pool(Builder::default().reserve(128 << 20), |pool| {
+        let before = pool.core.stats();
+        assert!(before.held_bytes as u64 >= 128 * MIB);
+        let streams = [leased(pool), leased(pool)];
+        let _blocks =
+            streams.each_ref().map(|stream| [100, 20 * MIB, MIB].map(|size| written(stream, size)));
+        assert_eq!(pool.core.stats().driver_allocations, before.driver_allocations);
+    });
+}
+
+#[test]
+fn a_second_device_can_use_present_and_future_memory() {
+    each_pool(Builder::default(), |pool| {
+        let (stream, peer) = (leased(pool), SimStream::on_device(&pool.sim, 1));
+        let present = stream.alloc(MIB, 1).unwrap();
+        peer.read(present.address(), MIB);
+        assert_eq!(pool.sim.model().violations.drain(..).count(), 1, "there is no access yet");
+
+        pool.core.share_with(1, 1).unwrap();
+        let future = stream.alloc(100 * MIB, 1).unwrap();
+        peer.write(present.address(), MIB);
+        peer.write(future.address(), 100 * MIB);
+        peer.synchronize();
+        assert!(matches!(pool.core.alloc_raw(1, 1, peer.handle()), Err(Error::InvalidArgument(_))));
+    });
+}
+
+#[test]
+fn a_device_that_cannot_map_gets_slabs() {
+    let sim = Sim::with(1 << 30, |device| device.granularity = None);
+    let mapped = SimPool::new(&sim, Memory::Device, Builder::default().backing(Backing::Mapped));
+    assert!(matches!(mapped, Err(Error::Unsupported(_))));
+    with_pool(sim, Builder::default(), |pool| {
+        written(&leased(pool), MIB);
+        assert_eq!(calls(pool, "cuMemAlloc"), 1);
+    });
+}
+
+#[test]
+fn managed_memory_needs_concurrent_access() {
+    let sim = Sim::with(1 << 30, |device| device.concurrent_managed_access = false);
+    assert!(matches!(
+        SimPool::new(&sim, Memory::Managed, Builder::default()),
+        Err(Error::Unsupported(_))
+    ));
+}

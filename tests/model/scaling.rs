@@ -1,0 +1,99 @@
+//! Counts of what the pool costs the host: allocations, bytes and driver calls.
+
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
+
+use cuslab::model::{Sim, SimPool, SimStream};
+use cuslab::{Builder, Strategy};
+
+use crate::support::*;
+
+thread_local! {
+    /// This thread's allocations, and its bytes in use.
+    static USE: Cell<(u64, isize)> = const { Cell::new((0, 0)) };
+}
+
+struct Counting;
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        USE.set((USE.get().0 + 1, USE.get().1 + layout.size() as isize));
+        // SAFETY: the caller's promise is the same.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        USE.set((USE.get().0, USE.get().1 - layout.size() as isize));
+        // SAFETY: the caller's promise is the same.
+        unsafe { System.dealloc(pointer, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
+#[test]
+fn the_warm_path_makes_no_host_allocation_and_one_driver_call() {
+    const STEPS: u64 = 2000;
+    for strategy in [Strategy::Caching, Strategy::FirstFit] {
+        with_pool(Sim::new(8 << 30), Builder::default().strategy(strategy), |pool| {
+            let stream = leased(pool);
+            let round = || {
+                let (mut random, mut blocks) = (random(3), [const { None }; 64]);
+                for _ in 0..STEPS {
+                    let size = 1 + random() % (1 << (random() % 25));
+                    blocks[random() as usize % 64] = Some(stream.alloc(size, 1).unwrap());
+                }
+            };
+            (0..20).for_each(|_| round());
+            let counts = || [USE.get().0, pool.sim.model().call_count()];
+            let (before, asked) = (counts(), calls(pool, "cuStreamIsCapturing"));
+            round();
+            assert_eq!(counts(), [before[0], before[1] + STEPS], "{strategy}");
+            assert_eq!(calls(pool, "cuStreamIsCapturing"), asked + STEPS);
+        });
+    }
+}
+
+fn stays_flat(visit: impl Fn(&SimPool, u64)) {
+    with_pool(Sim::new(8 << 30), Builder::default(), |pool| {
+        pool.sim.model().eager = true;
+        let after = |visits: std::ops::Range<u64>| {
+            visits.for_each(|number| visit(pool, number));
+            (USE.get().1, pool.core.stats().held_bytes)
+        };
+        let (early, late) = (after(0..1000), after(1000..100_000));
+        assert!(
+            late.0 - early.0 < 64 << 10 && late.1 <= early.1 + (32 << 20),
+            "{early:?}, then {late:?}"
+        );
+    });
+}
+
+fn size(number: u64) -> u64 {
+    [4096, 3 * MIB][number as usize % 2]
+}
+
+#[test]
+fn memory_stays_flat_through_100_000_streams() {
+    stays_flat(|pool, number| drop(written(&leased(pool), size(number))));
+}
+
+#[test]
+fn memory_stays_flat_through_100_000_raw_streams() {
+    stays_flat(|pool, number| {
+        let stream = SimStream::new(&pool.sim);
+        pool.core.free_raw(written_raw(pool, &stream, size(number)), stream.handle()).unwrap();
+    });
+}
+
+#[test]
+fn memory_stays_flat_through_100_000_threads() {
+    stays_flat(|pool, number| {
+        Sim::pretend_thread(Some(number + 1));
+        let stream = SimStream::per_thread(&pool.sim);
+        written(&pool.lease(&stream), size(number));
+        pool.sim.model().destroy_stream(stream.on()).unwrap();
+    });
+}
