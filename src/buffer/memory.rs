@@ -121,7 +121,12 @@ impl Memory {
             if capturing && usable { driver.capture(stream)?.map(|info| info.id) } else { None };
         // cudarc waits for the whole context when it starts to order streams. An older buffer's
         // events stay unrecorded, like a `CudaSlice`'s, so that a capture can wait for them.
-        let primed = self.born_ordered && usable;
+        // An event recorded in a capture pulls every stream that waits for it into the capture, so
+        // there it is kept for a block whose earlier owner is in that capture.
+        let primed = match capturing {
+            true => usable && self.owned.earlier_owners().is_none(),
+            false => self.born_ordered,
+        };
         let spare = if primed { hold.payload.common.spare_trackers.pop() } else { None };
         let tracker = match spare {
             Some(tracker) => tracker,
@@ -348,7 +353,9 @@ impl Memory {
         let mut tracker = None;
         if let Some(attached) = attached.into_inner() {
             match self.wait_for_events(&attached).map_err(|error| home.report(error)) {
-                Ok(true) => home.common.spare_trackers.push(attached.tracker),
+                Ok(true) if attached.primed => home.common.spare_trackers.push(attached.tracker),
+                // Only primed events are taken from the spares, so others would pile up there.
+                Ok(true) => {}
                 _ => tracker = Some(attached.tracker),
             }
         }
