@@ -81,6 +81,10 @@ impl Pool {
     }
 
     /// Lets the device of `peer` read and write the pool's present and future memory.
+    ///
+    /// Give each of its streams to [`record_stream`](crate::Buffer::record_stream) before a kernel
+    /// there uses a buffer. As with a `CudaSlice`, that launch fails while cudarc orders the streams
+    /// of both contexts, so turn off the peer's event tracking.
     pub fn share_with(&self, peer: &Arc<CudaContext>) -> Result<()> {
         self.0.core.share_with(peer.ordinal(), peer.cu_ctx() as usize)
     }

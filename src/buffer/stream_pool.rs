@@ -3,7 +3,9 @@
 use std::fmt;
 
 use cudarc::driver::sys::CUdeviceptr;
-use cudarc::driver::{CudaStream, DevicePtr, DeviceRepr, HostSlice, ValidAsZeroBits};
+use cudarc::driver::{
+    CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, HostSlice, ValidAsZeroBits, result,
+};
 
 use super::memory::Memory;
 use super::{Buffer, Home, byte_count};
@@ -93,13 +95,17 @@ impl StreamPool {
         Ok(buffer)
     }
 
-    /// Allocates a copy of device memory.
+    /// Allocates a copy of device memory, which may be another device's.
     #[track_caller]
     pub fn clone_dtod<T: DeviceRepr, Src: DevicePtr<T>>(&self, src: &Src) -> Result<Buffer<T>> {
         // SAFETY: the copy writes every element.
         let mut buffer = unsafe { self.alloc(src.len()) }?;
-        if buffer.num_bytes() > 0 {
-            self.stream().memcpy_dtod(src, &mut buffer)?;
+        match buffer.num_bytes() {
+            0 => {}
+            _ if src.stream().context() == buffer.context() => {
+                self.stream().memcpy_dtod(src, &mut buffer)?
+            }
+            _ => copy_across_contexts(src, &mut buffer)?,
         }
         Ok(buffer)
     }
@@ -114,6 +120,18 @@ impl StreamPool {
         let (owned, users) = self.0.adopt(address, byte_count::<T>(len)?)?;
         Ok(Buffer::new(Memory::adopted(owned, users), len))
     }
+}
+
+/// cudarc's own copy lets the source be freed under it, and takes the null stream for the source's.
+fn copy_across_contexts<T>(src: &impl DevicePtr<T>, dst: &mut Buffer<T>) -> Result<()> {
+    let (source, stream, bytes) = (src.stream(), dst.stream().clone(), dst.num_bytes());
+    let ((from, _read), (to, _write)) = (src.device_ptr(source), dst.device_ptr_mut(&stream));
+    stream.join(source)?;
+    stream.context().bind_to_thread()?;
+    let (here, there) = (stream.context().cu_ctx(), source.context().cu_ctx());
+    // SAFETY: both ranges hold `bytes`, and the source's stream waits for the copy.
+    unsafe { result::memcpy_peer_async(here, to, there, from, bytes, stream.cu_stream()) }?;
+    Ok(source.join(&stream)?)
 }
 
 impl fmt::Debug for StreamPool {
