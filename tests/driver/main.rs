@@ -1,0 +1,40 @@
+//! cuslab through cudarc and the driver's functions.
+//!
+//! Each test runs in a child process on the stand-in of `tests/libcuda`. Those that need none of
+//! its hooks also run on a GPU, with `cargo test --test driver -- --ignored`.
+
+#![cfg(target_os = "linux")]
+
+/// Makes tests of functions that take a [`rig::Rig`].
+macro_rules! tests {
+    (anywhere: [$($anywhere:ident),* $(,)?], stand_in: [$($simulated:ident),* $(,)?] $(,)?) => {
+        mod stand_in {
+            $(tests!(@one StandIn $anywhere);)*
+            $(tests!(@one StandIn $simulated);)*
+        }
+        mod gpu {
+            $(tests!(@one Real $anywhere #[ignore = "needs a GPU"]);)*
+        }
+    };
+    (@one $driver:ident $name:ident $(#[$attribute:meta])?) => {
+        #[test]
+        $(#[$attribute])?
+        fn $name() {
+            let path = concat!(module_path!(), "::", stringify!($name));
+            crate::rig::run(path, crate::child::Driver::$driver, super::$name);
+        }
+    };
+}
+
+mod child;
+mod hooks;
+mod rig;
+
+mod buffers;
+mod failures;
+mod graphs;
+mod ordering;
+mod strictness;
+
+const STRATEGIES: [cuslab::Strategy; 3] =
+    [cuslab::Strategy::FirstFit, cuslab::Strategy::Buddy, cuslab::Strategy::Caching];

@@ -1,0 +1,248 @@
+//! Allocations, mapped pages, copies and memsets. Pinned and managed memory is real host memory.
+
+use std::alloc::Layout;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::model::{GRANULARITY, Kind, Memory, Model, Touch};
+use crate::{CAPACITY, Driver, Failure, Out, Result};
+
+struct Allocation {
+    len: u64,
+    kind: Kind,
+    context: usize,
+    /// Whether it is from `cuMemAllocAsync`.
+    stream_ordered: bool,
+}
+
+#[derive(Default)]
+pub struct Allocations(BTreeMap<u64, Allocation>);
+
+/// A model whose device addresses lie above those of the host.
+pub fn model() -> Model {
+    const SKIPPED: u64 = 1 << 44;
+    let mut model = Model::new(CAPACITY);
+    let start = model.memory.reserve(SKIPPED).expect("the model has these addresses");
+    model.memory.unreserve(start, SKIPPED).expect("they were just reserved");
+    // The model takes every allocation for device 0's. `check_peers` knows better.
+    model.memory.peers = !0;
+    model
+}
+
+fn is_on_host(memory: &Memory, address: u64, len: u64) -> bool {
+    let on_host = |address| matches!(memory.kind_at(address), Some(Kind::Pinned | Kind::Managed));
+    len > 0 && on_host(address) && on_host(address + len - 1)
+}
+
+pub fn load(memory: &Memory, address: u64, len: u64) -> Vec<u8> {
+    let mut bytes = vec![0; len as usize];
+    if is_on_host(memory, address, len) {
+        // SAFETY: the range is in memory from `Driver::alloc`.
+        unsafe { bytes.as_mut_ptr().copy_from(address as *const u8, bytes.len()) };
+    } else {
+        memory.read(address, &mut bytes);
+    }
+    bytes
+}
+
+pub fn store(memory: &mut Memory, address: u64, bytes: &[u8]) {
+    if is_on_host(memory, address, bytes.len() as u64) {
+        // SAFETY: the range is in memory from `Driver::alloc`.
+        unsafe { (address as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+    } else {
+        memory.write(address, bytes);
+    }
+}
+
+fn host_layout(len: u64) -> Result<Layout> {
+    let layout = Layout::from_size_align(len as usize, 64 << 10);
+    layout.ok().filter(|_| len > 0).ok_or(Failure::INVALID_VALUE)
+}
+
+impl Driver {
+    fn alloc(&mut self, kind: Kind, len: u64, stream_ordered: bool) -> Result<u64> {
+        let context = self.current()?;
+        if len > CAPACITY {
+            return Err(crate::model::Code::OutOfMemory.into());
+        }
+        let host = (kind != Kind::Device).then(|| host_layout(len)).transpose()?;
+        // SAFETY: the layout is not empty.
+        let at = host.map(|layout| unsafe { std::alloc::alloc(layout) } as u64);
+        assert_ne!(at, Some(0), "the host has no {len} bytes");
+        let address = self.model.memory.alloc(kind, len, at)?;
+        self.allocations.0.insert(address, Allocation { len, kind, context, stream_ordered });
+        Ok(address)
+    }
+
+    fn alloc_now(&mut self, kind: Kind, len: u64) -> Result<u64> {
+        self.forbid_beside_captures()?;
+        self.alloc(kind, len, false)
+    }
+
+    fn free_now(&mut self, address: u64, pinned: bool) -> Result {
+        self.current()?;
+        self.forbid_beside_captures()?;
+        if (self.model.memory.kind_at(address) == Some(Kind::Pinned)) != pinned {
+            return self.violate(Failure::INVALID_VALUE, "the memory is of another kind");
+        }
+        self.model.free(address)?;
+        if let Some(freed) = self.allocations.0.remove(&address).filter(|a| a.kind != Kind::Device)
+        {
+            // SAFETY: `alloc` took it with this layout.
+            unsafe { std::alloc::dealloc(address as *mut u8, host_layout(freed.len)?) };
+        }
+        Ok(())
+    }
+
+    /// A kernel may use another context's allocation only as its peer.
+    pub fn check_peers(&mut self, stream: usize, address: u64) -> Result {
+        let user = self.context_of(stream)?;
+        match self.allocations.0.range(..=address).next_back() {
+            Some((start, &Allocation { len, kind: Kind::Device, context, .. }))
+                if address < start + len
+                    && context != user
+                    && !self.contexts.peers.contains(&(user, context)) =>
+            {
+                self.violate(Failure::INVALID_VALUE, "the memory is another context's")
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Queues work. Like the model, it applies `effect` at once, or at each launch of a graph.
+    pub fn launch(
+        &mut self,
+        stream: usize,
+        touches: &[Touch],
+        effect: impl Fn(&mut Memory) + Send + Sync + 'static,
+    ) -> Result {
+        let on = self.queue_on(stream)?;
+        self.model.launch(on, touches, Some(Arc::new(effect)))?;
+        self.note_node(on)
+    }
+
+    pub fn fill(&mut self, stream: usize, address: u64, len: u64, byte: u8) -> Result {
+        let fill = move |memory: &mut Memory| store(memory, address, &vec![byte; len as usize]);
+        self.launch(stream, &[Touch::write(address, len)], fill)
+    }
+
+    /// Pageable memory is read during the call, and a copy to it has finished on return.
+    ///
+    /// # Safety
+    /// An address that is not the driver's must point to `len` bytes of the host.
+    pub unsafe fn copy(&mut self, stream: usize, to: u64, from: u64, len: u64) -> Result {
+        let is_pageable =
+            |address| address < 1 << 47 && self.model.memory.kind_at(address).is_none();
+        let touches = [Touch::write(to, len), Touch::read(from, len)];
+        if len == 0 {
+            self.queue_on(stream).map(drop)
+        } else if is_pageable(from) {
+            // SAFETY: the caller's promise.
+            let bytes =
+                unsafe { std::slice::from_raw_parts(from as *const u8, len as usize) }.to_vec();
+            self.launch(stream, &touches[..1], move |memory| store(memory, to, &bytes))
+        } else if is_pageable(to) {
+            self.launch(stream, &touches[1..], |_| {})?;
+            let on = self.on(stream)?;
+            self.model.synchronize_stream(on)?;
+            let bytes = load(&self.model.memory, from, len);
+            // SAFETY: the caller's promise.
+            unsafe { (to as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
+            Ok(())
+        } else {
+            self.launch(stream, &touches, move |memory| store(memory, to, &load(memory, from, len)))
+        }
+    }
+}
+
+macro_rules! export_copies {
+    ($($name:ident)*) => {
+        export! {$(
+            $name(to: u64, from: u64, len: u64, stream: usize) |cu| {
+                // SAFETY: the contract.
+                unsafe { cu.copy(stream, to, from, len) }?
+            };
+        )*}
+    };
+}
+
+export_copies!(cuMemcpyAsync cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2);
+
+/// `CUmemAccessDesc`.
+#[repr(C)]
+struct Access {
+    location_kind: u32,
+    device: i32,
+    flags: u32,
+}
+
+export! {
+    cuMemGetInfo_v2(free: Out<u64>, total: Out<u64>) |cu| {
+        cu.current()?;
+        free.set(CAPACITY - cu.model.memory.used);
+        total.set(CAPACITY);
+    };
+    cuMemAlloc_v2(address: Out<u64>, len: u64) |cu| address.set(cu.alloc_now(Kind::Device, len)?);
+    cuMemAllocManaged(address: Out<u64>, len: u64, _flags: u32) |cu| {
+        address.set(cu.alloc_now(Kind::Managed, len)?);
+    };
+    cuMemHostAlloc(address: Out<u64>, len: u64, _flags: u32) |cu| {
+        address.set(cu.alloc_now(Kind::Pinned, len)?);
+    };
+    cuMemFree_v2(address: u64) |cu| cu.free_now(address, false)?;
+    cuMemFreeHost(address: u64) |cu| cu.free_now(address, true)?;
+
+    // Each counts as a write on its stream. Addresses are never used twice.
+    cuMemAllocAsync(address: Out<u64>, len: u64, stream: usize) |cu| {
+        let new = if len == 0 { 0 } else { cu.alloc(Kind::Device, len, true)? };
+        address.set(new);
+        cu.launch(stream, &[Touch::write(new, len)], |_| {})?;
+    };
+    cuMemFreeAsync(address: u64, stream: usize) |cu| match cu.allocations.0.get(&address) {
+        Some(&Allocation { len, stream_ordered: true, .. }) => {
+            cu.launch(stream, &[Touch::write(address, len)], |_| {})?;
+            cu.allocations.0.remove(&address);
+            cu.model.with_memory(|memory| memory.free(address))?;
+        }
+        _ if address == 0 => {}
+        _ => cu.violate(Failure::INVALID_VALUE, "the address is not from cuMemAllocAsync")?,
+    };
+
+    cuMemGetAllocationGranularity(bytes: Out<u64>, _properties: usize, _option: u32) |_| {
+        bytes.set(GRANULARITY);
+    };
+    cuMemAddressReserve(address: Out<u64>, len: u64, _align: u64, _hint: u64, _flags: u64) |cu| {
+        address.set(cu.model.memory.reserve(len)?);
+    };
+    cuMemAddressFree(address: u64, len: u64) |cu| {
+        cu.model.with_memory(|memory| memory.unreserve(address, len))?
+    };
+    cuMemCreate(page: Out<u64>, len: u64, _properties: usize, _flags: u64) |cu| {
+        page.set(cu.model.memory.create(len)?);
+    };
+    cuMemRelease(page: u64) |cu| cu.model.with_memory(|memory| memory.release(page))?;
+    cuMemMap(address: u64, len: u64, _offset: u64, page: u64, _flags: u64) |cu| {
+        cu.model.with_memory(|memory| memory.map(address, len, page))?
+    };
+    cuMemUnmap(address: u64, len: u64) |cu| cu.model.unmap(address, len)?;
+    cuMemSetAccess(address: u64, len: u64, access: &Access, count: usize) |cu| {
+        if (access.location_kind, access.flags, count) != (1, 3, 1) {
+            return cu.violate(Failure::INVALID_VALUE, "it is not one device's right to write");
+        }
+        cu.model.with_memory(|memory| memory.set_access(address, len, access.device as usize))?;
+    };
+
+    cuMemsetD8Async(address: u64, byte: u8, len: u64, stream: usize) |cu| {
+        cu.fill(stream, address, len, byte)?
+    };
+    cuMemcpyPeerAsync(to: u64, _to: usize, from: u64, _from: usize, len: u64, stream: usize) |cu| {
+        // SAFETY: the contract.
+        unsafe { cu.copy(stream, to, from, len) }?
+    };
+    cuMemPrefetchAsync(address: u64, len: u64, _device: i32, stream: usize) |cu| {
+        if len == 0 || cu.model.memory.kind_at(address) != Some(Kind::Managed) {
+            return cu.violate(Failure::INVALID_VALUE, "the range is not managed memory");
+        }
+        cu.launch(stream, &[], |_| {})?;
+    };
+}

@@ -1,0 +1,119 @@
+//! Streams and events, and the context that each belongs to.
+
+use std::collections::HashMap;
+
+use crate::contexts::{FIRST, this_thread};
+use crate::model::On;
+use crate::{Driver, Failure, Out, Result};
+
+const PER_THREAD: usize = 2;
+const NON_BLOCKING: u32 = 1;
+
+#[derive(Default)]
+pub struct Streams {
+    /// The context of each stream that was created, and of each event.
+    created: HashMap<usize, usize>,
+    events: HashMap<usize, usize>,
+    /// What stands for the null stream (thread 0) or a per-thread stream of a context but the first.
+    implicit: HashMap<(usize, u64), usize>,
+}
+
+impl Streams {
+    pub fn alive(&self) -> usize {
+        self.created.len()
+    }
+}
+
+impl Driver {
+    pub fn context_of(&mut self, stream: usize) -> Result<usize> {
+        match self.streams.created.get(&stream) {
+            Some(&context) => self.live_context(context),
+            None if stream <= PER_THREAD => self.current(),
+            None => self.violate(Failure::INVALID_HANDLE, "the stream is not alive"),
+        }
+    }
+
+    /// The model's name for what `stream` means on this thread.
+    pub fn on(&mut self, stream: usize) -> Result<On> {
+        let (context, thread) = (self.context_of(stream)?, this_thread());
+        if stream > PER_THREAD || context == FIRST {
+            return Ok(On { handle: stream, thread });
+        }
+        let key = (context, if stream == PER_THREAD { thread } else { 0 });
+        let create = || self.model.create_stream(self.contexts.device(context), false);
+        Ok(On { handle: *self.streams.implicit.entry(key).or_insert_with(create), thread })
+    }
+
+    /// As [`Self::on`], for a call that adds to the stream.
+    pub fn queue_on(&mut self, stream: usize) -> Result<On> {
+        let on = self.on(stream)?;
+        match self.capture_of(on)? {
+            Some(capture) if capture.invalidated => Err(Failure::CAPTURE_INVALIDATED),
+            _ => Ok(on),
+        }
+    }
+}
+
+export! {
+    cuStreamCreate(stream: Out<usize>, flags: u32) |cu| {
+        let context = cu.current()?;
+        let blocking = flags & NON_BLOCKING == 0 && context == FIRST;
+        let handle = cu.model.create_stream(cu.contexts.device(context), blocking);
+        cu.streams.created.insert(handle, context);
+        stream.set(handle);
+    };
+    cuStreamDestroy_v2(stream: usize) |cu| {
+        let on = cu.on(stream)?;
+        cu.streams.created.remove(&stream).ok_or(Failure::INVALID_HANDLE)?;
+        cu.model.destroy_stream(on)?;
+    };
+    cuStreamGetId(stream: usize, id: Out<u64>) |cu| {
+        let on = cu.on(stream)?;
+        id.set(cu.model.stream_id(on)?);
+    };
+    cuStreamGetCtx(stream: usize, context: Out<usize>) |cu| context.set(cu.context_of(stream)?);
+    cuStreamSynchronize(stream: usize) |cu| {
+        let on = cu.on(stream)?;
+        cu.forbid_beside_captures()?;
+        cu.model.synchronize_stream(on)?;
+    };
+    cuStreamQuery(stream: usize) |cu| {
+        let on = cu.on(stream)?;
+        cu.forbid_beside_captures()?;
+        if !cu.model.is_capturing(on)? && cu.model.is_busy(on)? {
+            return Err(Failure::NOT_READY);
+        }
+        cu.model.synchronize_stream(on)?;
+    };
+    cuStreamWaitEvent(stream: usize, event: usize, _flags: u32) |cu| {
+        let on = cu.queue_on(stream)?;
+        cu.model.stream_wait(on, event)?;
+    };
+
+    cuEventCreate(event: Out<usize>, _flags: u32) |cu| {
+        let (context, handle) = (cu.current()?, cu.model.create_event());
+        cu.streams.events.insert(handle, context);
+        event.set(handle);
+    };
+    cuEventDestroy_v2(event: usize) |cu| {
+        cu.model.destroy_event(event)?;
+        cu.streams.events.remove(&event).map(|context| cu.live_context(context)).transpose()?;
+    };
+    cuEventRecord(event: usize, stream: usize) |cu| {
+        let (on, context) = (cu.queue_on(stream)?, cu.context_of(stream)?);
+        if cu.streams.events.get(&event) != Some(&context) {
+            return cu.violate(Failure::INVALID_HANDLE, "the event is not of the stream's context");
+        }
+        cu.model.record(event, on)?;
+    };
+    cuEventQuery(event: usize) |cu| {
+        cu.forbid_beside_captures()?;
+        if !cu.model.query(event)? {
+            return Err(Failure::NOT_READY);
+        }
+    };
+    cuEventSynchronize(event: usize) |cu| {
+        cu.forbid_beside_captures()?;
+        cu.model.host_wait(event)?;
+    };
+}
