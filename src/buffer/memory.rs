@@ -234,17 +234,14 @@ impl Memory {
         if stream.context() != self.stream().context() {
             let foreign = &mut self.sharing().others.lock().foreign;
             if !foreign.iter().any(|known| **known == *stream) {
-                foreign.push(Quiet::new(stream.clone()));
+                foreign.push(Quiet::new(stream.clone(), stream.context()));
                 self.owned
                     .earlier_owners()
                     .map_or(Ok(()), |ticket| self.hold().core.finish(&ticket))?;
             }
             return Ok(());
         }
-        let home = || Home {
-            stream: Quiet::new(stream.clone()),
-            common: self.hold().payload.common.clone(),
-        };
+        let home = || Home::new(stream, &self.hold().payload.common);
         let lease = || Hold::new(&self.hold().core, Handle::new(stream.cu_stream()), home(), None);
         self.admit(stream, false, |user| _ = user.hold.get_or_insert_with(lease))
     }
@@ -363,7 +360,7 @@ impl Memory {
             keeping_context(|| stream.record_event(None))
                 .map_err(|error| home.report(error.into()))
                 .ok()
-                .map(Quiet::new)
+                .map(|event| Quiet::new(event, stream.context()))
         };
         let foreign: Vec<_> = others.foreign.iter().map(record).collect();
         let driver = || self.hold().core.driver.clone();

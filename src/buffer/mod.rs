@@ -41,6 +41,12 @@ struct Home {
     common: Quiet<Arc<Common>>,
 }
 
+impl Home {
+    fn new(stream: &Arc<CudaStream>, common: &Quiet<Arc<Common>>) -> Self {
+        Self { stream: Quiet::new(stream.clone(), stream.context()), common: common.clone() }
+    }
+}
+
 impl Payload for Home {
     /// cudarc returns the error from the next call that it makes, as it does for its own drops.
     fn report(&self, error: Error) {
@@ -64,15 +70,11 @@ impl AnyPool {
     ) -> Result<Self> {
         let core = Core::new(Arc::new(Cuda::new(context)?), memory, settings)?;
         let common = Common { context: context.clone(), spare_trackers: Queue::new(), zeros };
-        Ok(Self { core: Quiet::new(core), common: Quiet::new(Arc::new(common)) })
-    }
-
-    fn home(&self, stream: Arc<CudaStream>) -> Home {
-        Home { stream: Quiet::new(stream), common: self.common.clone() }
+        Ok(Self { core: Quiet::new(core, context), common: Quiet::new(Arc::new(common), context) })
     }
 
     fn lease(&self, stream: &Arc<CudaStream>) -> Hold<Home> {
-        let home = self.home(stream.clone());
+        let home = Home::new(stream, &self.common);
         if stream.context() != &self.common.context {
             return Hold::refusing(&self.core, home, crate::stream::foreign_stream());
         }

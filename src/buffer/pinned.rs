@@ -25,7 +25,7 @@ impl Builder {
     /// Builds a pool of pinned host memory, for copies on the streams of `context`.
     pub fn build_pinned(self, context: &Arc<CudaContext>) -> Result<PinnedPool> {
         let pool = AnyPool::new(context, Memory::Pinned, self, None)?;
-        Ok(PinnedPool(Hold::host(&pool.core, pool.home(context.default_stream()))))
+        Ok(PinnedPool(Hold::host(&pool.core, Home::new(&context.default_stream(), &pool.common))))
     }
 }
 

@@ -10,10 +10,11 @@ use std::ptr::{self, NonNull};
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{
-    CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
+    CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
+    SyncOnDrop,
 };
 
-use crate::driver::{Driver, keeping_context};
+use crate::driver::{Driver, releasing};
 use crate::error::{Error, Result};
 use crate::stream::Gate;
 use crate::sync::Arc;
@@ -89,9 +90,10 @@ impl Tracker {
 /// Takes the slice apart by hand, since `CudaSlice::leak` would make the null stream wait.
 impl Drop for Tracker {
     fn drop(&mut self) {
+        let context = self.whole.stream().context().cu_ctx() as usize;
         // SAFETY: the events and the stream are moved out of a slice that is never dropped, and
         // nothing borrows them now. The box is the one that `new` leaked.
-        keeping_context(|| unsafe {
+        releasing(context, || unsafe {
             self.events.iter().flatten().for_each(|event| drop(event.read()));
             let carrier = Box::from_raw(self.carrier.as_ptr());
             drop(ptr::read(carrier.stream()));

@@ -59,7 +59,7 @@ impl Cuda {
                 Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
             )?,
         };
-        Ok(Self { library, context: Quiet::new(context.clone()), properties })
+        Ok(Self { library, context: Quiet::new(context.clone(), context), properties })
     }
 
     #[inline]

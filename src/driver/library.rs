@@ -8,6 +8,7 @@ use std::ffi::{c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
 
+use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUresult;
 
 use crate::error::{Error, Result};
@@ -260,13 +261,17 @@ impl Drop for Scope {
     }
 }
 
-/// Drops its value inside [`keeping_context`]. In a forked child it leaks the value.
+/// Drops its value inside [`releasing`]. In a forked child it leaks the value.
 #[derive(Clone)]
-pub struct Quiet<T>(ManuallyDrop<T>);
+pub struct Quiet<T> {
+    value: ManuallyDrop<T>,
+    context: usize,
+}
 
 impl<T> Quiet<T> {
-    pub fn new(value: T) -> Self {
-        Self(ManuallyDrop::new(value))
+    /// `value` belongs to `context`.
+    pub fn new(value: T, context: &CudaContext) -> Self {
+        Self { value: ManuallyDrop::new(value), context: context.cu_ctx() as usize }
     }
 }
 
@@ -275,7 +280,7 @@ impl<T> std::ops::Deref for Quiet<T> {
 
     #[inline(always)]
     fn deref(&self) -> &T {
-        &self.0
+        &self.value
     }
 }
 
@@ -283,15 +288,24 @@ impl<T> Drop for Quiet<T> {
     fn drop(&mut self) {
         if !super::forked() {
             // SAFETY: the value is not used again.
-            keeping_context(|| unsafe { ManuallyDrop::drop(&mut self.0) });
+            releasing(self.context, || unsafe { ManuallyDrop::drop(&mut self.value) });
         }
     }
 }
 
 /// Runs cudarc code, which makes its own context current, and then puts the caller's back.
 pub fn keeping_context<T>(body: impl FnOnce() -> T) -> T {
+    keeping_context_but(None, body)
+}
+
+/// As [`keeping_context`], for a drop that may destroy `context`, which then cannot be put back.
+pub fn releasing(context: usize, body: impl FnOnce()) {
+    keeping_context_but(Some(context), body);
+}
+
+fn keeping_context_but<T>(except: Option<usize>, body: impl FnOnce() -> T) -> T {
     let library = LIBRARY.get().and_then(|library| library.as_ref().ok());
-    let before = library.and_then(Library::context);
+    let before = library.and_then(Library::context).filter(|&before| Some(before) != except);
     let result = body();
     if let (Some(library), Some(before)) = (library, before)
         && library.context() != Some(before)

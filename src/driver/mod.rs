@@ -6,7 +6,7 @@ mod library;
 pub mod sim;
 
 pub use cuda::{Cuda, open_context};
-pub use library::{Library, Quiet, Scope, keeping_context, library};
+pub use library::{Library, Quiet, Scope, keeping_context, library, releasing};
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
