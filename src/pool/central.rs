@@ -106,6 +106,9 @@ impl Central {
         for lane in core.lanes.all() {
             if lane.lock().leases == 0 {
                 Zone::BOTH.into_iter().try_for_each(|zone| self.collect(core, &lane, zone))?;
+                // Nobody may ever ask for a ticket that a buffer was lent.
+                let state = &mut *lane.lock();
+                state.finished(&core.driver, state.timeline.wanted(), false)?;
             }
         }
         core.lanes.recycle();
