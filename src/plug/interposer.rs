@@ -7,7 +7,7 @@ use cudarc::driver::sys::{CUdeviceptr, CUresult, CUstream};
 
 use super::{contained, global, pools};
 use crate::Pool;
-use crate::driver::{Library, forked, library};
+use crate::driver::{Handle, Library, forked, library};
 use crate::error::{Error, Result, warn};
 
 /// Serves the program's `cuMemAllocAsync` and `cuMemFreeAsync` from the [global](crate::global)
@@ -143,9 +143,19 @@ pub unsafe fn alloc_async(address: *mut CUdeviceptr, size: usize, stream: CUstre
 pub unsafe fn free_async(address: CUdeviceptr, stream: CUstream) -> CUresult {
     // SAFETY: the driver function asks as much of its caller as `free_raw` does.
     answer(|cu| unsafe {
-        match current_pool(cu).map(|pool| pool.free_raw(address, stream)) {
-            None | Some(Err(Error::InvalidArgument(_))) => {}
-            Some(freed) => return freed,
+        crate::driver::refuse_if_forked()?;
+        let free = |pool: &Pool| {
+            Some(pool.free_raw(address, stream))
+                .filter(|freed| !matches!(freed, Err(Error::InvalidArgument(_))))
+        };
+        // cudarc makes no context current for a drop. Only the null and per-thread streams need
+        // one, and without any they can only mean the block's.
+        let elsewhere = || {
+            let applies = stream as usize > Handle::PER_THREAD.0 || cu.context() == Some(0);
+            pools().find(|pool| applies && pool.covers(address)).and_then(free)
+        };
+        if let Some(freed) = current_pool(cu).and_then(free).or_else(elsewhere) {
+            return freed;
         }
         // The stream may be another device's, which the block's pool cannot fence.
         free_after(
