@@ -106,6 +106,7 @@ impl Memory {
         let (len, kind) =
             self.allocations.remove(&address).ok_or("freeing what is no allocation")?;
         self.give_back(len, kind);
+        self.chunks.retain(|&start, _| start < address || start + CHUNK > address + len);
         Ok(len)
     }
 
