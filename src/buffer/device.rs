@@ -16,6 +16,10 @@ use crate::sync::{Arc, OnceLock};
 /// It works as a kernel argument and wherever cudarc takes a `DevicePtr` or `DevicePtrMut`. Dropping
 /// it returns at once. The block is then reused only behind the work that used it.
 ///
+/// A buffer from before a graph capture must outlive the graph that uses it. While cudarc orders
+/// streams, a capture cannot wait for the events of a buffer that was used outside it, as with a
+/// `CudaSlice`. An allocation on a stream that is not in the capture counts as such a use.
+///
 /// Pool memory never becomes a `CudaSlice`, which would send it to the driver's free:
 /// ```compile_fail,E0277
 /// fn free(buffer: cuslab::Buffer<f32>) -> cudarc::driver::CudaSlice<f32> {

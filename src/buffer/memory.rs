@@ -8,7 +8,7 @@ use super::Home;
 use super::tracker::{EventGate, Tracker, unless_stale};
 use super::users::{Access, Others, User};
 use crate::driver::{Driver, Handle, Quiet, forked, keeping_context};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, warn};
 use crate::pool::{Hold, Owned, Payload, Users};
 use crate::stream::{Gate, Key, Name, Pin, Ticket};
 use crate::sync::{Arc, Mutex, OnceLock};
@@ -56,9 +56,7 @@ impl Memory {
                 let state = lane.lock();
                 (Some(state.key), state.name)
             };
-            let user =
-                User { key, name, lane: Some(lane), hold: None, covered: None, admitted: false };
-            memory.sharing().others.lock().users.push(user);
+            memory.sharing().others.lock().users.push(User::new(key, name, Some(lane)));
         }
         memory
     }
@@ -147,12 +145,20 @@ impl Memory {
         if forked() || (!self.is_ordered() && self.is_home(stream)) {
             return SyncOnDrop::Sync(None);
         }
-        self.order(stream, access).unwrap_or_else(|error| {
-            // The access cannot be refused, so let the host do the ordering.
-            let _ = self.finish();
-            stream.context().record_err::<()>(Err(error.into()));
-            SyncOnDrop::Sync(Some(stream))
-        })
+        self.order(stream, access).unwrap_or_else(|error| self.order_on_host(stream, error))
+    }
+
+    /// An access cannot be refused, so when `error` prevents its ordering, the host waits before
+    /// and after it. cudarc skips the wait of every guard while it keeps an error, so it gets this
+    /// one only if the first wait fails too.
+    #[cold]
+    fn order_on_host<'a>(&self, stream: &'a CudaStream, error: Error) -> SyncOnDrop<'a> {
+        let finished = self.finish();
+        match self.sharing().others.lock().lose_track(&self.hold().core).and(finished) {
+            Ok(()) => warn(format_args!("{error}, so the host waits for a buffer's streams")),
+            Err(_) => stream.context().record_err::<()>(Err(error.into())),
+        }
+        SyncOnDrop::Sync(Some(stream))
     }
 
     fn order<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Result<SyncOnDrop<'a>> {
@@ -183,14 +189,16 @@ impl Memory {
     ) -> Result<()> {
         let (core, handle) = (&self.hold().core, Handle::new(stream.cu_stream()));
         let (key, name) = (Key::of(self.driver(), handle)?, Name::new(self.driver(), handle));
-        let users = &mut self.sharing().others.lock().users;
+        let mut others = self.sharing().others.lock();
+        others.thin_out(core)?;
+        let users = &mut others.users;
         let at = users
             .iter()
             .position(|user| (user.key, user.name) == (key, name))
             .unwrap_or(users.len());
         if at == users.len() {
             let lane = key.map(|key| core.lane(key, handle)).transpose()?;
-            users.push(User { key, name, lane, hold: None, covered: None, admitted: false });
+            users.push(User::new(key, name, lane));
         }
         let user = &mut users[at];
         update(user);

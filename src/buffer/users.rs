@@ -6,10 +6,14 @@
 use cudarc::driver::CudaStream;
 
 use super::Home;
-use crate::driver::{Quiet, this_thread};
-use crate::pool::Hold;
+use crate::driver::{Handle, Quiet, this_thread};
+use crate::error::Result;
+use crate::pool::{Core, Hold};
 use crate::stream::{Key, Lane, Name, Pin};
 use crate::sync::Arc;
+
+/// A buffer remembers at least this many streams that the pool does not keep alive.
+const CROWD: usize = 64;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Access {
@@ -30,6 +34,12 @@ pub struct User {
     pub admitted: bool,
 }
 
+impl User {
+    pub fn new(key: Option<Key>, name: Name, lane: Option<Pin>) -> Self {
+        Self { key, name, lane, hold: None, covered: None, admitted: false }
+    }
+}
+
 #[derive(Default)]
 pub struct Others {
     pub users: Vec<User>,
@@ -38,6 +48,8 @@ pub struct Others {
     /// The thread that has used cudarc's events. With several, their records may overtake each other.
     thread: Option<u64>,
     several_threads: bool,
+    /// How many users were left after the last thinning.
+    survivors: usize,
 }
 
 impl Others {
@@ -48,6 +60,35 @@ impl Others {
             // A writer waits for the last reader, and everybody after it waits for the writer.
             user.covered = (access == Access::Write).then_some(Access::Write);
         }
+    }
+
+    /// Adds a user that no fence can reach, so that the free waits for the whole context.
+    pub fn lose_track(&mut self, core: &Core) -> Result<()> {
+        const NOWHERE: Handle = Handle(usize::MAX);
+        let lane = core.lane(Key::Unknown, NOWHERE)?;
+        self.users.push(User::new(
+            Some(Key::Unknown),
+            Name::new(&*core.driver, NOWHERE),
+            Some(lane),
+        ));
+        Ok(())
+    }
+
+    /// Keeps the list short for a buffer that outlives many streams, by losing track of those that
+    /// may be gone.
+    pub fn thin_out(&mut self, core: &Core) -> Result<()> {
+        if self.users.len() < self.survivors + CROWD {
+            return Ok(());
+        }
+        let may_be_gone =
+            |user: &User| user.lane.as_ref().is_some_and(|lane| lane.lock().leases == 0);
+        let count = self.users.len();
+        if self.users.iter().filter(|user| may_be_gone(user)).count() >= CROWD {
+            self.lose_track(core)?;
+            self.users.extract_if(..count, |user| may_be_gone(user)).for_each(drop);
+        }
+        self.survivors = self.users.len();
+        Ok(())
     }
 
     /// The users that cudarc's events do not stand for.
