@@ -31,9 +31,15 @@ mod hooks;
 mod rig;
 
 mod buffers;
+mod c_abi;
+mod costs;
+mod debugging;
 mod failures;
+mod faults;
 mod graphs;
+mod host;
 mod ordering;
+mod programs;
 mod strictness;
 
 const STRATEGIES: [cuslab::Strategy; 3] =

@@ -14,6 +14,7 @@ tests! {
         a_program_whose_ordering_begins_midway_stays_correct,
         a_first_use_on_another_stream_waits_for_the_earlier_owner,
         a_recorded_stream_waits_for_the_earlier_owner_and_holds_up_the_next,
+        a_buffer_that_outlives_many_readers_waits_for_the_first,
         a_raw_block_remembers_its_other_streams,
         a_handle_on_the_per_thread_stream_means_the_callers,
         a_borrowed_stream_may_die_after_its_last_buffer,
@@ -133,6 +134,23 @@ fn a_recorded_stream_waits_for_the_earlier_owner_and_holds_up_the_next(rig: &Rig
     rig.check(&b, &buffer, 1)?;
     drop((b, buffer));
     Ok(rig.fill(&a, &mut uninit(&pool.on(&a), KIB)?, 2)?)
+}
+
+fn a_buffer_that_outlives_many_readers_waits_for_the_first(rig: &Rig) -> Outcome {
+    let ([home, first], pool) = (rig.streams(), Pool::builder().limit(KIB).build(&rig.ctx)?);
+    let (buffer, mut copy) =
+        (pool.on(&home).clone_htod(&[1u8; KIB])?, first.alloc_zeros::<u8>(KIB)?);
+    let others = rig.streams::<100>();
+    rig.stall(&first)?;
+    first.memcpy_dtod(&buffer, &mut copy)?;
+    for other in &others {
+        other.clone_dtoh(&buffer)?;
+    }
+    // With these the pool can fence every reader but the first.
+    let _handles = others.each_ref().map(|other| pool.on(other));
+    drop(buffer);
+    rig.fill(&home, &mut uninit(&pool.on(&home), KIB)?, 2)?;
+    Ok(rig.check(&first, &copy, 1)?)
 }
 
 fn a_raw_block_remembers_its_other_streams(rig: &Rig) -> Outcome {

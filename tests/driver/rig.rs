@@ -128,15 +128,16 @@ impl Rig {
         launch(kernel, &[from.len() as u64, byte.into(), self.flag])
     }
 
-    pub fn copy<'a, B>(
+    pub fn copy<'a, A, B>(
         &'a self,
         stream: &'a CudaStream,
-        from: &'a B,
+        from: &'a A,
         to: &'a mut B,
     ) -> Result<(), DriverError>
     where
         B: DeviceSlice<u8>,
-        LaunchArgs<'a>: PushKernelArg<&'a B> + PushKernelArg<&'a mut B>,
+        A: DeviceSlice<u8>,
+        LaunchArgs<'a>: PushKernelArg<&'a A> + PushKernelArg<&'a mut B>,
     {
         let (len, mut kernel) =
             (from.len().min(to.len()) as u64, stream.launch_builder(&self.copy));

@@ -1,0 +1,35 @@
+#!/bin/sh
+# Runs the C ABI and the interposer on the stand-in libcuda. Needs Linux, cc and c++, and no GPU.
+set -eu
+cd "$(dirname "$0")/.."
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+cargo build --package libcuda-stand-in
+ln -s "$target/debug/libstand_in.so" "$scratch/libcuda.so"
+ln -s "$target/debug/libstand_in.so" "$scratch/libcuda.so.1"
+
+# Runs a program with the settings in $1. Only it has the stand-in on its library path.
+run() {
+    settings=$1
+    shift
+    CUSLAB=$settings LD_LIBRARY_PATH="$scratch:$target/release" "$@"
+}
+
+cargo rustc --release --lib --features capi --crate-type cdylib
+for compiler in "cc -std=c99" "c++ -x c++"; do
+    $compiler -Wall -Wextra -Werror -pedantic -I include tests/c_abi.c -o "$scratch/c_abi" \
+        -L "$target/release" -L "$scratch" -lcuslab -lcuda
+    run limit=8MiB "$scratch/c_abi"
+done
+run strategy=buddy,limit=8MiB "$scratch/c_abi"
+run colour=red "$scratch/c_abi" '"colour=red": unknown key'
+run strategy=best-fit "$scratch/c_abi" 'not one of first-fit, buddy, caching'
+run limit=8GB! "$scratch/c_abi" '"limit=8GB!"'
+run reserve=2GiB,limit=1GiB "$scratch/c_abi" 'above the limit'
+
+# The same versions as the other tests use.
+cp Cargo.lock tests/interposed/
+LIBRARY_PATH=$scratch cargo build --manifest-path tests/interposed/Cargo.toml --target-dir "$target/interposed"
+run limit=64MiB "$target/interposed/debug/interposed"
