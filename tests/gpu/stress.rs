@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 use cudarc::driver::{CudaEvent, CudaStream};
 use cuslab::{Error, Pool, Strategy, StreamPool};
 
-use crate::rig::{BLOCKS_PER_LAUNCH, Block, KIB, MIB, Result, Rig, ensure};
+use crate::rig::{BLOCKS_PER_LAUNCH, Block, MIB, Result, Rig, ensure};
 
 const THREADS: usize = 16;
-const LIMIT: usize = 48 * MIB;
+const LIMIT: usize = 24 * MIB;
 const PARCELS_HELD: usize = 6;
 const PARCELS_IN_MAILBOX: usize = 2;
 /// Nothing hangs, but a run that crawls ends and says how far it came.
@@ -65,12 +65,12 @@ impl<'a> Worker<'a> {
     }
 
     fn delay(&mut self) -> Duration {
-        Duration::from_micros(if self.one_in(32) { self.below(300) as u64 } else { 0 })
+        Duration::from_micros(if self.one_in(16) { self.below(1000) as u64 } else { 0 })
     }
 
     fn alloc(&mut self) -> Result<Block> {
-        let most = match self.below(256) {
-            0 => 10 * MIB,
+        let most = match self.below(128) {
+            0 => 8 * MIB,
             1..4 => MIB,
             _ => 64 << self.below(9),
         };
@@ -82,7 +82,7 @@ impl<'a> Worker<'a> {
             };
             match block {
                 // Now and then the live blocks leave no room for a large one.
-                Err(Error::OutOfMemory(_)) if bytes > 16 * KIB => bytes /= 16,
+                Err(Error::OutOfMemory(_)) if bytes > 256 => bytes /= 16,
                 block => return Ok(block?),
             }
             self.run.refusals.fetch_add(1, Relaxed);
@@ -195,7 +195,7 @@ fn stress(strategy: Strategy) -> Result {
     let [done, refusals, hand_offs] =
         [&run.allocations, &run.refusals, &run.hand_offs].map(|count| count.load(Relaxed));
     let stats = run.pool.stats();
-    println!("{stats}\n{hand_offs} parcels handed off, {refusals} large requests refused");
+    println!("{stats}\n{hand_offs} parcels handed off, {refusals} requests refused");
     println!("{shared} of {} addresses went to several streams", owners.len());
 
     rig.verify(done)?;
