@@ -82,7 +82,7 @@ impl Span {
         let before = (self.start, hole.start.min(self.end()));
         let after = (hole.end().max(self.start), self.end());
         let parts = [before, after].into_iter();
-        parts.filter_map(|(start, end)| (start < end).then(|| Self::between(start, end)))
+        parts.filter(|(start, end)| start < end).map(|(start, end)| Self::between(start, end))
     }
 
     /// The lowest aligned part of `len` bytes.
@@ -150,6 +150,7 @@ pub trait Placement {
 }
 
 /// A heap of any strategy. An enum, so that the default's fast path is inlined.
+#[expect(clippy::large_enum_variant, reason = "the large one is the default")]
 pub enum Heap {
     FirstFit(FirstFit),
     Buddy(Box<Buddy>),

@@ -171,7 +171,8 @@ impl Builder {
     /// The unit of mapping, if the pool is to map pages.
     pub(super) fn granularity(&self, memory: Memory, offered: Option<u64>) -> Result<Option<u64>> {
         let suits = |&unit: &u64| {
-            self.limit.is_none_or(|limit| limit as u64 % unit == 0 || limit as u64 > 16 * unit)
+            self.limit
+                .is_none_or(|limit| (limit as u64).is_multiple_of(unit) || limit as u64 > 16 * unit)
         };
         match self.backing {
             _ if memory != Memory::Device || self.pass_through => Ok(None),

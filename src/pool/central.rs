@@ -8,6 +8,9 @@ use crate::slab::{Slabs, Zone};
 use crate::stream::{Key, Lane, Parked, Ticket};
 use crate::sync::Arc;
 
+/// In pages.
+const SHORT_RUN: u64 = 16;
+
 /// The most that the pool has seen, summed over its lanes.
 #[derive(Clone, Copy, Default)]
 pub struct Peaks {
@@ -21,11 +24,19 @@ pub struct Central {
     clean: [FirstFit; 2],
     pub parked: Vec<Parked>,
     pub peaks: Peaks,
+    /// Whether a request has ever found no room to grow.
+    pub tight: bool,
 }
 
 impl Central {
     pub fn new(slabs: Slabs) -> Self {
-        Self { slabs, clean: Default::default(), parked: Vec::new(), peaks: Peaks::default() }
+        Self {
+            slabs,
+            clean: Default::default(),
+            parked: Vec::new(),
+            peaks: Peaks::default(),
+            tight: false,
+        }
     }
 
     pub fn clean(&self, zone: Zone) -> &FirstFit {
@@ -93,7 +104,7 @@ impl Central {
         let mut state = lane.lock();
         let (bytes, ticket) = (state.shelf(zone).bytes(), state.shelf(zone).ticket());
         if bytes > 0 && state.finished(&core.driver, ticket, false)? {
-            let spans = state.shelf(zone).drain();
+            let spans = state.drain(zone);
             drop(state);
             self.add_clean(spans);
         }
@@ -133,10 +144,26 @@ impl Central {
         self.parked.iter().flat_map(|parked| parked.tickets.iter().cloned()).collect()
     }
 
-    /// The slabs or pages that are wholly clean, highest first.
-    pub fn clean_units(&self) -> Vec<Span> {
+    /// Merges all finished memory. Moving pages leaves short runs behind, each of which would waste
+    /// most of a page on a long-lived block, so those go back to the driver.
+    pub fn regroup(&mut self, core: &Core) -> Result<()> {
+        for lane in core.lanes.all() {
+            Zone::BOTH.into_iter().try_for_each(|zone| self.collect(core, &lane, zone))?;
+        }
+        match self.slabs.granularity.filter(|_| self.slabs.ledger.moves > 0) {
+            Some(unit) => self.release(core.settings.reserve as u64, SHORT_RUN * unit),
+            None => Ok(()),
+        }
+    }
+
+    /// The slabs or pages inside clean runs of at most `longest` bytes. Those of the shortest runs
+    /// come first, and the highest first in each.
+    pub fn clean_units(&self, longest: u64) -> Vec<Span> {
+        let mut runs = self.clean_spans();
+        runs.retain(|run| run.len <= longest);
+        runs.sort_by_key(|run| std::cmp::Reverse(run.len));
         let mut units: Vec<Span> =
-            self.clean_spans().into_iter().flat_map(|span| self.slabs.units_within(span)).collect();
+            runs.into_iter().flat_map(|run| self.slabs.units_within(run)).collect();
         units.reverse();
         units
     }
@@ -148,8 +175,12 @@ impl Central {
 
     /// Returns wholly clean slabs or pages to the driver, as long as `keep` bytes stay held.
     pub fn release_clean(&mut self, keep: u64) -> Result<()> {
+        self.release(keep, u64::MAX)
+    }
+
+    fn release(&mut self, keep: u64, longest: u64) -> Result<()> {
         let mut spare = self.slabs.ledger.held.saturating_sub(keep);
-        for unit in self.clean_units() {
+        for unit in self.clean_units(longest) {
             if unit.len <= spare {
                 spare -= unit.len;
                 self.retire(unit);

@@ -160,9 +160,11 @@ impl<'a> Growth<'a> {
         let preferred = hard.min(device).min(by_slack.max(core.settings.reserve as u64));
 
         let (mut donors, mut least_held) = (Vec::new(), held + need);
-        for unit in
-            if pressed && least_held > preferred { central.clean_units() } else { Vec::new() }
-        {
+        for unit in if pressed && least_held > preferred {
+            central.clean_units(u64::MAX)
+        } else {
+            Vec::new()
+        } {
             if least_held > preferred && unit.overlap(place).is_none() {
                 least_held -= unit.len;
                 donors.push(unit);

@@ -241,7 +241,7 @@ impl<P: Payload> Hold<P> {
 impl<P: Payload> Lease<P> {
     /// Fences the stream if this was its last lease, since it may be destroyed from now on.
     #[cold]
-    fn end(self: Box<Self>) {
+    fn end(&self) {
         let mut state = self.lane.lock();
         let mut result = Ok(true);
         if state.leases == 1 && matches!(state.key, Key::Stream(_) | Key::Unknown) {

@@ -14,7 +14,7 @@
 use super::Core;
 use super::central::Central;
 use super::growth::{Growth, Room};
-use super::plan::{Piece, Source, cheapest};
+use super::plan::{Piece, Source, cheapest, widened};
 use crate::error::Result;
 use crate::placement::{Block, Placement, Span};
 use crate::slab::{SLAB_UNIT, Zone};
@@ -26,6 +26,10 @@ type Found = (Block, u64);
 
 /// Other threads can take what a search has waited for. Its last round waits under the lock.
 const ROUNDS: usize = 3;
+
+/// Cached small blocks land elsewhere each time that a workload repeats. A quarter of their memory
+/// stays free, up to this much, so that the pool grows in the first round and not in a later one.
+const MOST_HEADROOM: u64 = 16 << 20;
 
 pub struct Search<'a> {
     core: &'a Core,
@@ -62,6 +66,10 @@ impl<'a> Search<'a> {
 
     fn with_room_to_spare(&mut self, central: &mut Central) -> Result<Option<Found>> {
         central.settle(self.core, Some(self.lane), false)?;
+        if self.lane.lock().starts_over() {
+            self.lane.lock().scattered = false;
+            central.regroup(self.core)?;
+        }
         if let Some(found) = self.take_back(central) {
             return Ok(Some(found));
         }
@@ -121,6 +129,7 @@ impl<'a> Search<'a> {
         mut central: MutexGuard<'a, Central>,
     ) -> Result<(MutexGuard<'a, Central>, Option<Found>)> {
         let (core, named) = (self.core, Some(self.lane));
+        central.tight = true;
         for round in 1..=ROUNDS {
             let wait = |central: MutexGuard<'a, Central>, block: &mut dyn FnMut() -> Result<()>| {
                 let held = (round == ROUNDS).then_some(central);
@@ -182,16 +191,26 @@ impl<'a> Search<'a> {
         let place = hole.fit(self.len, self.align)?;
         let chunk = Span::between(place.start, hole.end().min(place.start + SLAB_UNIT));
         central.remove_clean(chunk);
-        self.hand_out(&[chunk], place, false)
+        self.hand_out(central, &[chunk], place, false)
     }
 
     /// Gives `spans` to the lane and takes a block, at `place` unless the strategy finds one.
     /// `after_work` says that they are ordered for this lane alone.
-    fn hand_out(&self, spans: &[Span], place: Span, after_work: bool) -> Option<Found> {
+    fn hand_out(
+        &self,
+        central: &Central,
+        spans: &[Span],
+        place: Span,
+        after_work: bool,
+    ) -> Option<Found> {
         let mut state = self.lane.lock();
         let ticket = if after_work { state.now() } else { 0 };
         let shelf = state.shelf(self.zone);
         spans.iter().for_each(|&span| shelf.add(span, ticket));
+        if self.zone == Zone::Small && !central.tight {
+            let added: u64 = spans.iter().map(|span| span.len).sum();
+            shelf.headroom = MOST_HEADROOM.min(shelf.headroom + added / 4);
+        }
         let block = shelf.alloc(self.len, self.align).or_else(|| shelf.claim(place))?;
         Some((block, shelf.ticket()))
     }
@@ -208,14 +227,15 @@ impl<'a> Search<'a> {
         }
         loop {
             let mut pieces = self.pieces(central, pressed, room.is_some())?;
-            let place =
-                cheapest(&mut pieces, self.len, self.align, central.slabs.granularity.unwrap_or(1));
-            // The lane also gets the clean holes that were too small. It then fills the lowest
-            // addresses first, as if it had the whole pool, and so needs no more than one stream would.
+            let unit = central.slabs.granularity.unwrap_or(1);
+            let place = cheapest(&mut pieces, self.len, self.align, unit);
+            // With room to spare, the lane also gets the clean holes that were too small, and so fills
+            // the lowest addresses first. Without, it gets whole pages, so that their ends merge.
             let reach = |piece: &Piece, place: Span| match piece.source {
                 Source::Clean if !pressed && piece.span.len < self.len => {
                     Span::between(0, place.end())
                 }
+                Source::Clean if pressed => widened(place, unit),
                 _ => place,
             };
             let used = |piece: &Piece| {
@@ -252,7 +272,7 @@ impl<'a> Search<'a> {
             }
             central.parked.retain(|parked| !parked.spans.is_empty());
             // This fails only if another thread has just taken the lane's own part of the place.
-            if let Some(found) = self.hand_out(&spans, place, after_work) {
+            if let Some(found) = self.hand_out(central, &spans, place, after_work) {
                 return Ok(Some(found));
             }
         }

@@ -71,6 +71,8 @@ pub struct Shelf {
     bytes: u64,
     /// Covers every free that went into the heap.
     ticket: u64,
+    /// The warm path leaves this much free.
+    pub headroom: u64,
 }
 
 impl Shelf {
@@ -105,11 +107,6 @@ impl Shelf {
 
     pub fn spans(&self) -> Vec<Span> {
         self.heap.spans()
-    }
-
-    pub fn drain(&mut self) -> Vec<Span> {
-        self.bytes = 0;
-        self.heap.drain()
     }
 }
 
@@ -193,6 +190,8 @@ pub struct LaneState {
     pub raw_frees: u64,
     /// `tally.allocations` at the last [`Self::visit`], and that visit's result.
     pub visits: (u64, u32),
+    /// Whether the spans between its live blocks have been taken from it.
+    pub scattered: bool,
 }
 
 impl LaneState {
@@ -204,10 +203,21 @@ impl LaneState {
     /// The warm allocation. Also returns the ticket that covers the block's earlier owners.
     #[inline(always)]
     pub fn take(&mut self, size: u64, len: u64, align: u64) -> Option<(Block, u64)> {
+        let starts_over = self.starts_over();
         let shelf = self.shelf(Zone::for_len(len));
+        if starts_over || shelf.bytes < len + shelf.headroom {
+            return None;
+        }
         let taken = (shelf.alloc(len, align)?, shelf.ticket);
         self.tally.allocated(size);
         Some(taken)
+    }
+
+    /// Whether the lane has only scattered free spans, which should merge with their neighbours
+    /// before long-lived blocks settle in them.
+    #[inline(always)]
+    pub fn starts_over(&self) -> bool {
+        self.scattered && self.tally.live == 0
     }
 
     /// The warm free, of a block that came from this lane and that only its stream has used.
@@ -225,6 +235,14 @@ impl LaneState {
     #[inline(always)]
     pub fn now(&self) -> u64 {
         if matches!(self.key, Key::Host) { 0 } else { self.timeline.now() }
+    }
+
+    /// Gives up all the free memory of one zone.
+    pub fn drain(&mut self, zone: Zone) -> Vec<Span> {
+        self.scattered = self.tally.live > 0;
+        let shelf = self.shelf(zone);
+        (shelf.bytes, shelf.headroom) = (0, 0);
+        shelf.heap.drain()
     }
 
     pub fn cached(&self) -> u64 {
@@ -302,12 +320,18 @@ impl Lane {
             name: Name { handle: Handle::NULL, thread: 0 },
             timeline: Timeline::default(),
             tally: Tally::default(),
-            shelves: Zone::BOTH.map(|_| Shelf { heap: Heap::new(strategy), bytes: 0, ticket: 0 }),
+            shelves: Zone::BOTH.map(|_| Shelf {
+                heap: Heap::new(strategy),
+                bytes: 0,
+                ticket: 0,
+                headroom: 0,
+            }),
             leases: 0,
             pins: 0,
             raw_blocks: HashMap::default(),
             raw_frees: 0,
             visits: Default::default(),
+            scattered: false,
         };
         Arc::new(Self(CachePadded::new(SpinLock::new(state))))
     }

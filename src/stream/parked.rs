@@ -82,8 +82,7 @@ pub struct Parked {
 impl Parked {
     /// Everything on one shelf of a lane.
     pub fn shelf(lane: &Arc<Lane>, state: &mut LaneState, zone: crate::slab::Zone) -> Self {
-        let shelf = state.shelf(zone);
-        let (spans, number) = (shelf.drain(), shelf.ticket());
+        let (spans, number) = (state.drain(zone), state.shelf(zone).ticket());
         Self { spans, tickets: vec![Ticket::new(lane, state, number)], gates: Vec::new() }
     }
 

@@ -1,0 +1,32 @@
+//! The safe API beside the driver's allocators, on a GPU.
+//!
+//! `cargo bench --bench gpu [-- SECTION...]`, with the sections `speed`, `threads`, `tail`,
+//! `launch` and `streams`.
+
+mod idle;
+mod kernels;
+#[path = "../workloads.rs"]
+mod workloads;
+
+use std::sync::Arc;
+
+use cudarc::driver::CudaContext;
+
+type Result<T = ()> = std::result::Result<T, cuslab::Error>;
+type Section = fn(&Arc<CudaContext>) -> Result;
+
+fn main() -> Result {
+    let context = cuslab::trace::targets::gpu()?;
+    println!("{}", context.name()?);
+    let sections: [(&str, Section); 5] = [
+        ("speed", idle::speed),
+        ("threads", idle::threads),
+        ("tail", idle::tail),
+        ("launch", kernels::launch),
+        ("streams", kernels::streams),
+    ];
+    sections
+        .iter()
+        .filter(|(name, _)| workloads::wanted(name))
+        .try_for_each(|(_, run)| run(&context))
+}
