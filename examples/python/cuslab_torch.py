@@ -25,7 +25,7 @@ def install(library: Library) -> None:
         # A lookup in the shim also finds the functions of the library that it links.
         allocator = torch.cuda.CUDAPluggableAllocator(path, "shim_malloc", "cuslab_free")
 
-    hooks = allocator.allocator()  # type: ignore[no-untyped-call, unused-ignore]
+    hooks = allocator.allocator()  # type: ignore[no-untyped-call]
     hooks.set_record_stream_fn(ctypes.cast(shim.cuslab_record_stream, ctypes.c_void_p).value)
     hooks.set_reset_fn(ctypes.cast(shim.shim_empty_cache, ctypes.c_void_p).value)
     torch.cuda.change_current_allocator(allocator)

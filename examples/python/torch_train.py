@@ -35,8 +35,8 @@ class Transformer(nn.Module):
         x: Tensor = self.embedding(tokens)
         for layer in self.layers:
             x = layer(x, src_mask=mask, is_causal=True)
-        x = self.head(x)
-        return x.flatten(0, 1)
+        logits: Tensor = self.head(x)
+        return logits.flatten(0, 1)
 
 
 def make_batch() -> tuple[Tensor, Tensor]:
@@ -59,8 +59,9 @@ def train(side_streams: bool) -> list[tuple[float, float]]:
     torch.manual_seed(0)
     model = Transformer().cuda()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
-    main = torch.cuda.current_stream()
-    loader, scorer = (torch.cuda.Stream() if side_streams else main for _ in range(2))
+    main = loader = scorer = torch.cuda.current_stream()
+    if side_streams:
+        loader, scorer = torch.cuda.Stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
     scores = []
     for _ in range(STEPS):
         with torch.cuda.stream(loader):
