@@ -36,17 +36,15 @@ def main() -> None:
 
     if not int(cuslab[0]["allocations"]):
         sys.exit("cuslab served no allocation")
-    outputs = {run["tokens"] for run in driver + cuslab}
-    if len(outputs) > 1:
-        sys.exit("the tokens differ:\n" + "\n".join(outputs))
-    tokens = json.loads(outputs.pop())
-    if len(set(tokens)) < len(tokens) // 10:
-        sys.exit(f"the tokens repeat too much to show anything: {tokens}")
+    for key in ("tokens", "last_logits"):
+        if len(outputs := {run[key] for run in driver + cuslab}) > 1:
+            sys.exit(f"the runs differ in {key}:\n" + "\n".join(outputs))
+    tokens = json.loads(cuslab[0]["tokens"])
 
     before, after = (
         statistics.median(float(run["step_us"]) for run in runs) for runs in (driver, cuslab)
     )
-    print(f"the same {len(tokens)} tokens in every run, {len(set(tokens))} of them distinct")
+    print(f"every run gave the same {len(tokens)} tokens ({len(set(tokens))} distinct) and logits")
     print("{allocations} allocations, {peak_live_bytes} peak live bytes".format(**cuslab[0]))
     print(f"median step: driver {before:.1f} us, cuslab {after:.1f} us, ratio {before / after:.3f}")
 

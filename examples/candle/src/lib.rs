@@ -6,6 +6,7 @@
 mod llama;
 mod weights;
 
+use std::hash::{DefaultHasher, Hasher};
 use std::time::{Duration, Instant};
 
 use candle_core::{DType, Device};
@@ -19,10 +20,20 @@ pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 const PROMPT: [u32; 4] = [6403, 1980, 253, 655];
 const STEPS: usize = 100;
 
-/// Returns the prompt's continuation, and the median time of a step.
-fn generate(model: &Llama) -> Result<(Vec<u32>, Duration)> {
+#[derive(Debug, PartialEq)]
+struct Output {
+    /// The prompt's continuation.
+    tokens: Vec<u32>,
+    /// A hash of the last step's logits. They depend on the whole cache, so they show a wrong bit
+    /// that changes no token.
+    last_logits: u64,
+}
+
+/// Returns the output, and the median time of a step.
+fn generate(model: &Llama) -> Result<(Output, Duration)> {
     let mut cache = model.new_cache();
     let (mut tokens, mut times) = (PROMPT.to_vec(), Vec::new());
+    let mut hasher = DefaultHasher::new();
     for position in 0..STEPS {
         let start = Instant::now();
         let logits = model.forward(tokens[position], position, &mut cache)?;
@@ -31,9 +42,13 @@ fn generate(model: &Llama) -> Result<(Vec<u32>, Duration)> {
         if position + 1 == tokens.len() {
             tokens.push(next);
         }
+        if position + 1 == STEPS {
+            logits.to_vec1::<f32>()?.iter().for_each(|logit| hasher.write_u32(logit.to_bits()));
+        }
     }
     times.sort();
-    Ok((tokens.split_off(PROMPT.len()), times[STEPS / 2]))
+    let output = Output { tokens: tokens.split_off(PROMPT.len()), last_logits: hasher.finish() };
+    Ok((output, times[STEPS / 2]))
 }
 
 /// Loads the model, and decodes once to warm up and once for the figures.
@@ -47,12 +62,13 @@ pub fn run(device: Device) -> Result<()> {
     };
     let model = Llama::load(weights, STEPS)?;
 
-    let (cold_tokens, _) = generate(&model)?;
-    let (tokens, step) = generate(&model)?;
-    if tokens != cold_tokens {
-        return Err(format!("two passes differ: {cold_tokens:?} and {tokens:?}").into());
+    let (cold, _) = generate(&model)?;
+    let (warm, step) = generate(&model)?;
+    if warm != cold {
+        return Err(format!("two passes differ: {cold:?} and {warm:?}").into());
     }
-    println!("tokens={tokens:?}");
+    println!("tokens={:?}", warm.tokens);
+    println!("last_logits={:016x}", warm.last_logits);
     println!("step_us={:.1}", step.as_secs_f64() * 1e6);
     Ok(())
 }
