@@ -10,7 +10,7 @@ use crate::support::random_steps;
 
 fn seeded() -> ProptestConfig {
     let config =
-        ProptestConfig { failure_persistence: None, max_shrink_iters: 5000, ..Default::default() };
+        ProptestConfig { failure_persistence: None, max_shrink_iters: 20_000, ..Default::default() };
     let rng_seed =
         if config.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { config.rng_seed };
     ProptestConfig { rng_seed, ..config }
