@@ -3,6 +3,7 @@
 
 pub mod read;
 pub mod replay;
+pub mod report;
 pub mod targets;
 
 pub use crate::size::{Bytes, parse_size};

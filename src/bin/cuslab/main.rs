@@ -1,7 +1,9 @@
 //! The `cuslab` command.
 
+mod output;
 mod progress;
 mod replay;
+mod report;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -17,6 +19,8 @@ use progress::Progress;
 enum Command {
     /// Run a trace's requests, and print their cost and the memory held
     Replay(replay::Options),
+    /// Write a page that shows where a trace's memory goes, and which settings suit it
+    Report(report::Options),
 }
 
 type Failure = Box<dyn std::error::Error>;
@@ -42,6 +46,7 @@ fn read(path: &Path) -> Result<Trace, Failure> {
 fn main() -> ExitCode {
     let result = match Command::parse() {
         Command::Replay(options) => replay::run(&options),
+        Command::Report(options) => report::run(&options),
     };
     match result {
         Ok(()) => ExitCode::SUCCESS,

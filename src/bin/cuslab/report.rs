@@ -1,0 +1,38 @@
+//! `cuslab report`.
+
+use std::io;
+use std::path::PathBuf;
+
+use cuslab::trace::report::Report;
+
+use crate::output::Output;
+use crate::progress::Progress;
+use crate::{Failure, note, read};
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// An RMM-style CSV log or a PyTorch snapshot, plain or gzipped
+    trace: PathBuf,
+    /// The page to write
+    #[arg(short, long, value_name = "FILE.html")]
+    output: PathBuf,
+}
+
+pub fn run(Options { trace, output: path }: &Options) -> Result<(), Failure> {
+    let cannot_write = |error: io::Error| {
+        io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
+    };
+    let output = Output::new(path, trace).map_err(cannot_write)?;
+    // Pages get passed around, so the folders above the trace stay out of it.
+    let name = trace.file_name().unwrap_or_default().to_string_lossy();
+    let trace = read(trace)?;
+
+    let mut progress = Progress::new();
+    let report = Report::new(&trace, &name, &mut |text| progress.show(text));
+    drop(progress);
+    report.failures().for_each(|failure| note(format_args!("warning: {failure}")));
+
+    output.write(report.html()?.as_bytes()).map_err(cannot_write)?;
+    note(format_args!("wrote {}", path.display()));
+    Ok(())
+}

@@ -1,0 +1,77 @@
+// The report's data, and what all parts of the page use to show it.
+
+const $ = (id) => document.getElementById(id);
+const report = JSON.parse($("data").textContent);
+const { profile, runs } = report;
+
+const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+const unitPower = (value) => Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), 6);
+const count = (value) => value.toLocaleString("en-US", { maximumFractionDigits: 9 });
+const counted = (value, noun, nouns = `${noun}s`) => `${count(value)} ${value === 1 ? noun : nouns}`;
+const streamLabel = (name) => (name === "0x0" ? "null stream" : name);
+
+function bytes(value, digits = 2) {
+  const power = unitPower(value);
+  return `${(value / 1024 ** power).toFixed(power === 0 ? 0 : digits)} ${UNITS[power]}`;
+}
+
+// Beyond 2^53 a number here is no longer exact.
+function exactBytes(value) {
+  const adds = value >= 1024 && Number.isSafeInteger(value);
+  return adds ? `${bytes(value)} (${count(value)} bytes)` : bytes(value);
+}
+
+function percent(part, whole) {
+  const share = (100 * part) / whole;
+  return share > 0 && share < 0.1 ? "<0.1%" : `${share.toFixed(1)}%`;
+}
+
+const timesLive = (held) => `${(held / profile.peak.bytes).toFixed(3)}×`;
+
+// Children that are strings become text nodes, so nothing is ever parsed as markup.
+function fill(element, attributes, children) {
+  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
+  element.append(...children);
+  return element;
+}
+
+function html(tag, attributes, ...children) {
+  return fill(document.createElement(tag), attributes, children);
+}
+
+function svg(tag, attributes, ...children) {
+  return fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
+}
+
+// The value of a colour in style.css, in the present scheme.
+const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
+
+// A label behind a patch of its colour.
+function keyed(colourName, label, shape = "") {
+  const swatch = html("span", { class: `swatch ${shape}` });
+  swatch.style.background = `var(--${colourName})`;
+  return html("span", {}, swatch, label);
+}
+
+// The default strategy is the last, and gets the first colour.
+const runColour = (run) => `series-${runs.length - 1 - runs.indexOf(run)}`;
+
+function streamColour(name) {
+  const rank = profile.streams.findIndex((stream) => stream.name === name);
+  return rank < 0 ? "series-rest" : `series-${rank}`;
+}
+
+function showTooltip(event, title, lines) {
+  const tooltip = $("tooltip");
+  tooltip.replaceChildren(html("strong", {}, title), ...lines.map((line) => html("div", {}, line)));
+  tooltip.hidden = false;
+  const beside = (at, extent, room) =>
+    `${Math.max(at + 24 + extent < room ? at + 16 : at - 16 - extent, 8)}px`;
+  const { clientWidth, clientHeight } = document.documentElement;
+  tooltip.style.left = beside(event.clientX, tooltip.offsetWidth, clientWidth);
+  tooltip.style.top = beside(event.clientY, tooltip.offsetHeight, clientHeight);
+}
+
+function hideTooltip() {
+  $("tooltip").hidden = true;
+}
