@@ -13,7 +13,7 @@ use clap::Parser;
 use cuslab::trace::read::Trace;
 use progress::Progress;
 
-/// Replays GPU allocation traces on the cuslab memory pool.
+/// Replays GPU allocation traces on the cuslab memory pool, and reports on them.
 #[derive(Parser)]
 #[command(name = "cuslab", version)]
 enum Command {

@@ -2,6 +2,8 @@
 
 use std::io;
 use std::path::PathBuf;
+use std::sync::Mutex;
+use std::time::Duration;
 
 use cuslab::trace::report::Report;
 
@@ -16,9 +18,12 @@ pub struct Options {
     /// The page to write
     #[arg(short, long, value_name = "FILE.html")]
     output: PathBuf,
+    /// How long to look for settings; one whose replay takes longer is left out
+    #[arg(long, value_name = "SECONDS", default_value_t = 10)]
+    patience: u64,
 }
 
-pub fn run(Options { trace, output: path }: &Options) -> Result<(), Failure> {
+pub fn run(Options { trace, output: path, patience }: &Options) -> Result<(), Failure> {
     let cannot_write = |error: io::Error| {
         io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
     };
@@ -27,8 +32,16 @@ pub fn run(Options { trace, output: path }: &Options) -> Result<(), Failure> {
     let name = trace.file_name().unwrap_or_default().to_string_lossy();
     let trace = read(trace)?;
 
-    let mut progress = Progress::new();
-    let report = Report::new(&trace, &name, &mut |text| progress.show(text));
+    let progress = Mutex::new(Progress::new());
+    let show = |allocations: u64| {
+        if let Ok(mut progress) = progress.try_lock() {
+            progress.show(format_args!(
+                "simulating: {:.2} million allocations",
+                allocations as f64 / 1e6
+            ));
+        }
+    };
+    let report = Report::new(&trace, &name, Duration::from_secs(*patience), &show);
     drop(progress);
     report.failures().for_each(|failure| note(format_args!("warning: {failure}")));
 

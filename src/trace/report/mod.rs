@@ -9,9 +9,10 @@ mod advice;
 mod map;
 mod page;
 mod profile;
+mod simulate;
 mod strategies;
 
-use std::fmt::Arguments;
+use std::time::Duration;
 
 use serde::Serialize;
 
@@ -20,15 +21,10 @@ use super::read::Trace;
 use advice::Advice;
 use map::Drawn;
 use profile::Profile;
+use simulate::{Progress, Simulator, in_parallel};
 use strategies::Run;
 
-/// A long trace gets fewer passes, so that a replay makes about this many allocations at most.
-const ALLOCATIONS_IN_REPLAY: u64 = 1_000_000;
-const MOST_PASSES: u64 = 6;
 const MOST_POINTS: usize = 1000;
-
-/// Is told, often, what is being done.
-type Progress<'a> = &'a mut dyn FnMut(Arguments);
 
 /// All that the page shows.
 #[derive(Serialize)]
@@ -36,37 +32,38 @@ pub struct Report {
     name: String,
     version: &'static str,
     warnings: Vec<String>,
-    passes: usize,
+    passes: u64,
     profile: Profile,
     drawn: Drawn,
-    runs: Vec<Run>,
+    runs: [Run; STRATEGIES.len()],
     advice: Option<Advice>,
 }
 
 impl Report {
-    /// Replays `trace` on the simulated device. `name` is the page's title.
-    pub fn new(trace: &Trace, name: &str, progress: Progress) -> Self {
-        let passes = (ALLOCATIONS_IN_REPLAY / trace.allocations.max(1)).clamp(1, MOST_PASSES);
-        let passes = passes as usize;
+    /// Replays `trace` on the simulated device. `name` is the page's title, and `patience` bounds
+    /// the search for settings.
+    pub fn new(trace: &Trace, name: &str, patience: Duration, progress: Progress) -> Self {
+        let simulator = Simulator::new(trace, progress);
         let blocks = blocks(trace);
         let drawn = Drawn::new(trace, &blocks);
-        let run = |strategy| Run::new(trace, &blocks, &drawn, strategy, passes, progress);
-        let runs = Vec::from(STRATEGIES.map(run));
+        let runs =
+            in_parallel(STRATEGIES, |strategy| Run::new(&simulator, strategy, &blocks, &drawn));
         Self {
             name: name.to_owned(),
             version: env!("CARGO_PKG_VERSION"),
             warnings: trace.warnings.clone(),
-            passes,
+            passes: simulator.passes,
             profile: Profile::new(trace, &blocks),
-            advice: Advice::new(trace, &runs, passes, progress),
+            advice: Advice::new(&simulator, &runs, patience),
             drawn,
             runs,
         }
     }
 
-    /// A line for each strategy that did not finish the trace.
+    /// A line for each strategy that did not finish, and each setting that is not offered.
     pub fn failures(&self) -> impl Iterator<Item = String> {
-        self.runs.iter().filter_map(|run| Some(format!("{}: {}", run.name, run.error.as_ref()?)))
+        let failure = |run: &Run| Some(format!("{}: {}", run.name, run.error.as_ref()?));
+        self.runs.iter().filter_map(failure).chain(self.advice.iter().flat_map(Advice::failures))
     }
 
     /// The whole page.

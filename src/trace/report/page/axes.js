@@ -14,7 +14,7 @@ function ticks(low, high, wanted, least) {
 // Shows the times `from` to `to` and the bytes `low` to `high` in `container`.
 class Frame {
   constructor(container, view) {
-    Object.assign(this, view, { container, left: 58, top: 24 });
+    Object.assign(this, view, { container, left: 58, top: 30 });
     this.width = container.clientWidth - this.left - 14;
     this.height = container.clientHeight - this.top - 42;
     this.right = this.left + this.width;
@@ -60,7 +60,11 @@ class Frame {
       parts.push(line("axis", x, bottom, x, bottom + 4));
       parts.push(text(x, bottom + 18, x > right - 20 ? "end" : "middle", count(tick)));
     }
-    return [...parts, line("axis", left, top, left, bottom), line("axis", left, bottom, right, bottom)];
+    return [
+      ...parts,
+      line("axis", left, top, left, bottom),
+      line("axis", left, bottom, right, bottom),
+    ];
   }
 
   // Marks the peak of the live bytes, if it is in view.

@@ -7,7 +7,8 @@ const { profile, runs } = report;
 const UNITS = ["B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
 const unitPower = (value) => Math.min(Math.floor(Math.log2(Math.max(value, 1)) / 10), 6);
 const count = (value) => value.toLocaleString("en-US", { maximumFractionDigits: 9 });
-const counted = (value, noun, nouns = `${noun}s`) => `${count(value)} ${value === 1 ? noun : nouns}`;
+const counted = (value, noun, nouns = `${noun}s`) =>
+  `${count(value)} ${value === 1 ? noun : nouns}`;
 const streamLabel = (name) => (name === "0x0" ? "null stream" : name);
 
 function bytes(value, digits = 2) {
@@ -55,6 +56,8 @@ function keyed(colourName, label, shape = "") {
 
 // The default strategy is the last, and gets the first colour.
 const runColour = (run) => `series-${runs.length - 1 - runs.indexOf(run)}`;
+// First-fit often holds what the default does, which then shows between the dashes.
+const runShape = (run) => (run === runs[0] ? "line dashed" : "line");
 
 function streamColour(name) {
   const rank = profile.streams.findIndex((stream) => stream.name === name);

@@ -7,7 +7,9 @@ function showAlerts() {
     return `On the simulated device, ${run.name} fails ${when}: ${run.error}`;
   };
   const alerts = [
-    ...(profile.allocations === 0 ? ["The trace has no allocations, so there is nothing to draw."] : []),
+    ...(profile.allocations === 0
+      ? ["The trace has no allocations, so there is nothing to draw."]
+      : []),
     ...report.warnings.map((warning) => `Warning: ${warning}.`),
     ...runs.filter((run) => run.error).map(failure),
   ];

@@ -17,7 +17,9 @@ const COLOURINGS = {
     of: ({ stream }) => streamColour(stream),
     legend: () => [
       ...profile.streams.map(({ name }) => keyed(streamColour(name), streamLabel(name))),
-      ...(profile.stream_count > profile.streams.length ? [keyed("series-rest", "Other streams")] : []),
+      ...(profile.stream_count > profile.streams.length
+        ? [keyed("series-rest", "Other streams")]
+        : []),
     ],
   },
 };
@@ -89,7 +91,9 @@ class AddressMap {
         bottom: Math.min(frame.y(offset), frame.bottom),
       };
       const shows = box.left <= box.right && box.top <= box.bottom;
-      return shows ? [{ size, start, end, offset, stream: report.drawn.streams[stream], ...box }] : [];
+      return shows
+        ? [{ size, start, end, offset, stream: report.drawn.streams[stream], ...box }]
+        : [];
     });
     this.paint(map, served, colouring);
     this.overlay.replaceChildren(...frame.axes("Address", false), ...frame.peakMarker());
@@ -118,16 +122,22 @@ class AddressMap {
     if (map.others.length > 0) {
       const [left, top] = [frame.x(0), frame.y(map.height)];
       context.imageSmoothingEnabled = false;
-      context.drawImage(shading(map.others), left, top, frame.x(profile.allocations) - left, frame.y(0) - top);
+      context.drawImage(
+        shading(map.others),
+        left,
+        top,
+        frame.x(profile.allocations) - left,
+        frame.y(0) - top,
+      );
       context.clearRect(frame.x(served), frame.top, frame.x(profile.allocations), frame.height);
     }
-    // A hairline parts large neighbours, and the smallest blocks still leave a mark.
-    const extent = (pixels) => (pixels > 4 ? pixels - 0.7 : Math.max(pixels, 0.3));
+    // A hairline parts large neighbours. A tall block shows however briefly it lives.
+    const extent = (pixels, least) => (pixels > 4 ? pixels - 0.7 : Math.max(pixels, least));
     for (const [name, blocks] of Map.groupBy(this.blocks, colouring.of)) {
       context.fillStyle = colour(name);
       for (const { left, right, top, bottom } of blocks) {
-        const height = extent(bottom - top);
-        context.fillRect(left, bottom - height, extent(right - left), height);
+        const height = extent(bottom - top, 0.3);
+        context.fillRect(left, bottom - height, extent(right - left, height > 4 ? 1 : 0.3), height);
       }
     }
   }

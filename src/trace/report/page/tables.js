@@ -23,7 +23,11 @@ function showPeak() {
   const otherBytes = peak.bytes - sum(peak.groups, total);
   const longest = Math.max(total(peak.groups[0]), otherBytes);
   const rows = peak.groups.map((group) => [
-    html("span", { title: exactBytes(group.size) }, `${count(group.blocks)} × ${bytes(group.size)}`),
+    html(
+      "span",
+      { title: exactBytes(group.size) },
+      `${count(group.blocks)} × ${bytes(group.size)}`,
+    ),
     bytes(total(group)),
     ...share(total(group), peak.bytes, longest, streamColour(group.stream)),
     streamLabel(group.stream),
@@ -34,7 +38,15 @@ function showPeak() {
     const bar = share(otherBytes, peak.bytes, longest, "kept");
     rows.push([counted(otherBlocks, "other"), bytes(otherBytes), ...bar, "", "", ""]);
   }
-  const headings = ["Blocks", "Total", "Share", "", "Stream", "Oldest from allocation", "Kept to the end"];
+  const headings = [
+    "Blocks",
+    "Total",
+    "Share",
+    "",
+    "Stream",
+    "Oldest from allocation",
+    "Kept to the end",
+  ];
   $("peak").append(table(headings, rows));
   $("peak-note").append(
     `At allocation ${count(peak.time + 1)} the program has ${exactBytes(peak.bytes)} live in ` +
@@ -59,7 +71,9 @@ function showStreams() {
     const allocations = profile.allocations - sum(streams, (stream) => stream.allocations);
     rows.push(row(counted(others, "other"), "series-rest", live, allocations));
   }
-  $("streams").append(table(["Stream", "Live at the peak", "Share", "", "Allocations in all"], rows));
+  $("streams").append(
+    table(["Stream", "Live at the peak", "Share", "", "Allocations in all"], rows),
+  );
 }
 
 function showSizes() {
@@ -83,38 +97,60 @@ function showStrategies() {
     count(driver_allocations),
   ];
   const rows = runs.map((run) => [
-    keyed(runColour(run), run.name, "line"),
+    keyed(runColour(run), run.name, runShape(run)),
     ...(run.figures ? cells(run.figures) : ["", "failed", "", ""]),
   ]);
-  const headings = ["Strategy", "Held in the first pass", "Peak held", "Held / live", "Driver allocations"];
+  const headings = [
+    "Strategy",
+    "Held in the first pass",
+    "Peak held",
+    "Held / live",
+    "Driver allocations",
+  ];
   $("strategies").append(table(headings, rows));
 }
 
 const PURPOSES = {
-  reserve: ["If the GPU is yours", "Take the memory at start-up, so that requests need not call the driver."],
-  slack: ["If you share the GPU", "Stay near the live bytes by moving pages. No request fails because of it."],
-  limit: ["If you have a budget", "The tightest limit tried that finishes. Add room for larger inputs."],
+  reserve: [
+    "If the GPU is yours",
+    "Take the memory at start-up, so that requests need not call the driver.",
+  ],
+  slack: [
+    "If you share the GPU",
+    "Stay near the live bytes by moving pages. No request fails because of it.",
+  ],
+  limit: [
+    "If you have a budget",
+    "The tightest limit tried that finishes. Add room for larger inputs.",
+  ],
 };
 
-function adviceCard(key, { variable, calls, figures }) {
+function adviceCard(key, offer) {
   const [title, purpose] = PURPOSES[key];
+  const heading = [html("h3", {}, title), html("p", { class: "note" }, purpose)];
+  const body = offer.Ok
+    ? describeChoice(offer.Ok)
+    : [html("p", {}, `No ${key} is recommended: ${offer.Err}.`)];
+  return html("article", { id: `advice-${key}` }, ...heading, ...body);
+}
+
+function describeChoice({ variable, calls, figures }) {
+  const [strategy, setting] = variable.split(",");
   const held = figures.peak_held_bytes;
-  const flags = variable.split(",").map((pair) => `--${pair.replace("=", " ")}`);
+  const plain = runs.find((run) => run.name === report.advice.strategy).figures.peak_held_bytes;
+  const flags = [strategy, setting].map((pair) => `--${pair.replace("=", " ")}`);
   const verdict =
     `Holds ${bytes(held)}, ${timesLive(held)} the live bytes, with ` +
     `${counted(figures.driver_allocations, "driver allocation")} after start-up and ` +
-    `${counted(figures.page_moves, "page move")}.`;
+    `${counted(figures.page_moves, "page move")}.` +
+    (setting.startsWith("slack") && held >= plain ? " On this trace it saves nothing." : "");
   const replay = `cuslab replay TRACE --simulate --passes ${report.passes} ${flags.join(" ")}`;
-  return html(
-    "article",
-    { id: `advice-${key}` },
-    html("h3", {}, title),
-    html("p", { class: "note" }, purpose),
+  return [
     html("p", { class: "verdict" }, verdict),
     html("pre", {}, ["Pool::builder()", ...calls, ".build(&ctx)?"].join("\n    ")),
-    html("pre", {}, `CUSLAB=${variable}`),
+    html("pre", {}, `CUSLAB=${strategy},`, html("wbr", {}), setting),
     html("details", { class: "note" }, html("summary", {}, "Check it"), html("pre", {}, replay)),
-  );
+  ];
 }
 
 function showAdvice() {
@@ -133,11 +169,10 @@ function showAdvice() {
       : `The default, ${usual.name}, does not finish.`;
   }
   $("advice-note").append("Use ", html("strong", {}, advice.strategy), `. ${reason}`);
-  const offered = Object.keys(PURPOSES).filter((key) => advice[key]);
-  $("advice").append(...offered.map((key) => adviceCard(key, advice[key])));
+  $("advice").append(...Object.keys(PURPOSES).map((key) => adviceCard(key, advice[key])));
   $("replay-note").append(
     `Each row and each setting is a simulated replay of ${counted(passes, "pass", "passes")} over ` +
-      "the trace; the charts show the first pass. A page move costs driver calls. On a GPU, busy " +
+      "the trace; the charts show the first pass. A page move is several driver calls. On a GPU, busy " +
       "streams keep freed blocks from each other for longer, so a pool may hold more or wait.",
   );
 }
