@@ -19,7 +19,7 @@ pub struct Options {
     #[arg(short, long, value_name = "FILE.html")]
     output: PathBuf,
     /// How long to look for settings; one whose replay takes longer is left out
-    #[arg(long, value_name = "SECONDS", default_value_t = 10)]
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     patience: u64,
 }
 
