@@ -2,6 +2,8 @@
 //!
 //! A buffer that stays on its own stream while cudarc orders nothing pays for none of this.
 
+use std::mem::ManuallyDrop;
+
 use cudarc::driver::{CudaStream, CudaView, CudaViewMut, LaunchArgs, PushKernelArg, SyncOnDrop};
 
 use super::Home;
@@ -22,7 +24,7 @@ pub struct Slot {
 
 struct Attached {
     tracker: Tracker,
-    /// Whether the events were recorded on the buffer's stream, and so cover the earlier owners.
+    /// Whether the write event was recorded on the buffer's stream, and so covers the earlier owners.
     primed: bool,
     /// The capture that they were first used in.
     capture: Option<u64>,
@@ -38,19 +40,21 @@ pub struct Memory {
     owned: Owned<Home>,
     /// Whether cudarc was ordering streams at the allocation.
     born_ordered: bool,
-    sharing: OnceLock<Box<Sharing>>,
+    /// The drop takes it, if it is set.
+    sharing: ManuallyDrop<OnceLock<Box<Sharing>>>,
 }
 
 impl Memory {
     #[inline(always)]
-    pub fn new(owned: Owned<Home>) -> Self {
-        let born_ordered =
-            owned.hold().payload.stream.context().is_managing_stream_synchronization();
-        Self { owned, born_ordered, sharing: OnceLock::new() }
+    #[track_caller]
+    pub fn alloc(hold: &Hold<Home>, size: u64, align: u64) -> Result<Self> {
+        let born_ordered = hold.payload.is_ordered();
+        Ok(Self { owned: hold.alloc(size, align)?, born_ordered, sharing: ManuallyDrop::default() })
     }
 
     pub fn adopted(owned: Owned<Home>, users: Box<[Pin]>) -> Self {
-        let memory = Self::new(owned);
+        let born_ordered = owned.hold().payload.is_ordered();
+        let memory = Self { owned, born_ordered, sharing: ManuallyDrop::default() };
         for lane in users {
             let (key, name) = {
                 let state = lane.lock();
@@ -86,7 +90,7 @@ impl Memory {
 
     #[inline(always)]
     fn is_ordered(&self) -> bool {
-        self.stream().context().is_managing_stream_synchronization()
+        self.hold().payload.is_ordered()
     }
 
     #[inline(always)]
@@ -125,16 +129,15 @@ impl Memory {
             true => usable && self.owned.earlier_owners().is_none(),
             false => self.born_ordered,
         };
-        let spare = if primed { hold.payload.common.spare_trackers.pop() } else { None };
+        let spare = if primed && !capturing { hold.payload.spares.0.lock().pop() } else { None };
         let tracker = match spare {
             Some(tracker) => tracker,
             None if usable => Tracker::new(self.stream())?,
             None => Tracker::new(&self.stream().context().per_thread_stream())?,
         };
-        if primed {
-            tracker
-                .events()
-                .try_for_each(|event| driver.record(event.cu_event() as usize, stream))?;
+        // Readers and writers both wait for the write event.
+        if let Some(write) = tracker.events().last().filter(|_| primed) {
+            driver.record(write.cu_event() as usize, stream)?;
         }
         Ok(Attached { tracker, primed, capture })
     }
@@ -329,7 +332,7 @@ impl Memory {
 
     /// Makes the buffer's stream wait for cudarc's events, as a `CudaSlice` does when it is dropped.
     /// They may hold work even if cudarc has stopped ordering streams since.
-    fn wait_for_events(&self, attached: &Attached) -> Result<bool> {
+    fn wait_for_events(&self, attached: &Attached, was_read: bool) -> Result<bool> {
         let (stream, driver) = (self.hold().name.handle, self.driver());
         let in_their_capture = || {
             Ok::<_, Error>(
@@ -342,7 +345,7 @@ impl Memory {
         if !self.hold().is_here() || (driver.is_capturing(stream)? && !in_their_capture()?) {
             return Ok(false);
         }
-        let mut events = attached.tracker.events();
+        let mut events = attached.tracker.events().skip(usize::from(!was_read));
         events
             .try_for_each(|event| {
                 unless_stale(driver.stream_wait(stream, event.cu_event() as usize), ())
@@ -357,8 +360,13 @@ impl Memory {
         let (others, home) = (std::mem::take(&mut *others.lock()), &self.hold().payload);
         let mut tracker = None;
         if let Some(attached) = attached.into_inner() {
-            match self.wait_for_events(&attached).map_err(|error| home.report(error)) {
-                Ok(true) if attached.primed => home.common.spare_trackers.push(attached.tracker),
+            match self
+                .wait_for_events(&attached, others.was_read)
+                .map_err(|error| home.report(error))
+            {
+                Ok(true) if attached.primed && attached.capture.is_none() => {
+                    home.spares.0.lock().push(attached.tracker)
+                }
                 // Only primed events are taken from the spares, so others would pile up there.
                 Ok(true) => {}
                 _ => tracker = Some(attached.tracker),

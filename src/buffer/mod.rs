@@ -24,12 +24,12 @@ use cudarc::driver::{CudaContext, CudaStream};
 use crate::driver::{Cuda, Handle, Memory, Quiet};
 use crate::error::{Error, Result};
 use crate::pool::{Builder, Core, Hold, Payload};
-use crate::sync::{Arc, Queue};
+use crate::sync::Arc;
+use tracker::Spares;
 
 /// What the buffers of one pool have in common.
 struct Common {
     context: Arc<CudaContext>,
-    spare_trackers: Queue<tracker::Tracker>,
     /// The source for zeroing through the copy engine.
     zeros: Option<PinnedBuffer<u8>>,
 }
@@ -39,11 +39,22 @@ struct Common {
 struct Home {
     stream: Quiet<Arc<CudaStream>>,
     common: Quiet<Arc<Common>>,
+    spares: Spares,
 }
 
 impl Home {
     fn new(stream: &Arc<CudaStream>, common: &Quiet<Arc<Common>>) -> Self {
-        Self { stream: Quiet::new(stream.clone(), stream.context()), common: common.clone() }
+        Self {
+            stream: Quiet::new(stream.clone(), stream.context()),
+            common: common.clone(),
+            spares: Spares::default(),
+        }
+    }
+
+    /// Whether cudarc orders streams.
+    #[inline(always)]
+    fn is_ordered(&self) -> bool {
+        self.stream.context().is_managing_stream_synchronization()
     }
 }
 
@@ -69,7 +80,7 @@ impl AnyPool {
         zeros: Option<PinnedBuffer<u8>>,
     ) -> Result<Self> {
         let core = Core::new(Arc::new(Cuda::new(context)?), memory, settings)?;
-        let common = Common { context: context.clone(), spare_trackers: Queue::new(), zeros };
+        let common = Common { context: context.clone(), zeros };
         Ok(Self { core: Quiet::new(core, context), common: Quiet::new(Arc::new(common), context) })
     }
 

@@ -58,7 +58,7 @@ impl StreamPool {
         align: usize,
     ) -> Result<Buffer<T>> {
         let align = if align.is_power_of_two() { align.max(align_of::<T>()) } else { align };
-        Ok(Buffer::new(Memory::new(self.0.alloc(byte_count::<T>(len)?, align as u64)?), len))
+        Ok(Buffer::new(Memory::alloc(&self.0, byte_count::<T>(len)?, align as u64)?, len))
     }
 
     /// Allocates `len` elements and zeroes them on the stream.

@@ -17,7 +17,7 @@ use cudarc::driver::{
 use crate::driver::{Driver, releasing};
 use crate::error::{Error, Result};
 use crate::stream::Gate;
-use crate::sync::Arc;
+use crate::sync::{Arc, Mutex};
 
 pub struct Tracker {
     carrier: NonNull<ManuallyDrop<CudaSlice<u8>>>,
@@ -98,6 +98,17 @@ impl Drop for Tracker {
             let carrier = Box::from_raw(self.carrier.as_ptr());
             drop(ptr::read(carrier.stream()));
         });
+    }
+}
+
+/// Trackers whose events one stream has waited for. On another they would stand for foreign work,
+/// so a clone starts empty.
+#[derive(Default)]
+pub struct Spares(pub Mutex<Vec<Tracker>>);
+
+impl Clone for Spares {
+    fn clone(&self) -> Self {
+        Self::default()
     }
 }
 

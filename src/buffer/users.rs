@@ -48,6 +48,8 @@ pub struct Others {
     /// The thread that has used cudarc's events. With several, their records may overtake each other.
     thread: Option<u64>,
     several_threads: bool,
+    /// Whether cudarc's read event has been given out to be recorded.
+    pub was_read: bool,
     /// How many users were left after the last thinning.
     survivors: usize,
 }
@@ -55,6 +57,7 @@ pub struct Others {
 impl Others {
     /// Notes that cudarc's event for `access` is about to be recorded again.
     pub fn overwrite(&mut self, access: Access) {
+        self.was_read |= access == Access::Read;
         self.several_threads |= *self.thread.get_or_insert_with(this_thread) != this_thread();
         for user in self.users.iter_mut().filter(|user| user.covered == Some(Access::Read)) {
             // A writer waits for the last reader, and everybody after it waits for the writer.

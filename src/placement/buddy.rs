@@ -112,11 +112,9 @@ impl Buddy {
         outer.without(Span::new(start, 1 << order)).for_each(|rest| self.give_back(rest));
         true
     }
-}
 
-impl Placement for Buddy {
-    fn alloc(&mut self, len: u64, align: u64) -> Option<Block> {
-        let len = align_up(len, GRAIN.max(1 << (len.ilog2() + 1 - PRECISION)));
+    /// Takes the first `len` bytes of the lowest block that is large enough.
+    fn carve(&mut self, len: u64, align: u64) -> Option<u64> {
         let least = len.max(align).next_power_of_two();
         let mut orders = self.stocked & !(least - 1);
         let mut best = None;
@@ -131,7 +129,15 @@ impl Placement for Buddy {
         let (start, order) = best?;
         self.remove(start, order);
         self.give_back(Span::new(start + len, (1 << order) - len));
-        Some(Span::new(start, len).into())
+        Some(start)
+    }
+}
+
+impl Placement for Buddy {
+    #[inline(always)]
+    fn alloc(&mut self, len: u64, align: u64) -> Option<Block> {
+        let len = align_up(len, GRAIN.max(1 << (len.ilog2() + 1 - PRECISION)));
+        self.carve(len, align).map(|start| Span::new(start, len).into())
     }
 
     fn claim(&mut self, span: Span) -> Option<Block> {

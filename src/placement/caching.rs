@@ -3,27 +3,42 @@
 //! The stacks are emptied before the heap reports that nothing fits, so they never make it grow.
 //! Large blocks are not cached: they would hold far more memory than they save time.
 
-use super::segregated::{Segregated, bin, bin_width};
-use super::{Block, GRAIN, Placement, SMALL, Span, align_up};
+use super::segregated::{NIL, Segregated};
+use super::{Block, GRAIN, Placement, SMALL, Span};
 
-#[derive(Default)]
+/// Each power of two is divided into `1 << CLASS_BITS` classes.
+const CLASS_BITS: u32 = 3;
+const CLASSES: usize = class(SMALL).0 + 1;
+
+/// The class of a small length, and the length of that class's blocks.
+#[inline(always)]
+const fn class(len: u64) -> (usize, u64) {
+    let shift = ((len - 1) | GRAIN << CLASS_BITS).ilog2() - CLASS_BITS;
+    let steps = (len - 1) >> shift;
+    ((((shift - GRAIN.ilog2()) << CLASS_BITS) as u64 + steps) as usize, (steps + 1) << shift)
+}
+
 pub struct Caching {
     heap: Segregated,
-    /// Indexed by bin. A class holds blocks of its bin's least length.
-    classes: Vec<Vec<Block>>,
+    /// The top node of each class's stack. The heap counts these nodes as in use.
+    stacks: [u32; CLASSES],
+}
+
+impl Default for Caching {
+    fn default() -> Self {
+        Self { heap: Segregated::default(), stacks: [NIL; CLASSES] }
+    }
 }
 
 impl Caching {
-    fn flush(&mut self) {
-        for class in &mut self.classes {
-            class.drain(..).for_each(|block| self.heap.free(block));
-        }
-    }
-
     #[cold]
-    fn alloc_flushed(&mut self, len: u64, align: u64) -> Option<Block> {
-        self.flush();
-        self.heap.alloc(len, align)
+    fn flush(&mut self) {
+        for top in &mut self.stacks {
+            while *top != NIL {
+                let node = std::mem::replace(top, self.heap.link(*top).1);
+                self.heap.release(node);
+            }
+        }
     }
 }
 
@@ -31,15 +46,22 @@ impl Placement for Caching {
     #[inline(always)]
     fn alloc(&mut self, mut len: u64, align: u64) -> Option<Block> {
         if len <= SMALL {
-            len = align_up(len, bin_width(len));
-            if let Some(class) = self.classes.get_mut(bin(len))
-                && let Some(block) =
-                    class.pop_if(|block| align == GRAIN || block.span.start & (align - 1) == 0)
-            {
-                return Some(block);
+            let top;
+            (top, len) = (&mut self.stacks[class(len).0], class(len).1);
+            let (start, next) = self.heap.link(*top);
+            if *top != NIL && start & (align - 1) == 0 {
+                return Some(Block {
+                    span: Span::new(start, len),
+                    node: std::mem::replace(top, next),
+                });
             }
         }
-        self.heap.alloc(len, align).or_else(|| self.alloc_flushed(len, align))
+        let (mut start, mut node) = self.heap.carve(len, align);
+        if node == NIL {
+            self.flush();
+            (start, node) = self.heap.carve(len, align);
+        }
+        (node != NIL).then_some(Block { span: Span::new(start, len), node })
     }
 
     fn claim(&mut self, span: Span) -> Option<Block> {
@@ -48,16 +70,15 @@ impl Placement for Caching {
     }
 
     fn add(&mut self, span: Span) {
-        self.classes.resize_with(bin(SMALL) + 1, Vec::new);
         self.heap.add(span);
     }
 
     #[inline(always)]
-    fn free(&mut self, block: Block) {
-        let len = block.span.len;
-        match self.classes.get_mut(bin(len)) {
-            Some(class) if len & (bin_width(len) - 1) == 0 => class.push(block),
-            _ => self.heap.free(block),
+    fn free(&mut self, Block { span, node }: Block) {
+        if span.len <= SMALL && class(span.len).1 == span.len {
+            self.heap.set_link(node, std::mem::replace(&mut self.stacks[class(span.len).0], node));
+        } else {
+            self.heap.release(node);
         }
     }
 
@@ -66,9 +87,8 @@ impl Placement for Caching {
     }
 
     fn spans(&self) -> Vec<Span> {
-        let mut spans = self.heap.spans();
-        spans.extend(self.classes.iter().flatten().map(|block| block.span));
-        spans
+        let stacked = self.stacks.iter().flat_map(|&top| self.heap.chain(top));
+        self.heap.free_nodes().chain(stacked).map(|node| self.heap.span(node)).collect()
     }
 
     fn drain(&mut self) -> Vec<Span> {

@@ -154,6 +154,11 @@ impl FirstFit {
         span.into()
     }
 
+    fn carve(&mut self, len: u64, align: u64) -> Option<u64> {
+        let hole = self.find(len, align)?;
+        Some(self.cut(hole, hole.fit(len, align)?).span.start)
+    }
+
     fn list_below(&self, at: u32, holes: &mut Vec<Span>) {
         if at != NIL {
             self.list_below(self.node(at).children[0], holes);
@@ -164,9 +169,9 @@ impl FirstFit {
 }
 
 impl Placement for FirstFit {
+    #[inline(always)]
     fn alloc(&mut self, len: u64, align: u64) -> Option<Block> {
-        let hole = self.find(len, align)?;
-        Some(self.cut(hole, hole.fit(len, align)?))
+        self.carve(len, align).map(|start| Span::new(start, len).into())
     }
 
     fn claim(&mut self, span: Span) -> Option<Block> {

@@ -135,6 +135,7 @@ pub trait Placement {
     fn add(&mut self, span: Span);
 
     /// Takes back a block that this heap handed out.
+    #[inline(always)]
     fn free(&mut self, block: Block) {
         self.add(block.span);
     }
@@ -151,6 +152,7 @@ pub trait Placement {
 
 /// A heap of any strategy. An enum, so that the default's fast path is inlined.
 #[expect(clippy::large_enum_variant, reason = "the large one is the default")]
+#[repr(u8)]
 pub enum Heap {
     FirstFit(FirstFit),
     Buddy(Box<Buddy>),

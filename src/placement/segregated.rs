@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Block, GRAIN, Placement, Span};
+use super::{Block, GRAIN, Span};
 
 /// Each power of two is divided into `1 << SUB_BITS` bins.
 const SUB_BITS: u32 = 5;
@@ -17,22 +17,16 @@ const ROWS: usize = 52;
 const TRIES: usize = 4;
 
 /// Node 0 stands for "no node". It is in use for good, and its links are scratch space.
-const NIL: u32 = 0;
+pub const NIL: u32 = 0;
 /// Node 1 is the gap that runs to the end of all offsets.
 const LAST: u32 = 1;
 
 /// The bin that lists free nodes of `len` bytes.
 #[inline]
-pub fn bin(len: u64) -> usize {
+fn bin(len: u64) -> usize {
     let grains = len / GRAIN;
     let shift = (grains | 1 << SUB_BITS).ilog2() - SUB_BITS;
     ((u64::from(shift) << SUB_BITS) + (grains >> shift)) as usize
-}
-
-/// The range of lengths that the bin for `len` covers.
-#[inline]
-pub fn bin_width(len: u64) -> u64 {
-    1 << ((len | GRAIN << SUB_BITS).ilog2() - SUB_BITS)
 }
 
 #[derive(Clone, Copy, Default, PartialEq)]
@@ -49,7 +43,7 @@ struct Node {
     /// Neighbours in address order.
     below: u32,
     above: u32,
-    /// Neighbours in the bin. `next` also chains the unused nodes.
+    /// Neighbours in the bin. `next` also chains the unused nodes, and is the link of one in use.
     previous: u32,
     next: u32,
     bin: u16,
@@ -140,25 +134,24 @@ impl Segregated {
         Some((row << SUB_BITS) + columns.trailing_zeros() as usize)
     }
 
-    /// The nodes of one bin.
+    /// `first`, and the nodes that follow it in its bin or by its links.
     #[inline(always)]
-    fn listed(&self, bin: usize) -> impl Iterator<Item = u32> {
+    pub fn chain(&self, first: u32) -> impl Iterator<Item = u32> {
         let real = |at| (at != NIL).then_some(at);
-        std::iter::successors(real(self.bins[bin]), move |&at| real(self.nodes[at as usize].next))
+        std::iter::successors(real(first), move |&at| real(self.nodes[at as usize].next))
     }
 
     /// The free nodes of `bin` and larger bins, and the top.
     fn free_from(&self, bin: usize) -> impl Iterator<Item = u32> {
         let bins = std::iter::successors(self.stocked_from(bin), |bin| self.stocked_from(bin + 1));
-        bins.flat_map(|bin| self.listed(bin)).chain((self.top != NIL).then_some(self.top))
+        bins.flat_map(|bin| self.chain(self.bins[bin])).chain((self.top != NIL).then_some(self.top))
     }
 
     /// Makes the first `len` bytes of a node that is not listed a new node, in use.
     #[inline(always)]
     fn split(&mut self, at: u32, len: u64) -> u32 {
         if self.unused == NIL {
-            self.unused = self.nodes.len() as u32;
-            self.nodes.push(Node::default());
+            self.grow();
         }
         let new = self.unused;
         let node = self.node(at);
@@ -169,6 +162,12 @@ impl Segregated {
         (node.span, node.below, node.above, node.state) = (span, below, at, State::InUse);
         self.unused = node.next;
         new
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.unused = self.nodes.len() as u32;
+        self.nodes.push(Node::default());
     }
 
     /// Merges the node below `at` into it. Neither is listed.
@@ -182,21 +181,26 @@ impl Segregated {
         self.node(gone).next = std::mem::replace(&mut self.unused, gone);
     }
 
-    /// Hands out `span` of the free node `at`.
+    /// Hands out `span` of the free node `at`, as the node that is returned.
     #[inline(always)]
-    fn cut(&mut self, at: u32, span: Span) -> Block {
+    fn cut(&mut self, at: u32, span: Span) -> u32 {
         self.unlist(at);
-        let hole = self.node(at).span;
+        let hole = self.span(at);
         if hole.start < span.start {
-            let before = self.split(at, span.start - hole.start);
-            self.list(before);
+            self.list_front(at, span.start - hole.start);
         }
         if hole.end() == span.end() {
-            return Block { span, node: at };
+            return at;
         }
         let node = self.split(at, span.len);
         self.list(at);
-        Block { span, node }
+        node
+    }
+
+    #[cold]
+    fn list_front(&mut self, at: u32, len: u64) {
+        let front = self.split(at, len);
+        self.list(front);
     }
 
     /// Makes the free node below `at`, if there is one, the top or an entry of a bin, as it now should be.
@@ -209,23 +213,40 @@ impl Segregated {
     }
 }
 
-impl Placement for Segregated {
-    fn alloc(&mut self, len: u64, align: u64) -> Option<Block> {
-        let fit = |at: u32| Some((at, self.nodes[at as usize].span.fit(len, align)?));
-        let (at, span) = (self.listed(bin(len)).take(TRIES).find_map(fit))
+/// The operations of a [`Placement`](super::Placement), on nodes.
+impl Segregated {
+    #[inline(always)]
+    pub fn span(&self, at: u32) -> Span {
+        self.nodes[at as usize].span
+    }
+
+    /// The start of a node in use, and the link that its holder gave it.
+    #[inline(always)]
+    pub fn link(&self, at: u32) -> (u64, u32) {
+        let node = &self.nodes[at as usize];
+        (node.span.start, node.next)
+    }
+
+    #[inline(always)]
+    pub fn set_link(&mut self, at: u32, next: u32) {
+        self.node(at).next = next;
+    }
+
+    /// Returns the block's start and node, or [`NIL`]. A pair comes back in registers.
+    pub fn carve(&mut self, len: u64, align: u64) -> (u64, u32) {
+        let fit = |at: u32| Some((at, self.span(at).fit(len, align)?));
+        let found = (self.chain(self.bins[bin(len)]).take(TRIES).find_map(fit))
             .or_else(|| fit(self.bins[self.stocked_from(bin(len + align - GRAIN) + 1)?]))
-            .or_else(|| fit(self.top))?;
-        Some(self.cut(at, span))
+            .or_else(|| fit(self.top));
+        found.map_or((0, NIL), |(at, span)| (span.start, self.cut(at, span)))
     }
 
-    fn claim(&mut self, span: Span) -> Option<Block> {
-        let at = self
-            .free_from(bin(span.len))
-            .find(|&at| self.nodes[at as usize].span.contains(span))?;
-        Some(self.cut(at, span))
+    pub fn claim(&mut self, span: Span) -> Option<Block> {
+        let at = self.free_from(bin(span.len)).find(|&at| self.span(at).contains(span))?;
+        Some(Block { span, node: self.cut(at, span) })
     }
 
-    fn add(&mut self, span: Span) {
+    pub fn add(&mut self, span: Span) {
         let Some((&end, &gap)) = self.gaps.range(span.end()..).next() else {
             return;
         };
@@ -242,11 +263,10 @@ impl Placement for Segregated {
             self.gaps.remove(&end);
             gap
         };
-        self.free(Block { span, node });
+        self.release(node);
     }
 
-    fn free(&mut self, block: Block) {
-        let mut at = block.node;
+    pub fn release(&mut self, mut at: u32) {
         let Node { below, above, .. } = *self.node(at);
         if self.node(below).state == State::Free {
             self.unlist(below);
@@ -260,7 +280,7 @@ impl Placement for Segregated {
         self.list(at);
     }
 
-    fn forget(&mut self, block: Block) {
+    pub fn forget(&mut self, block: Block) {
         let mut at = block.node;
         let Node { span, below, above, .. } = *self.node(at);
         if self.node(below).state == State::Gap {
@@ -279,12 +299,12 @@ impl Placement for Segregated {
         }
     }
 
-    fn spans(&self) -> Vec<Span> {
-        self.free_from(0).map(|at| self.nodes[at as usize].span).collect()
+    pub fn free_nodes(&self) -> impl Iterator<Item = u32> {
+        self.free_from(0)
     }
 
-    fn drain(&mut self) -> Vec<Span> {
-        let nodes: Vec<u32> = self.free_from(0).collect();
+    pub fn drain(&mut self) -> Vec<Span> {
+        let nodes: Vec<u32> = self.free_nodes().collect();
         let give_up = |node| {
             let span = self.node(node).span;
             self.unlist(node);

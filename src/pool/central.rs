@@ -147,11 +147,15 @@ impl Central {
         self.parked.iter().flat_map(|parked| parked.tickets.iter().cloned()).collect()
     }
 
-    /// Merges all finished memory. Moving pages leaves short runs behind, each of which would waste
+    /// Merges the lanes' finished memory. Moving pages leaves short runs behind, each of which would waste
     /// most of a page on a long-lived block, so those go back to the driver.
-    pub fn regroup(&mut self, core: &Core) -> Result<()> {
-        for lane in core.lanes.all() {
-            Zone::BOTH.into_iter().try_for_each(|zone| self.collect(core, &lane, zone))?;
+    pub fn regroup<'a>(
+        &mut self,
+        core: &Core,
+        lanes: impl Iterator<Item = &'a Arc<Lane>>,
+    ) -> Result<()> {
+        for lane in lanes {
+            Zone::BOTH.into_iter().try_for_each(|zone| self.collect(core, lane, zone))?;
         }
         match self.slabs.granularity.filter(|_| self.slabs.ledger.moves > 0) {
             Some(unit) => self.release(core.settings.reserve as u64, SHORT_RUN * unit),

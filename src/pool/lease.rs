@@ -39,6 +39,9 @@ pub struct Lease<P> {
     refusal: Option<Error>,
 }
 
+/// The parts of an [`Owned`].
+type Grant<P> = (ManuallyDrop<Hold<P>>, Block, u64);
+
 pub struct Hold<P: Payload>(NonNull<Lease<P>>);
 
 // SAFETY: a `Hold` is a counted reference to a lease, whose fields are all `Send` and `Sync`.
@@ -168,6 +171,17 @@ impl<P: Payload> Hold<P> {
     #[inline(always)]
     #[track_caller]
     pub fn alloc(&self, size: u64, align: u64) -> Result<Owned<P>> {
+        // Both ways end in plain numbers. Were they to share a place in memory, the processor would
+        // stall on each copy of it, which doubles the cost of the warm one.
+        let (hold, block, ticket) = match self.alloc_warm(size, align)? {
+            Some(warm) => warm,
+            None => self.alloc_slowly(size, align, Location::caller())?,
+        };
+        Ok(Owned { hold, block, size, ticket })
+    }
+
+    #[inline(always)]
+    fn alloc_warm(&self, size: u64, align: u64) -> Result<Option<Grant<P>>> {
         if self.plain
             && let Some((len, align)) = self.core.shape(size, align)
             && !forked()
@@ -176,15 +190,10 @@ impl<P: Payload> Hold<P> {
         {
             let mut state = self.lane.lock();
             if let Some((block, ticket)) = state.take(size, len, align) {
-                return Ok(Owned {
-                    hold: ManuallyDrop::new(self.duplicate(&state)),
-                    block,
-                    size,
-                    ticket,
-                });
+                return Ok(Some((ManuallyDrop::new(self.duplicate(&state)), block, ticket)));
             }
         }
-        self.alloc_slowly(size, align, Location::caller())
+        Ok(None)
     }
 
     #[cold]
@@ -193,7 +202,7 @@ impl<P: Payload> Hold<P> {
         size: u64,
         align: u64,
         site: &'static Location<'static>,
-    ) -> Result<Owned<P>> {
+    ) -> Result<Grant<P>> {
         self.check()?;
         check_align(align)?;
         if !self.is_here() {
@@ -212,7 +221,7 @@ impl<P: Payload> Hold<P> {
                 label,
             })?,
         };
-        Ok(Owned { hold: ManuallyDrop::new(self.clone()), block, size, ticket })
+        Ok((ManuallyDrop::new(self.clone()), block, ticket))
     }
 
     /// Takes over a raw block of this stream that has at least `size` bytes, with its other users.

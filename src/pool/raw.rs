@@ -112,10 +112,10 @@ impl Core {
         if !matches!(state.key, Key::Stream(_)) || state.leases > 0 {
             return Ok(());
         }
-        state.raw_frees += 1;
+        state.habits.raw_frees += 1;
         let shared = self.lanes.is_shared();
         if shared
-            && state.raw_frees.is_multiple_of(BATCH)
+            && state.habits.raw_frees.is_multiple_of(BATCH)
             && state.shelf(Zone::Small).bytes() > BATCH_BYTES
         {
             let (key, handle) = (state.key, state.name.handle);
@@ -123,9 +123,11 @@ impl Core {
             return self.fence_batch(key, handle);
         }
         let due = self.settings.fence_every_free
-            || state.raw_frees <= FIRST_FREES
+            || state.habits.raw_frees <= FIRST_FREES
             || state.timeline.owes_fence();
-        if due || (shared && Zone::for_len(len) == Zone::Large) {
+        if due
+            || (shared && Zone::for_len(len) == Zone::Large && state.habits.may_pause(state.tally))
+        {
             state.fence_named(&self.driver)
         } else {
             Ok(())

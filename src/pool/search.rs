@@ -18,7 +18,7 @@ use super::plan::{Piece, Source, cheapest, widened};
 use crate::error::Result;
 use crate::placement::{Block, Placement, Span};
 use crate::slab::{SLAB_UNIT, Zone};
-use crate::stream::{Key, Lane, Parked, Ticket};
+use crate::stream::{Key, Lane, Pace, Parked, Ticket};
 use crate::sync::{Arc, MutexGuard};
 
 /// A block, and the ticket in its lane that covers its earlier owners.
@@ -30,6 +30,9 @@ const ROUNDS: usize = 3;
 /// Cached small blocks land elsewhere each time that a workload repeats. A quarter of their memory
 /// stays free, up to this much, so that the pool grows in the first round and not in a later one.
 const MOST_HEADROOM: u64 = 16 << 20;
+
+/// A busy stream keeps this much of free small blocks while the pool can grow.
+const HOARD: u64 = 256 << 20;
 
 pub struct Search<'a> {
     core: &'a Core,
@@ -49,13 +52,27 @@ impl<'a> Search<'a> {
         len: u64,
         align: u64,
     ) -> Result<Found> {
+        let thread = core.driver.thread();
+        lane.lock().habits.begin_search(thread);
+        let found = Self::locked(core, lane, size, (len, align), thread);
+        lane.lock().habits.end_search();
+        found
+    }
+
+    fn locked(
+        core: &'a Core,
+        lane: &'a Arc<Lane>,
+        size: u64,
+        (len, align): (u64, u64),
+        thread: u64,
+    ) -> Result<Found> {
         let mut central = core.central.lock();
         let live = central.survey(core).live + size;
         let zone = Zone::for_len(len);
         let growth = Growth::new(core, zone, central.peaks.live.max(live));
         let mut search = Self { core, lane, len, align, zone, growth };
 
-        let mut found = search.with_room_to_spare(&mut central)?;
+        let mut found = search.with_room_to_spare(&mut central, thread)?;
         if found.is_none() && live - size + len <= core.limit {
             (central, found) = search.under_pressure(central)?;
         }
@@ -64,23 +81,36 @@ impl<'a> Search<'a> {
         Ok(found)
     }
 
-    fn with_room_to_spare(&mut self, central: &mut Central) -> Result<Option<Found>> {
+    fn with_room_to_spare(&mut self, central: &mut Central, thread: u64) -> Result<Option<Found>> {
         central.settle(self.core, Some(self.lane), false)?;
+        let (mut paused, mut busy) = (Vec::new(), Vec::new());
+        for other in
+            self.core.lanes.all().into_iter().filter(|other| !Arc::ptr_eq(other, self.lane))
+        {
+            let mut state = other.lock();
+            let (pace, cached) = (state.visit(thread), state.shelf(self.zone).bytes());
+            drop(state);
+            match pace {
+                Pace::Paused => paused.push(other),
+                Pace::Busy if cached > self.worth_taking() => busy.push(other),
+                Pace::Busy | Pace::Concurrent => {}
+            }
+        }
         if self.lane.lock().starts_over() {
-            self.lane.lock().scattered = false;
-            central.regroup(self.core)?;
+            self.lane.lock().habits.scattered = false;
+            central.regroup(self.core, paused.iter().chain([self.lane]))?;
         }
         if let Some(found) = self.take_back(central) {
             return Ok(Some(found));
         }
-        // A stream is busy if this search and the one before both find that it has allocated.
-        let others =
-            self.core.lanes.all().into_iter().filter(|other| !Arc::ptr_eq(other, self.lane));
-        let (paused, busy): (Vec<_>, Vec<_>) = others.partition(|other| other.lock().visit() < 2);
-        let found = match self.zone {
-            Zone::Small => self.find_small(central, &paused)?,
-            Zone::Large => self.find_large(central, &paused, &busy)?,
-        };
+        // A large block that lands between other streams' free ranges splits them.
+        let mut found = if self.zone == Zone::Small { self.take_clean(central)? } else { None };
+        for (lanes, is_due) in [(&paused, true), (&busy, !busy.is_empty())] {
+            if found.is_none() && is_due {
+                lanes.iter().try_for_each(|lane| central.collect(self.core, lane, self.zone))?;
+                found = self.take_clean(central)?;
+            }
+        }
         if found.is_some() {
             return Ok(found);
         }
@@ -91,37 +121,19 @@ impl<'a> Search<'a> {
         self.assemble(central, false, Some(Room::Preferred))
     }
 
-    fn collect(&self, central: &mut Central, lanes: &[Arc<Lane>]) -> Result<()> {
-        lanes.iter().try_for_each(|lane| central.collect(self.core, lane, self.zone))
+    /// Busy streams would take small blocks from each other without end, to save a page.
+    fn worth_taking(&self) -> u64 {
+        if self.zone == Zone::Small { HOARD } else { 0 }
     }
 
-    /// Busy streams keep their small blocks: they would take them from each other without end, to
-    /// save a page.
-    fn find_small(&self, central: &mut Central, paused: &[Arc<Lane>]) -> Result<Option<Found>> {
-        if let Some(found) = self.take_chunk(central, Zone::Small) {
-            return Ok(Some(found));
+    fn take_clean(&mut self, central: &mut Central) -> Result<Option<Found>> {
+        match self.zone {
+            Zone::Large => self.assemble(central, false, None),
+            // A reserve lies in the large zone and serves both.
+            Zone::Small => Ok(self.take_chunk(central, Zone::Small).or_else(|| {
+                (self.core.settings.reserve > 0).then(|| self.take_chunk(central, Zone::Large))?
+            })),
         }
-        self.collect(central, paused)?;
-        // A reserve lies in the large zone and serves both.
-        let zones = if self.core.settings.reserve > 0 { &Zone::BOTH[..] } else { &[Zone::Small] };
-        Ok(zones.iter().find_map(|&zone| self.take_chunk(central, zone)))
-    }
-
-    /// A block that lands between other streams' free ranges splits them, so paused streams are
-    /// collected first. Busy ones are asked only before growth.
-    fn find_large(
-        &mut self,
-        central: &mut Central,
-        paused: &[Arc<Lane>],
-        busy: &[Arc<Lane>],
-    ) -> Result<Option<Found>> {
-        self.collect(central, paused)?;
-        let found = self.assemble(central, false, None)?;
-        if found.is_some() || busy.is_empty() {
-            return Ok(found);
-        }
-        self.collect(central, busy)?;
-        self.assemble(central, false, None)
     }
 
     fn under_pressure(

@@ -5,6 +5,7 @@ use std::hash::{BuildHasherDefault, Hasher};
 
 use crossbeam::utils::CachePadded;
 
+use super::habits::{Habits, Pace};
 use super::timeline::Timeline;
 use crate::driver::{Driver, Handle};
 use crate::error::Result;
@@ -87,7 +88,9 @@ impl Shelf {
 
     #[inline(always)]
     pub fn alloc(&mut self, len: u64, align: u64) -> Option<Block> {
-        self.heap.alloc(len, align).inspect(|block| self.bytes -= block.span.len)
+        let block = self.heap.alloc(len, align)?;
+        self.bytes -= block.span.len;
+        Some(block)
     }
 
     pub fn claim(&mut self, span: Span) -> Option<Block> {
@@ -187,11 +190,7 @@ pub struct LaneState {
     pub leases: usize,
     pins: usize,
     pub raw_blocks: RawBlocks,
-    pub raw_frees: u64,
-    /// `tally.allocations` at the last [`Self::visit`], and that visit's result.
-    pub visits: (u64, u32),
-    /// Whether the spans between its live blocks have been taken from it.
-    pub scattered: bool,
+    pub habits: Habits,
 }
 
 impl LaneState {
@@ -217,7 +216,7 @@ impl LaneState {
     /// before long-lived blocks settle in them.
     #[inline(always)]
     pub fn starts_over(&self) -> bool {
-        self.scattered && self.tally.live == 0
+        self.habits.scattered && self.tally.live == 0
     }
 
     /// The warm free, of a block that came from this lane and that only its stream has used.
@@ -239,7 +238,7 @@ impl LaneState {
 
     /// Gives up all the free memory of one zone.
     pub fn drain(&mut self, zone: Zone) -> Vec<Span> {
-        self.scattered = self.tally.live > 0;
+        self.habits.scattered = self.tally.live > 0;
         let shelf = self.shelf(zone);
         (shelf.bytes, shelf.headroom) = (0, 0);
         shelf.heap.drain()
@@ -249,13 +248,9 @@ impl LaneState {
         self.shelves.iter().map(Shelf::bytes).sum()
     }
 
-    /// Notes that another stream wants memory. Returns how many such visits in a row have
-    /// found that this one has allocated since the one before.
-    pub fn visit(&mut self) -> u32 {
-        let (seen, streak) = &mut self.visits;
-        let active = std::mem::replace(seen, self.tally.allocations) != self.tally.allocations;
-        *streak = if active { streak.saturating_add(1) } else { 0 };
-        *streak
+    /// Notes that another stream, on `thread`, wants memory.
+    pub fn visit(&mut self, thread: u64) -> Pace {
+        self.habits.visit(thread, self.tally)
     }
 
     /// Whether the lane can be given to another stream.
@@ -329,9 +324,7 @@ impl Lane {
             leases: 0,
             pins: 0,
             raw_blocks: HashMap::default(),
-            raw_frees: 0,
-            visits: Default::default(),
-            scattered: false,
+            habits: Habits::default(),
         };
         Arc::new(Self(CachePadded::new(SpinLock::new(state))))
     }

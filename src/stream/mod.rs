@@ -18,12 +18,14 @@
 //! lock, and a lane's lock is never held while the host waits or memory is mapped.
 
 mod capture;
+mod habits;
 mod lane;
 mod parked;
 mod registry;
 mod timeline;
 
 pub use capture::Capture;
+pub use habits::Pace;
 pub use lane::{Key, Lane, LaneState, Name, Pin, RawBlock, RawBlocks};
 pub use parked::{Gate, Parked, Ticket, lost_fence};
 pub use registry::{Registry, foreign_stream};

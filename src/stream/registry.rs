@@ -116,7 +116,7 @@ impl Registry {
             }
             by_key.remove(&std::mem::replace(&mut state.key, Key::Unknown));
             past.absorb(std::mem::take(&mut state.tally));
-            (state.raw_frees, state.visits, state.scattered) = Default::default();
+            state.habits = Default::default();
             // Its shelves are empty, and the next stream has nothing to wait for.
             let number = state.timeline.skip();
             state.timeline.finish(number);

@@ -9,8 +9,11 @@ use crate::check::{Step, placement, program};
 use crate::support::random_steps;
 
 fn seeded() -> ProptestConfig {
-    let config =
-        ProptestConfig { failure_persistence: None, max_shrink_iters: 20_000, ..Default::default() };
+    let config = ProptestConfig {
+        failure_persistence: None,
+        max_shrink_iters: 20_000,
+        ..Default::default()
+    };
     let rng_seed =
         if config.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { config.rng_seed };
     ProptestConfig { rng_seed, ..config }

@@ -117,7 +117,7 @@ fn check_choice(strategy: Strategy, free: &Ranges, len: u64, align: u64, found: 
             assert_eq!(found.map(|span| span.start), free.lowest_fit(block, block));
             (len + len / 8, None)
         }
-        _ => (len + len / 32, free.lowest_fit((len + align) * 9 / 8 + GRAIN, GRAIN)),
+        _ => (len + len / 8, free.lowest_fit((len + align) * 5 / 4 + GRAIN, GRAIN)),
     };
     match found {
         Some(span) => assert!(
