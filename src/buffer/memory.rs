@@ -283,8 +283,8 @@ impl Memory {
         slot: impl FnOnce() -> &'a Slot,
     ) {
         match self.launch_events(Access::Read) {
-            // SAFETY: the view is used only through borrows of `self`, which keeps the tracker.
             Some(tracker) => {
+                // SAFETY: the view is used only through borrows of `self`, which keeps the tracker.
                 args.arg(slot().shared.get_or_init(|| unsafe { tracker.view(*address) }))
             }
             None => args.arg(address),
@@ -300,8 +300,8 @@ impl Memory {
         slot: impl FnOnce() -> &'a mut Slot,
     ) {
         match self.launch_events(Access::Write) {
-            // SAFETY: as in `push`.
             Some(tracker) => {
+                // SAFETY: as in `push`.
                 args.arg(slot().exclusive.insert(unsafe { tracker.view_mut(*address) }))
             }
             None => args.arg(address),

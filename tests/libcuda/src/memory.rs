@@ -235,7 +235,7 @@ export! {
     cuMemsetD8Async(address: u64, byte: u8, len: u64, stream: usize) |cu| {
         cu.fill(stream, address, len, byte)?
     };
-    cuMemcpyPeerAsync(to: u64, _to: usize, from: u64, _from: usize, len: u64, stream: usize) |cu| {
+    cuMemcpyPeerAsync(to: u64, _here: usize, from: u64, _there: usize, len: u64, stream: usize) |cu| {
         // SAFETY: the contract.
         unsafe { cu.copy(stream, to, from, len) }?
     };
