@@ -122,10 +122,8 @@ fn the_warm_c_abi_only_identifies_its_stream(rig: &Rig) -> Outcome {
 fn a_warm_pinned_buffer_costs_nothing(rig: &Rig) -> Outcome {
     let pinned = PinnedPool::new(&rig.ctx)?;
     // SAFETY: the contents are never read.
-    assert_eq!(
-        warm_cost(|| drop(unsafe { pinned.alloc::<u8>(MIB) }.unwrap())),
-        (each_round(&[]), 0)
-    );
+    let round = || drop(unsafe { pinned.alloc::<u8>(MIB) }.unwrap());
+    assert_eq!(warm_cost(round), (each_round(&[]), 0));
     Ok(())
 }
 
