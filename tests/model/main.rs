@@ -6,5 +6,6 @@ mod failures;
 mod faults;
 mod memory;
 mod properties;
+mod review;
 mod scaling;
 mod support;

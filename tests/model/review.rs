@@ -1,0 +1,146 @@
+//! Corners of raw blocks in captures, of what a free may do, and of cost.
+
+use std::time::{Duration, Instant};
+
+use cuslab::Builder;
+use cuslab::model::{Sim, SimPool, SimStream};
+
+use crate::support::*;
+
+fn begin(pool: &SimPool, stream: &SimStream) {
+    pool.sim.model().begin_capture(stream.on()).unwrap();
+}
+
+fn end(pool: &SimPool, stream: &SimStream) -> u64 {
+    pool.sim.model().end_capture(stream.on()).unwrap()
+}
+
+fn end_and_destroy(pool: &SimPool, stream: &SimStream) {
+    let graph = end(pool, stream);
+    pool.sim.model().destroy_graph(graph).unwrap();
+}
+
+fn streams<const N: usize>(pool: &SimPool) -> [SimStream; N] {
+    std::array::from_fn(|_| SimStream::new(&pool.sim))
+}
+
+fn use_once(pool: &SimPool, stream: &SimStream, size: u64) {
+    pool.core.free_raw(written_raw(pool, stream, size), stream.handle()).unwrap();
+}
+
+#[test]
+fn a_raw_free_in_a_capture_waits_for_the_streams_earlier_work() {
+    with_pool(Sim::new(1 << 30), limited(2 * MIB), |pool| {
+        let [a, b] = streams(pool);
+        let block = written_raw(pool, &a, 2 * MIB);
+        b.wait_for(a.on());
+        b.read(block, 2 * MIB);
+        begin(pool, &b);
+        pool.core.free_raw(block, b.handle()).unwrap();
+        end_and_destroy(pool, &b);
+        use_once(pool, &a, 2 * MIB);
+    });
+}
+
+#[test]
+fn a_raw_block_of_a_capture_waits_for_the_stream_that_allocated_it() {
+    with_pool(Sim::new(1 << 30), limited(2 * MIB), |pool| {
+        let [a, b] = streams(pool);
+        begin(pool, &a);
+        let block = written_raw(pool, &a, 2 * MIB);
+        end_and_destroy(pool, &a);
+        a.write(block, 2 * MIB);
+        pool.core.free_raw(block, b.handle()).unwrap();
+        use_once(pool, &b, 2 * MIB);
+    });
+}
+
+#[test]
+fn a_raw_stream_that_was_recorded_in_a_capture_holds_up_the_free() {
+    with_pool(Sim::new(1 << 30), limited(2 * MIB), |pool| {
+        let [a, b] = streams(pool);
+        let block = written_raw(pool, &a, 2 * MIB);
+        b.wait_for(a.on());
+        begin(pool, &b);
+        pool.core.record_stream_raw(block, b.handle()).unwrap();
+        end_and_destroy(pool, &b);
+        b.read(block, 2 * MIB);
+        pool.core.free_raw(block, a.handle()).unwrap();
+        use_once(pool, &a, 2 * MIB);
+    });
+}
+
+#[test]
+fn a_finished_capture_does_not_keep_unfenced_memory_from_a_request() {
+    with_pool(Sim::new(1 << 30), limited(4 * MIB), |pool| {
+        let [capturing, gone, asking] = streams(pool);
+        begin(pool, &capturing);
+        use_once(pool, &capturing, 2 * MIB);
+        let graph = end(pool, &capturing);
+        let block = written_raw(pool, &gone, 2 * MIB);
+        asking.wait_for(gone.on());
+        drop(gone);
+        pool.core.free_raw(block, asking.handle()).unwrap();
+        use_once(pool, &asking, 2 * MIB);
+        pool.sim.model().destroy_graph(graph).unwrap();
+    });
+}
+
+/// Guards are checked under the pool's lock, with copies that the host waits for.
+#[test]
+fn a_free_does_not_take_the_pools_lock() {
+    with_pool(Sim::new(1 << 30), Builder::default().guards(true), |pool| {
+        pool.sim.model().eager = true;
+        let [home] = streams(pool);
+        let blocks = [(); 50].map(|()| written_raw(pool, &home, 4096));
+        let (others, before) = (streams::<50>(pool), calls(pool, "cuMemcpyAsync"));
+        let _lease = pool.lease(&home);
+        for (block, other) in blocks.into_iter().zip(&others) {
+            pool.core.free_raw(block, other.handle()).unwrap();
+        }
+        assert_eq!(calls(pool, "cuMemcpyAsync"), before);
+    });
+}
+
+/// Linear cost gives a ratio of 8, and quadratic cost 64.
+fn assert_linear(count: usize, run: impl Fn(&SimPool, usize)) {
+    let time = |count| {
+        let once = |_| {
+            let mut elapsed = Duration::ZERO;
+            with_pool(Sim::new(80 << 30), Builder::default(), |pool| {
+                let start = Instant::now();
+                run(pool, count);
+                elapsed = start.elapsed();
+            });
+            elapsed
+        };
+        (0..3).map(once).min().unwrap()
+    };
+    let (few, many) = (time(count), time(8 * count));
+    assert!(many < 32 * few, "{few:?} for {count}, and {many:?} for eight times as many");
+}
+
+#[test]
+fn reuse_in_a_capture_does_not_visit_every_freed_block() {
+    assert_linear(1000, |pool, count| {
+        let lease = leased(pool);
+        begin(pool, &lease.payload);
+        for _ in 0..2 {
+            drop((0..count).map(|_| lease.alloc(256, 1).unwrap()).collect::<Vec<_>>());
+        }
+        end_and_destroy(pool, &lease.payload);
+    });
+}
+
+#[test]
+fn a_request_does_not_compare_every_unfenced_stream_with_every_other() {
+    assert_linear(200, |pool, count| {
+        let [home] = streams(pool);
+        for _ in 0..count {
+            let block = pool.core.alloc_raw(2 * MIB, 1, home.handle()).unwrap();
+            let [reader] = streams(pool);
+            pool.core.record_stream_raw(block, reader.handle()).unwrap();
+            pool.core.free_raw(block, home.handle()).unwrap();
+        }
+    });
+}
