@@ -117,7 +117,7 @@ fn assert_linear(count: usize, run: impl Fn(&SimPool, usize)) {
         (0..3).map(once).min().unwrap()
     };
     let (few, many) = (time(count), time(8 * count));
-    assert!(many < 32 * few, "{few:?} for {count}, and {many:?} for eight times as many");
+    assert!(many < 20 * few, "{few:?} for {count}, and {many:?} for eight times as many");
 }
 
 #[test]
