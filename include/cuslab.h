@@ -59,6 +59,9 @@ int cuslab_stats(int device, cuslab_stats_t* stats, size_t size);
 /* The text of this thread's last error, or "". It is valid until the thread's next error. */
 const char* cuslab_last_error(void);
 
+/* The CUresult nearest to this thread's last error, or 0. Running out of memory is 2. */
+int cuslab_last_error_code(void);
+
 #ifdef __cplusplus
 }
 #endif

@@ -73,6 +73,7 @@ static void blocks_wait_for_streams_that_are_gone(void) {
 static void errors_have_a_text_and_change_nothing(void) {
   CHECK(cuslab_malloc(9 * MIB, 0, NULL) == NULL && error_has("limit 8.00 MiB"));
   CHECK(cuslab_malloc(SIZE_MAX, 0, NULL) == NULL && error_has("out of memory"));
+  CHECK(cuslab_last_error_code() == 2);
   CHECK(cuslab_malloc(1, -1, NULL) == NULL && error_has("no device -1"));
   CHECK(cuslab_trim(2) == 1 && error_has("no device 2"));
   CHECK(cuslab_stats(0, NULL, 8) == 1 && error_has("null"));

@@ -32,6 +32,7 @@ class Library:
             (self.c.cuslab_trim, c_int, (c_int,)),
             (self.c.cuslab_stats, c_int, (c_int, ctypes.POINTER(Stats), c_size_t)),
             (self.c.cuslab_last_error, c_char_p, ()),
+            (self.c.cuslab_last_error_code, c_int, ()),
         ):
             function.restype, function.argtypes = result, arguments
 
@@ -60,4 +61,5 @@ class Library:
 
     def _last_error(self) -> Exception:
         text = self.c.cuslab_last_error().decode()
-        return MemoryError(text) if text.startswith("out of memory") else RuntimeError(text)
+        is_full = self.c.cuslab_last_error_code() == 2  # CUDA_ERROR_OUT_OF_MEMORY
+        return MemoryError(text) if is_full else RuntimeError(text)

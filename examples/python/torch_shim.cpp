@@ -14,7 +14,7 @@ extern "C" void* shim_malloc(size_t size, int device, cuslab_stream_t stream) {
   void* block = cuslab_malloc(size, device, stream);
   if (!block) {
     const std::string why = cuslab_last_error();
-    const bool is_full = why.rfind("out of memory", 0) == 0;
+    const bool is_full = cuslab_last_error_code() == 2;  // CUDA_ERROR_OUT_OF_MEMORY
     TORCH_CHECK_WITH(OutOfMemoryError, !is_full, "CUDA out of memory. cuslab: ", why);
     TORCH_CHECK(false, "cuslab: ", why);
   }

@@ -116,7 +116,7 @@ impl Pool {
     /// # Safety
     /// `stream` must be alive during the call, and no other thread may start to capture it then.
     /// Work on another stream may touch the block only after waiting for `stream`.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub unsafe fn alloc_raw(
         &self,
@@ -131,11 +131,12 @@ impl Pool {
     /// behind the work that is now on `stream`, on the stream that allocated it, and on those given
     /// to [`Self::record_stream_raw`]. Address 0 is ignored.
     ///
-    /// A freed, foreign or interior address is an error that changes nothing.
+    /// A freed, foreign or interior address is an error that changes nothing. After a driver error
+    /// the block is freed or lost, and must not be freed again.
     ///
     /// # Safety
     /// `stream` is as for [`Self::alloc_raw`]. No other work may touch the block, now or later.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free_raw(&self, address: CUdeviceptr, stream: CUstream) -> Result<()> {
         self.0.core.free_raw(address, Handle::new(stream))
     }

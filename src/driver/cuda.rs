@@ -79,7 +79,10 @@ impl Cuda {
     /// The null and per-thread streams are those of the current context. Others need no scope.
     #[inline(always)]
     fn on<T>(&self, stream: Handle, call: impl FnOnce(&Library) -> Result<T>) -> Result<T> {
-        let _scope = if stream.0 <= Handle::PER_THREAD.0 { Some(self.scope()?) } else { None };
+        if stream.0 > Handle::PER_THREAD.0 {
+            return call(self.library);
+        }
+        let _scope = self.scope()?;
         call(self.library)
     }
 
@@ -184,6 +187,7 @@ impl Driver for Cuda {
         }
     }
 
+    #[inline(always)]
     fn is_capturing(&self, stream: Handle) -> Result<bool> {
         let mut status = 0;
         // SAFETY: the trait's contract.
@@ -194,6 +198,7 @@ impl Driver for Cuda {
         }
     }
 
+    #[inline(always)]
     fn stream_id(&self, stream: Handle) -> Result<u64> {
         let mut id = 0;
         // SAFETY: the trait's contract.

@@ -8,7 +8,9 @@ pub mod sim;
 pub use cuda::{Cuda, open_context};
 pub use library::{Library, Quiet, Scope, keeping_context, library, releasing};
 
+use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result, warn};
 use crate::sync::{Arc, per_thread};
@@ -85,9 +87,25 @@ pub trait Driver: Send + Sync {
     /// Whether a stream that is not capturing belongs to this context.
     fn owns(&self, stream: Handle) -> Result<bool>;
 
+    /// These two are for the warm paths. They leave an error for the slow path to meet, and so
+    /// return in registers.
+    fn is_outside_capture(&self, stream: Handle) -> bool {
+        matches!(self.is_capturing(stream), Ok(false))
+    }
+
+    fn id_outside_capture(&self, stream: Handle) -> Option<u64> {
+        self.is_outside_capture(stream).then(|| self.stream_id(stream).ok())?
+    }
+
     /// Names the calling thread, and so its per-thread stream. No two threads ever share a name.
     fn thread(&self) -> u64 {
         this_thread()
+    }
+
+    /// The time since some fixed moment.
+    fn now(&self) -> Duration {
+        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
+        START.elapsed()
     }
 
     /// Takes an error that no call can return.

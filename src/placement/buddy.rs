@@ -4,72 +4,27 @@
 //! not need. Lengths are rounded up to [`PRECISION`] significant bits, which bounds both the waste
 //! and the number of pieces in a tail.
 
-use std::collections::BTreeMap;
-
-use bitvec::array::BitArray;
-
+use super::bitmap::Bitmap;
 use super::{Block, GRAIN, Placement, Span, align_up, merged};
 
 const PRECISION: u32 = 4;
 
-/// A bitmap of this many neighbouring blocks of one order.
-const WORD: u64 = usize::BITS as u64;
-
-/// The free blocks of one order, each named by its offset over its size.
-#[derive(Default)]
-struct Order {
-    /// Kept out of the bitmaps: most orders have one free block at most.
-    lowest: Option<u64>,
-    others: BTreeMap<u64, BitArray<usize>>,
-}
-
-impl Order {
-    fn insert(&mut self, index: u64) {
-        if let Some(old) = self.lowest.replace(index) {
-            self.lowest = Some(old.min(index));
-            let other = old.max(index);
-            self.others.entry(other / WORD).or_default().set((other % WORD) as usize, true);
-        }
-    }
-
-    fn remove(&mut self, index: u64) -> bool {
-        if self.lowest != Some(index) {
-            return self.remove_other(index);
-        }
-        let first = self.others.first_key_value();
-        self.lowest = first.map(|(word, bits)| word * WORD + u64::from(bits.data.trailing_zeros()));
-        self.lowest.is_none_or(|next| self.remove_other(next))
-    }
-
-    fn remove_other(&mut self, index: u64) -> bool {
-        let Some(bits) = self.others.get_mut(&(index / WORD)) else {
-            return false;
-        };
-        let was_free = bits.replace((index % WORD) as usize, false);
-        if bits.data == 0 {
-            self.others.remove(&(index / WORD));
-        }
-        was_free
-    }
-
-    fn indices(&self) -> impl Iterator<Item = u64> {
-        let words = self.others.iter();
-        let others = words
-            .flat_map(|(word, bits)| bits.iter_ones().map(move |bit| word * WORD + bit as u64));
-        self.lowest.into_iter().chain(others)
-    }
-}
-
 pub struct Buddy {
-    /// Indexed by the logarithm of the block size.
-    orders: [Order; 64],
+    /// Indexed by the logarithm of the block size. A free block is its offset over its size.
+    orders: [Bitmap; 64],
     /// Bit n is set while order n has a free block.
     stocked: u64,
+    /// The span that was claimed last. It lies in no one block, so a repeated request would miss it.
+    claimed: Span,
 }
 
 impl Default for Buddy {
     fn default() -> Self {
-        Self { orders: std::array::from_fn(|_| Order::default()), stocked: 0 }
+        Self {
+            orders: std::array::from_fn(|_| Bitmap::default()),
+            stocked: 0,
+            claimed: Span::default(),
+        }
     }
 }
 
@@ -84,17 +39,17 @@ fn pieces(span: Span) -> impl Iterator<Item = (u64, u32)> {
 }
 
 impl Buddy {
+    #[inline(always)]
     fn insert(&mut self, start: u64, order: u32) {
         self.orders[order as usize].insert(start >> order);
         self.stocked |= 1 << order;
     }
 
+    #[inline(always)]
     fn remove(&mut self, start: u64, order: u32) -> bool {
         let blocks = &mut self.orders[order as usize];
-        let was_free = self.stocked >> order & 1 == 1 && blocks.remove(start >> order);
-        if blocks.lowest.is_none() {
-            self.stocked &= !(1 << order);
-        }
+        let was_free = blocks.remove(start >> order);
+        self.stocked &= !(u64::from(blocks.lowest().is_none()) << order);
         was_free
     }
 
@@ -117,30 +72,40 @@ impl Buddy {
     fn carve(&mut self, len: u64, align: u64) -> Option<u64> {
         let least = len.max(align).next_power_of_two();
         let mut orders = self.stocked & !(least - 1);
-        let mut best = None;
+        // A start has room for the order in its lowest byte.
+        let mut best = u64::MAX;
         while orders != 0 {
             let order = orders.trailing_zeros();
             orders &= orders - 1;
-            let start = self.orders[order as usize].lowest? << order;
-            if best.is_none_or(|(lowest, _)| start < lowest) {
-                best = Some((start, order));
-            }
+            best = best.min(self.orders[order as usize].lowest()? << order | u64::from(order));
         }
-        let (start, order) = best?;
+        let (start, order) = (best != u64::MAX).then_some((best & !0xff, best as u32 & 0xff))?;
         self.remove(start, order);
         self.give_back(Span::new(start + len, (1 << order) - len));
         Some(start)
+    }
+
+    #[cold]
+    fn claim_again(&mut self, len: u64, align: u64) -> Option<u64> {
+        let span =
+            Some(self.claimed).filter(|span| span.len == len && span.start & (align - 1) == 0)?;
+        self.claim(span).map(|_| span.start)
     }
 }
 
 impl Placement for Buddy {
     #[inline(always)]
     fn alloc(&mut self, len: u64, align: u64) -> Option<Block> {
-        let len = align_up(len, GRAIN.max(1 << (len.ilog2() + 1 - PRECISION)));
-        self.carve(len, align).map(|start| Span::new(start, len).into())
+        let rounded = align_up(len, GRAIN.max(1 << (len.ilog2() + 1 - PRECISION)));
+        let (start, len) = match self.carve(rounded, align) {
+            Some(start) => (start, rounded),
+            None => (self.claim_again(len, align)?, len),
+        };
+        Some(Span::new(start, len).into())
     }
 
     fn claim(&mut self, span: Span) -> Option<Block> {
+        self.claimed = span;
         for (start, order) in pieces(span) {
             if !self.take(start, order) {
                 self.add(Span::between(span.start, start));
@@ -161,12 +126,11 @@ impl Placement for Buddy {
     }
 
     fn spans(&self) -> Vec<Span> {
-        let orders = self.orders.iter().enumerate();
-        orders
-            .flat_map(|(order, blocks)| {
-                blocks.indices().map(move |index| Span::new(index << order, 1 << order))
-            })
-            .collect()
+        let mut spans = Vec::new();
+        for (order, blocks) in self.orders.iter().enumerate() {
+            blocks.for_each(|index| spans.push(Span::new(index << order, 1 << order)));
+        }
+        spans
     }
 
     fn drain(&mut self) -> Vec<Span> {

@@ -5,6 +5,7 @@
 //! are powers of two, and no span comes within 2^60 of overflowing.
 #![forbid(unsafe_code)]
 
+mod bitmap;
 mod buddy;
 mod caching;
 mod first_fit;

@@ -11,16 +11,17 @@ use crate::error::{Error, Result, warn};
 use crate::{Pool, Stats};
 
 thread_local! {
-    static LAST_ERROR: RefCell<CString> = RefCell::default();
+    static LAST_ERROR: RefCell<(c_int, CString)> = RefCell::default();
 }
 
 /// Keeps the error's text, and returns its `CUresult`.
 #[cold]
 fn fail(error: Error) -> c_int {
     let text = CString::new(error.to_string().replace('\0', "")).unwrap_or_default();
+    let code = DriverError::from(error).0 as c_int;
     // A thread that is ending has no last error.
-    let _ = LAST_ERROR.try_with(|last| last.replace(text));
-    DriverError::from(error).0 as c_int
+    let _ = LAST_ERROR.try_with(|last| last.replace((code, text)));
+    code
 }
 
 /// For the functions that return nothing. The driver's shutdown at exit is no news.
@@ -35,16 +36,25 @@ fn fail_aloud(error: Error) {
 }
 
 #[inline(always)]
-fn with_pool<T>(device: c_int, body: impl FnOnce(&Pool) -> Result<T>) -> Result<T> {
-    let negative = |_| Error::InvalidArgument(format!("there is no device {device}"));
-    contained(|| body(global(usize::try_from(device).map_err(negative)?)?))
+fn pool(device: c_int) -> Result<&'static Pool> {
+    global(
+        usize::try_from(device)
+            .map_err(|_| Error::InvalidArgument(format!("there is no device {device}")))?,
+    )
+}
+
+fn status(body: impl FnOnce() -> Result<()>) -> c_int {
+    contained(|| body().map(|()| 0), fail)
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuslab_malloc(size: usize, device: c_int, stream: CUstream) -> *mut c_void {
+    let null = |error| {
+        fail(error);
+        0
+    };
     // SAFETY: the header asks the caller for what `alloc_raw` needs.
-    with_pool(device, |pool| unsafe { pool.alloc_raw(size, 1, stream) }).map_err(fail).unwrap_or(0)
-        as *mut c_void
+    contained(|| unsafe { pool(device)?.alloc_raw(size, 1, stream) }, null) as *mut c_void
 }
 
 #[unsafe(no_mangle)]
@@ -56,8 +66,7 @@ unsafe extern "C" fn cuslab_free(
 ) {
     if !pointer.is_null() {
         // SAFETY: the header asks the caller for what `free_raw` needs.
-        with_pool(device, |pool| unsafe { pool.free_raw(pointer as u64, stream) })
-            .unwrap_or_else(fail_aloud);
+        contained(|| unsafe { pool(device)?.free_raw(pointer as u64, stream) }, fail_aloud);
     }
 }
 
@@ -73,18 +82,18 @@ unsafe extern "C" fn cuslab_record_stream(pointer: *mut c_void, stream: CUstream
         unsafe { pool.record_stream_raw(address, stream) }
     };
     if address != 0 {
-        contained(record).unwrap_or_else(fail_aloud);
+        contained(record, fail_aloud);
     }
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_trim(device: c_int) -> c_int {
-    with_pool(device, Pool::trim).map_or_else(fail, |_| 0)
+    status(|| pool(device)?.trim().map(drop))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_check(device: c_int) -> c_int {
-    with_pool(device, Pool::check).map_or_else(fail, |()| 0)
+    status(|| pool(device)?.check())
 }
 
 /// `cuslab_stats_t`. New fields go at the end.
@@ -121,10 +130,15 @@ unsafe extern "C" fn cuslab_stats(device: c_int, stats: *mut u8, size: usize) ->
         }
         Ok(())
     };
-    with_pool(device, write).map_or_else(fail, |()| 0)
+    status(|| write(pool(device)?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_last_error() -> *const c_char {
-    LAST_ERROR.try_with(|last| last.borrow().as_ptr()).unwrap_or(c"".as_ptr())
+    LAST_ERROR.try_with(|last| last.borrow().1.as_ptr()).unwrap_or(c"".as_ptr())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuslab_last_error_code() -> c_int {
+    LAST_ERROR.try_with(|last| last.borrow().0).unwrap_or(0)
 }

@@ -82,15 +82,13 @@ pub const CUDARC_USES_DLOPEN: bool = {
 /// A `CUresult` cannot carry the reason, so the pool's own errors are also printed.
 #[inline(always)]
 fn answer(body: impl FnOnce(&Library) -> Result<()>) -> CUresult {
-    match contained(|| body(library()?)) {
-        Ok(()) => CUresult::CUDA_SUCCESS,
-        Err(error) => {
-            if !matches!(error, Error::Driver { .. }) && !forked() {
-                warn(&error);
-            }
-            DriverError::from(error).0
+    let failed = |error: Error| {
+        if !matches!(error, Error::Driver { .. }) && !forked() {
+            warn(&error);
         }
-    }
+        DriverError::from(error).0
+    };
+    contained(|| body(library()?).map(|()| CUresult::CUDA_SUCCESS), failed)
 }
 
 /// The global pool of the current context, if it has been built.

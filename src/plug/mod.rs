@@ -7,6 +7,7 @@ mod capi;
 pub mod interposer;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use crate::driver::{keeping_context, library, refuse_if_forked};
@@ -14,6 +15,9 @@ use crate::{Builder, Error, Pool, error::Result};
 
 /// Never dropped, so that nothing calls CUDA while the process exits.
 static POOLS: [OnceLock<Pool>; 64] = [const { OnceLock::new() }; 64];
+
+/// No pool from this one on has been built.
+static DEVICES: AtomicUsize = AtomicUsize::new(0);
 
 /// The pool that the C ABI and [`interpose!`](crate::interpose) use on device `ordinal`.
 ///
@@ -54,17 +58,19 @@ fn build(ordinal: usize) -> Result<&'static Pool> {
     }
     library()?;
     let pool = keeping_context(|| settings.open(ordinal))?;
+    DEVICES.fetch_max(ordinal + 1, Ordering::Release);
     Ok(slot.get_or_init(|| pool))
 }
 
 /// The global pools that have been built.
 fn pools() -> impl Iterator<Item = &'static Pool> {
-    POOLS.iter().filter_map(OnceLock::get)
+    POOLS[..DEVICES.load(Ordering::Acquire)].iter().filter_map(OnceLock::get)
 }
 
-/// Keeps a panic, which would be a bug in cuslab, from reaching a C caller.
+/// Gives the error of `body` to `failed`. It keeps a panic, which would be a bug in cuslab, from
+/// reaching a C caller.
 #[inline(always)]
-fn contained<T>(body: impl FnOnce() -> Result<T>) -> Result<T> {
-    catch_unwind(AssertUnwindSafe(body))
-        .unwrap_or_else(|_| Err(Error::Unsupported("cuslab panicked".into())))
+fn contained<T>(body: impl FnOnce() -> Result<T>, failed: impl Fn(Error) -> T) -> T {
+    catch_unwind(AssertUnwindSafe(|| body().unwrap_or_else(&failed)))
+        .unwrap_or_else(|_| failed(Error::Unsupported("cuslab panicked".into())))
 }

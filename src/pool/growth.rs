@@ -86,16 +86,28 @@ impl<'a> Growth<'a> {
         pressed: bool,
         room: Room,
     ) -> Result<Option<(Vec<Span>, Span)>> {
-        let (need, zone) = (len + align - GRAIN, self.zone);
-        let slab =
-            self.grow(central, (need, Span::default()), pressed, room, |central, budget, step| {
-                central.slabs.sweep()?;
-                central.slabs.add_slab(
-                    zone,
-                    align_up(need.max(step), SLAB_UNIT).min(need + budget.extra / GRAIN * GRAIN),
-                )
-            })?;
-        Ok(slab.and_then(|slab| Some((vec![slab], slab.fit(len, align)?))))
+        // The driver aligns a slab to more than it promises, so one with no padding may well do.
+        let zone = self.zone;
+        for need in [len + align - GRAIN, len] {
+            let slab = self.grow(
+                central,
+                (need, Span::default()),
+                pressed,
+                room,
+                |central, budget, step| {
+                    central.slabs.sweep()?;
+                    let most = need + budget.extra / GRAIN * GRAIN;
+                    central.slabs.add_slab(zone, align_up(need.max(step), SLAB_UNIT).min(most))
+                },
+            )?;
+            match slab.map(|slab| (slab, slab.fit(len, align))) {
+                Some((slab, Some(place))) => return Ok(Some((vec![slab], place))),
+                Some((slab, None)) => central.add_clean(vec![slab]),
+                None if room == Room::Any && align > GRAIN => {}
+                None => break,
+            }
+        }
+        Ok(None)
     }
 
     /// Takes a fixed slab of exactly `len` bytes.

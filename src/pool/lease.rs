@@ -173,7 +173,7 @@ impl<P: Payload> Hold<P> {
     pub fn alloc(&self, size: u64, align: u64) -> Result<Owned<P>> {
         // Both ways end in plain numbers. Were they to share a place in memory, the processor would
         // stall on each copy of it, which doubles the cost of the warm one.
-        let (hold, block, ticket) = match self.alloc_warm(size, align)? {
+        let (hold, block, ticket) = match self.alloc_warm(size, align) {
             Some(warm) => warm,
             None => self.alloc_slowly(size, align, Location::caller())?,
         };
@@ -181,19 +181,17 @@ impl<P: Payload> Hold<P> {
     }
 
     #[inline(always)]
-    fn alloc_warm(&self, size: u64, align: u64) -> Result<Option<Grant<P>>> {
-        if self.plain
-            && let Some((len, align)) = self.core.shape(size, align)
-            && !forked()
-            && self.is_here()
-            && !self.is_capturing()?
+    fn alloc_warm(&self, size: u64, align: u64) -> Option<Grant<P>> {
+        let (len, align) =
+            self.core.shape(size, align).filter(|_| self.plain && !forked() && self.is_here())?;
+        if self.name.handle != Handle::NULL
+            && !self.core.driver.is_outside_capture(self.name.handle)
         {
-            let mut state = self.lane.lock();
-            if let Some((block, ticket)) = state.take(size, len, align) {
-                return Ok(Some((ManuallyDrop::new(self.duplicate(&state)), block, ticket)));
-            }
+            return None;
         }
-        Ok(None)
+        let mut state = self.lane.lock();
+        let (block, ticket) = state.take(size, len, align)?;
+        Some((ManuallyDrop::new(self.duplicate(&state)), block, ticket))
     }
 
     #[cold]
@@ -355,12 +353,10 @@ impl<P: Payload> Owned<P> {
 
     /// Makes the block a raw one, and leaves `self` empty.
     pub fn disown(&mut self, users: Box<[Pin]>) -> u64 {
-        let (address, block) = (self.address(), std::mem::replace(&mut self.block, NOTHING));
-        if block.span.len > 0 {
-            let raw = RawBlock { block, size: self.size, users };
-            self.hold.lane.lock().raw_blocks.insert(address, raw);
+        match std::mem::replace(&mut self.block, NOTHING) {
+            block if block.span.len == 0 => 0,
+            block => self.hold.lane.lock().list_raw(block, self.size, users),
         }
-        address
     }
 
     #[cold]

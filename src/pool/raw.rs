@@ -4,13 +4,14 @@
 //! then. An event costs more than the rest of a free, so not every free gets one. What is left
 //! without a fence waits for the stream's next call, or for a fence on the whole context.
 
+use std::collections::hash_map::Entry;
 use std::panic::Location;
 
 use super::detached::DETACHED;
 use super::{Core, Release, Request, check_align};
 use crate::driver::{Handle, forked, refuse_if_forked};
 use crate::error::{Error, Result};
-use crate::slab::{Zone, address};
+use crate::slab::Zone;
 use crate::stream::{Key, Lane, LaneState, Name, Parked, Pin, RawBlock, RawBlocks};
 use crate::sync::{Arc, SpinGuard};
 
@@ -23,24 +24,22 @@ const BATCH_BYTES: u64 = if crate::TESTING { 1 << 20 } else { 64 << 20 };
 
 impl Core {
     /// `handle` is alive. A request for no bytes gives address 0.
-    #[inline]
+    #[inline(always)]
     #[track_caller]
     pub fn alloc_raw(&self, size: u64, align: u64, handle: Handle) -> Result<u64> {
-        refuse_if_forked()?;
-        let key = Key::of(&*self.driver, handle)?;
-        if let (Some(lane), Some((len, align))) =
-            (self.lanes.recent(handle), self.shape(size, align))
-        {
-            let mut state = lane.lock();
-            if Some(state.key) == key
-                && let Some((block, _)) = state.take(size, len, align)
-            {
-                let address = address(block.span.start);
-                state.raw_blocks.insert(address, RawBlock { block, size, users: Box::default() });
-                return Ok(address);
-            }
+        match self.alloc_raw_warm(size, align, handle) {
+            Some(address) => Ok(address),
+            None => self.alloc_raw_slowly(size, align, handle, Location::caller()),
         }
-        self.alloc_raw_slowly(size, align, (handle, key), Location::caller())
+    }
+
+    /// If the driver fails to say which stream this is, the slow path asks again.
+    fn alloc_raw_warm(&self, size: u64, align: u64, handle: Handle) -> Option<u64> {
+        let lane = self.lanes.recent(handle).filter(|_| !forked())?;
+        let (key, (len, align)) = (Key::quickly(&*self.driver, handle)?, self.shape(size, align)?);
+        let mut state = lane.lock();
+        let (block, _) = (state.key == key).then(|| state.take(size, len, align))??;
+        Some(state.list_raw(block, size, Box::default()))
     }
 
     #[cold]
@@ -48,13 +47,15 @@ impl Core {
         &self,
         size: u64,
         align: u64,
-        (handle, key): (Handle, Option<Key>),
+        handle: Handle,
         site: &'static Location<'static>,
     ) -> Result<u64> {
+        refuse_if_forked()?;
         check_align(align)?;
         if size == 0 {
             return Ok(0);
         }
+        let key = Key::of(&*self.driver, handle)?;
         let (lane, stream) = (&self.raw_lane(key, handle)?, Name::new(&*self.driver, handle));
         let (block, _) = self.alloc(Request {
             size,
@@ -65,9 +66,7 @@ impl Core {
             site,
             label: None,
         })?;
-        let address = address(block.span.start);
-        lane.lock().raw_blocks.insert(address, RawBlock { block, size, users: Box::default() });
-        Ok(address)
+        Ok(lane.lock().list_raw(block, size, Box::default()))
     }
 
     /// A stream that is capturing has no identity, so the host's lane stands in for it.
@@ -84,23 +83,21 @@ impl Core {
     }
 
     /// `handle` is alive. Address 0 is ignored.
-    #[inline]
+    #[inline(always)]
     pub fn free_raw(&self, address: u64, handle: Handle) -> Result<()> {
-        if !forked()
-            && let Some(lane) = self.lanes.recent(handle)
-        {
+        if let Some(lane) = self.lanes.recent(handle).filter(|_| !forked()) {
             let name = Name::new(&*self.driver, handle);
             let mut state = lane.lock();
             // If the handle names a new stream by now, the block's own is gone and takes nothing
             // more. `fence_named` will not fence its lane, so only a context-wide fence frees it.
             if state.name == name
-                && let Some(raw) = state.raw_blocks.remove(&address)
+                && let Entry::Occupied(raw) = state.raw_blocks.entry(address)
+                && raw.get().users.is_empty()
+                && raw.get().block.node != DETACHED
             {
-                if raw.users.is_empty() && raw.block.node != DETACHED {
-                    state.put(raw.block, raw.size);
-                    return self.after_raw_free(state, raw.block.span.len);
-                }
-                state.raw_blocks.insert(address, raw);
+                let RawBlock { block, size, .. } = raw.remove();
+                state.put(block, size);
+                return self.after_raw_free(state, block.span.len);
             }
         }
         self.free_raw_slowly(address, handle)

@@ -16,7 +16,7 @@ use super::central::Central;
 use super::growth::{Growth, Room};
 use super::plan::{Piece, Source, cheapest, widened};
 use crate::error::Result;
-use crate::placement::{Block, Placement, Span};
+use crate::placement::{Block, Placement, Span, Strategy};
 use crate::slab::{SLAB_UNIT, Zone};
 use crate::stream::{Key, Lane, Pace, Parked, Ticket};
 use crate::sync::{Arc, MutexGuard};
@@ -83,12 +83,13 @@ impl<'a> Search<'a> {
 
     fn with_room_to_spare(&mut self, central: &mut Central, thread: u64) -> Result<Option<Found>> {
         central.settle(self.core, Some(self.lane), false)?;
-        let (mut paused, mut busy) = (Vec::new(), Vec::new());
+        let (mut paused, mut busy, now) = (Vec::new(), Vec::new(), self.core.driver.now());
         for other in
             self.core.lanes.all().into_iter().filter(|other| !Arc::ptr_eq(other, self.lane))
         {
             let mut state = other.lock();
-            let (pace, cached) = (state.visit(thread), state.shelf(self.zone).bytes());
+            let (tally, cached) = (state.tally, state.shelf(self.zone).bytes());
+            let pace = state.habits.visit(thread, now, tally);
             drop(state);
             match pace {
                 Pace::Paused => paused.push(other),
@@ -128,11 +129,26 @@ impl<'a> Search<'a> {
 
     fn take_clean(&mut self, central: &mut Central) -> Result<Option<Found>> {
         match self.zone {
-            Zone::Large => self.assemble(central, false, None),
+            Zone::Large => {
+                // The buddy strategy finds a freed block again only inside an aligned power of two.
+                let whole = self.len.max(self.align).next_power_of_two();
+                let is_buddy = self.core.settings.strategy == Strategy::Buddy;
+                match is_buddy
+                    .then(|| self.take_chunk(central, Zone::Large, (whole, whole)))
+                    .flatten()
+                {
+                    None => self.assemble(central, false, None),
+                    found => Ok(found),
+                }
+            }
             // A reserve lies in the large zone and serves both.
-            Zone::Small => Ok(self.take_chunk(central, Zone::Small).or_else(|| {
-                (self.core.settings.reserve > 0).then(|| self.take_chunk(central, Zone::Large))?
-            })),
+            Zone::Small => {
+                let zones =
+                    if self.core.settings.reserve > 0 { &Zone::BOTH[..] } else { &[Zone::Small] };
+                Ok(zones
+                    .iter()
+                    .find_map(|&zone| self.take_chunk(central, zone, (self.len, self.align))))
+            }
         }
     }
 
@@ -197,11 +213,16 @@ impl<'a> Search<'a> {
         Some((shelf.alloc(self.len, self.align)?, shelf.ticket()))
     }
 
-    /// Takes the lowest clean fit for a small block, and some more for the ones that will follow.
-    fn take_chunk(&self, central: &mut Central, zone: Zone) -> Option<Found> {
-        let hole = central.clean(zone).find(self.len, self.align)?;
-        let place = hole.fit(self.len, self.align)?;
-        let chunk = Span::between(place.start, hole.end().min(place.start + SLAB_UNIT));
+    /// Takes the lowest clean fit. A small one comes with more, for the blocks that will follow.
+    fn take_chunk(
+        &self,
+        central: &mut Central,
+        zone: Zone,
+        (len, align): (u64, u64),
+    ) -> Option<Found> {
+        let hole = central.clean(zone).find(len, align)?;
+        let place = Span::new(hole.fit(len, align)?.start, self.len);
+        let chunk = Span::between(place.start, hole.end().min(place.start + len.max(SLAB_UNIT)));
         central.remove_clean(chunk);
         self.hand_out(central, &[chunk], place, false)
     }

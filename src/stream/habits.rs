@@ -1,6 +1,11 @@
 //! What the pool has noticed about a stream. It decides speed and held memory, never safety.
 
+use std::time::Duration;
+
 use super::lane::Tally;
+
+/// Taking memory from a stream costs it microseconds, which matters if it allocates this often.
+const OFTEN: Duration = Duration::from_millis(2);
 
 /// What a stream seems to be doing when another one wants memory.
 #[derive(Clone, Copy)]
@@ -24,6 +29,8 @@ pub struct Habits {
     /// Its allocations at the last visit, and how many visits in a row have found new ones.
     allocations: u64,
     streak: u32,
+    /// When the last two visits that found new allocations were, the earlier first.
+    seen_active: [Option<Duration>; 2],
     /// The most live bytes that a visit has found it with.
     resting_live: Option<u64>,
 }
@@ -37,14 +44,20 @@ impl Habits {
         self.searches -= 1;
     }
 
-    pub(super) fn visit(&mut self, thread: u64, tally: Tally) -> Pace {
-        let active =
-            std::mem::replace(&mut self.allocations, tally.allocations) != tally.allocations;
-        self.streak = if active || self.searches > 0 { self.streak.saturating_add(1) } else { 0 };
+    /// Notes that another stream, on `thread`, wants memory.
+    pub fn visit(&mut self, thread: u64, now: Duration, tally: Tally) -> Pace {
+        let before = std::mem::replace(&mut self.allocations, tally.allocations);
+        if before != tally.allocations || self.searches > 0 {
+            self.streak = self.streak.saturating_add(1);
+            self.seen_active = [self.seen_active[1], Some(now)];
+        } else {
+            self.streak = 0;
+        }
         self.resting_live = self.resting_live.max(Some(tally.live));
-        match (thread == self.thread, self.streak) {
-            (true, ..2) => Pace::Paused,
-            (false, 2..) => Pace::Concurrent,
+        let often = self.seen_active[0].is_some_and(|then| now < then + OFTEN);
+        match thread == self.thread {
+            true if self.streak < 2 => Pace::Paused,
+            false if often => Pace::Concurrent,
             _ => Pace::Busy,
         }
     }

@@ -5,12 +5,12 @@ use std::hash::{BuildHasherDefault, Hasher};
 
 use crossbeam::utils::CachePadded;
 
-use super::habits::{Habits, Pace};
+use super::habits::Habits;
 use super::timeline::Timeline;
 use crate::driver::{Driver, Handle};
 use crate::error::Result;
 use crate::placement::{Block, Heap, Placement, Span, Strategy};
-use crate::slab::Zone;
+use crate::slab::{Zone, address};
 use crate::sync::{Arc, SpinGuard, SpinLock};
 
 /// A handle, and for the per-thread stream its thread. While the stream lives, this names it.
@@ -63,6 +63,18 @@ impl Key {
             Handle::PER_THREAD => Some(Self::Thread(driver.thread())),
             _ => Some(Self::Stream(driver.stream_id(handle)?)),
         })
+    }
+
+    /// The same for the warm path, where an error too gives `None`.
+    #[inline(always)]
+    pub fn quickly(driver: &dyn Driver, handle: Handle) -> Option<Self> {
+        match handle {
+            Handle::NULL => Some(Self::Null),
+            Handle::PER_THREAD => {
+                driver.is_outside_capture(handle).then(|| Self::Thread(driver.thread()))
+            }
+            _ => driver.id_outside_capture(handle).map(Self::Stream),
+        }
     }
 }
 
@@ -230,6 +242,14 @@ impl LaneState {
         self.tally.live -= size;
     }
 
+    /// Lists a block that is handed out as a bare address, and returns that.
+    #[inline(always)]
+    pub fn list_raw(&mut self, block: Block, size: u64, users: Box<[Pin]>) -> u64 {
+        let address = address(block.span.start);
+        self.raw_blocks.entry(address).or_insert_with(|| RawBlock { block, size, users });
+        address
+    }
+
     /// The ticket for all work that is on the stream now.
     #[inline(always)]
     pub fn now(&self) -> u64 {
@@ -246,11 +266,6 @@ impl LaneState {
 
     pub fn cached(&self) -> u64 {
         self.shelves.iter().map(Shelf::bytes).sum()
-    }
-
-    /// Notes that another stream, on `thread`, wants memory.
-    pub fn visit(&mut self, thread: u64) -> Pace {
-        self.habits.visit(thread, self.tally)
     }
 
     /// Whether the lane can be given to another stream.

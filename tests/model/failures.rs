@@ -104,7 +104,7 @@ fn a_request_that_fails_halfway_forgets_no_fence() {
 #[test]
 fn a_block_whose_fence_fails_is_not_reused_and_the_error_is_returned() {
     let mut failed = Vec::new();
-    for later in 0..8 {
+    for later in 1..9 {
         with_pool(Sim::new(1 << 30), limited(8 * MIB), |pool| {
             let (a, b) = (leased(pool), leased(pool));
             written(&a, 8 * MIB);

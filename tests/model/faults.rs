@@ -40,12 +40,14 @@ fn fail_each_call(for_good: bool, code: Code, check: impl Fn(&program::Summary) 
     assert_eq!(wanted.iter().find(|kind| !kinds.contains(*kind)), None, "this call never failed");
 }
 
-/// A failure to destroy an event, or to add a figure to another error, harms nothing.
+/// A failure to destroy an event, or to add a figure to another error, harms nothing. What the warm
+/// path fails to learn about a stream, the slow path asks again.
 fn is_reported(run: &program::Summary) -> bool {
     let harmless = |call: &&str| {
         *call == "cuEventDestroy" || (*call == "cuMemGetInfo" && run.out_of_memory > 0)
     };
-    run.driver_errors > 0 || run.failed_calls.iter().all(harmless)
+    let asked_again = matches!(run.failed_calls[..], ["cuStreamIsCapturing" | "cuStreamGetId"]);
+    run.driver_errors > 0 || asked_again || run.failed_calls.iter().all(harmless)
 }
 
 #[test]

@@ -198,6 +198,12 @@ fn a_device_that_cannot_map_gets_slabs() {
 }
 
 #[test]
+fn an_aligned_block_can_take_a_whole_limit_of_slabs() {
+    let pool = SimPool::new(&Sim::new(1 << 30), Memory::Managed, limited(64 << 10)).unwrap();
+    assert_eq!(leased(&pool).alloc(64 << 10, 1).unwrap().address() % 4096, 0);
+}
+
+#[test]
 fn managed_memory_needs_concurrent_access() {
     let sim = Sim::with(1 << 30, |device| device.concurrent_managed_access = false);
     assert!(matches!(

@@ -3,8 +3,8 @@
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
+use cuslab::Builder;
 use cuslab::model::{Sim, SimPool, SimStream};
-use cuslab::{Builder, Strategy};
 
 use crate::support::*;
 
@@ -36,7 +36,7 @@ static ALLOCATOR: Counting = Counting;
 #[test]
 fn the_warm_path_makes_no_host_allocation_and_one_driver_call() {
     const STEPS: u64 = 2000;
-    for strategy in [Strategy::Caching, Strategy::FirstFit] {
+    for strategy in cuslab::trace::STRATEGIES {
         with_pool(Sim::new(8 << 30), Builder::default().strategy(strategy), |pool| {
             let stream = leased(pool);
             let round = || {
@@ -52,6 +52,39 @@ fn the_warm_path_makes_no_host_allocation_and_one_driver_call() {
             round();
             assert_eq!(counts(), [before[0], before[1] + STEPS], "{strategy}");
             assert_eq!(calls(pool, "cuStreamIsCapturing"), asked + STEPS);
+        });
+    }
+}
+
+#[test]
+fn a_repeated_request_is_warm_on_every_stream_of_a_shared_pool() {
+    each_pool(Builder::default(), |pool| {
+        for size in [4096, 3 * MIB, 129 * MIB, 5 * MIB] {
+            let stream = leased(pool);
+            (0..2).for_each(|_| drop(stream.alloc(size, 1).unwrap()));
+            let before = USE.get().0;
+            stream.alloc(size, 1).unwrap();
+            assert_eq!(USE.get().0, before, "{size}");
+        }
+    });
+}
+
+#[test]
+fn threads_at_work_do_not_take_each_others_memory() {
+    for most in [MIB, 16 * MIB] {
+        with_pool(Sim::new(80 << 30), Builder::default(), |pool| {
+            let mut threads = [(); 16].map(|()| (leased(pool), [const { None }; 16]));
+            let mut random = random(4);
+            let mut round = |steps| {
+                for step in 0..steps {
+                    let (stream, blocks) = &mut threads[step % 16];
+                    Sim::pretend_thread(Some(1 + step as u64 % 16));
+                    blocks[random() as usize % 16] =
+                        Some(stream.alloc(1 + random() % most, 1).unwrap());
+                }
+                calls(pool, "cuEventRecord")
+            };
+            assert!(round(40_000) < 400);
         });
     }
 }

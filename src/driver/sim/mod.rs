@@ -4,6 +4,7 @@ pub mod model;
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use cudarc::driver::sys::CUresult;
 
@@ -67,6 +68,7 @@ impl Sim {
                 Code::InvalidValue => CUresult::CUDA_ERROR_INVALID_VALUE,
                 Code::OutOfMemory => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
                 Code::InvalidHandle => CUresult::CUDA_ERROR_INVALID_HANDLE,
+                Code::CaptureInvalidated => CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
                 Code::CaptureImplicit => CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
                 Code::CapturedEvent => CUresult::CUDA_ERROR_CAPTURED_EVENT,
                 Code::Unknown => CUresult::CUDA_ERROR_UNKNOWN,
@@ -165,6 +167,11 @@ impl Driver for Sim {
 
     fn thread(&self) -> u64 {
         PRETENDED.with(Cell::get).unwrap_or_else(this_thread)
+    }
+
+    /// Each call takes a microsecond, so that a run can be repeated.
+    fn now(&self) -> Duration {
+        Duration::from_micros(self.model().call_count())
     }
 
     fn report(&self, error: Error) {

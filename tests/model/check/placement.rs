@@ -114,8 +114,9 @@ fn check_choice(strategy: Strategy, free: &Ranges, len: u64, align: u64, found: 
         }
         Strategy::Buddy => {
             let block = len.max(align).next_power_of_two();
-            assert_eq!(found.map(|span| span.start), free.lowest_fit(block, block));
-            (len + len / 8, None)
+            let lowest = free.lowest_fit(block, block);
+            assert!(lowest.is_none() || found.map(|span| span.start) == lowest, "{found:?}");
+            (len + len / 8, lowest)
         }
         _ => (len + len / 8, free.lowest_fit((len + align) * 5 / 4 + GRAIN, GRAIN)),
     };

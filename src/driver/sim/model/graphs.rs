@@ -25,6 +25,7 @@ struct Node {
 #[derive(Default)]
 pub struct Graph {
     open: bool,
+    invalidated: bool,
     nodes: Vec<Node>,
     /// The graph itself and its executables.
     references: usize,
@@ -69,8 +70,21 @@ impl Model {
         for stream in self.streams.values_mut() {
             stream.capture.take_if(|position| position.graph == id);
         }
-        self.graph(id)?.open = false;
-        Ok(id)
+        let graph = self.graph(id)?;
+        graph.open = false;
+        if graph.invalidated {
+            self.destroy_graph(id).and(Err(Code::CaptureInvalidated))
+        } else {
+            Ok(id)
+        }
+    }
+
+    /// Makes the stream's capture, if it has one, fail when it ends.
+    pub(super) fn invalidate(&mut self, stream: u64) {
+        let id = self.stream(stream).capture.as_ref().map(|position| position.graph);
+        if let Some(graph) = id.and_then(|id| self.graphs.get_mut(&id)) {
+            graph.invalidated = true;
+        }
     }
 
     /// The graph's id, and the nodes that the stream's next node will depend on.

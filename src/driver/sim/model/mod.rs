@@ -19,6 +19,7 @@ pub enum Code {
     InvalidValue = 1,
     OutOfMemory = 2,
     InvalidHandle = 400,
+    CaptureInvalidated = 901,
     CaptureImplicit = 906,
     CapturedEvent = 907,
     Unknown = 999,

@@ -308,7 +308,7 @@ impl Model {
         {
             return self.join_capture(id, position.clone());
         }
-        let clock = self.clock_at(event)?;
+        let clock = self.clock_at(event).inspect_err(|_| self.invalidate(id))?;
         if self.stream(id).capture.is_some() && !matches!(self.events[&event], Event::Unrecorded) {
             return self
                 .violate(Code::InvalidValue, "a capturing stream waits for an event from outside");
