@@ -7,7 +7,8 @@
  * thread-safe and leave the current context as it was.
  *
  * A stream must belong to the device. It need only be alive during the calls that name it, and no
- * other thread may start to capture it during one. Null is the legacy default stream.
+ * other thread may start to capture it during one. Null is the legacy default stream, also in
+ * code that is built with a per-thread default stream: pass cudaStreamPerThread there.
  */
 #ifndef CUSLAB_H
 #define CUSLAB_H

@@ -26,7 +26,7 @@ pub enum Error {
     },
     /// An argument or a setting is not valid. Nothing was changed.
     InvalidArgument(String),
-    /// There is no CUDA driver, or it lacks what was asked for.
+    /// There is no CUDA driver, it lacks what was asked for, or a graph capture stands in the way.
     Unsupported(String),
     /// The guard bytes of a block were overwritten.
     Overrun(String),

@@ -7,13 +7,14 @@ use std::mem::ManuallyDrop;
 use cudarc::driver::{CudaStream, CudaView, CudaViewMut, LaunchArgs, PushKernelArg, SyncOnDrop};
 
 use super::Home;
-use super::tracker::{EventGate, Tracker, unless_stale};
+use super::events::{EventGate, Events, wait_for};
+use super::tracker::{Tracker, past_errors};
 use super::users::{Access, Others, User};
 use crate::driver::{Driver, Handle, Quiet, forked, keeping_context};
 use crate::error::{Error, Result, warn};
 use crate::pool::{Hold, Owned, Payload, Users};
 use crate::stream::{Gate, Key, Name, Pin, Ticket};
-use crate::sync::{Arc, Mutex, OnceLock};
+use crate::sync::{Arc, Mutex, OnceLock, Ordering};
 
 /// Where the view that stands for a kernel argument lives until the launch.
 #[derive(Default)]
@@ -22,17 +23,9 @@ pub struct Slot {
     exclusive: Option<CudaViewMut<'static, u8>>,
 }
 
-struct Attached {
-    tracker: Tracker,
-    /// Whether the write event was recorded on the buffer's stream, and so covers the earlier owners.
-    primed: bool,
-    /// The capture that they were first used in.
-    capture: Option<u64>,
-}
-
 #[derive(Default)]
 struct Sharing {
-    attached: OnceLock<Attached>,
+    events: OnceLock<Events>,
     others: Mutex<Others>,
 }
 
@@ -40,6 +33,8 @@ pub struct Memory {
     owned: Owned<Home>,
     /// Whether cudarc was ordering streams at the allocation.
     born_ordered: bool,
+    /// Whether it has been split into two mutable views.
+    divided: std::sync::atomic::AtomicBool,
     /// The drop takes it, if it is set.
     sharing: ManuallyDrop<OnceLock<Box<Sharing>>>,
 }
@@ -49,12 +44,17 @@ impl Memory {
     #[track_caller]
     pub fn alloc(hold: &Hold<Home>, size: u64, align: u64) -> Result<Self> {
         let born_ordered = hold.payload.is_ordered();
-        Ok(Self { owned: hold.alloc(size, align)?, born_ordered, sharing: ManuallyDrop::default() })
+        Ok(Self::new(hold.alloc(size, align)?, born_ordered))
+    }
+
+    #[inline(always)]
+    fn new(owned: Owned<Home>, born_ordered: bool) -> Self {
+        Self { owned, born_ordered, divided: false.into(), sharing: ManuallyDrop::default() }
     }
 
     pub fn adopted(owned: Owned<Home>, users: Box<[Pin]>) -> Self {
         let born_ordered = owned.hold().payload.is_ordered();
-        let memory = Self { owned, born_ordered, sharing: ManuallyDrop::default() };
+        let memory = Self::new(owned, born_ordered);
         for lane in users {
             let (key, name) = {
                 let state = lane.lock();
@@ -98,48 +98,59 @@ impl Memory {
         stream == &**self.stream() && self.hold().is_here()
     }
 
-    /// cudarc's events, while it orders streams. They are about to be used for `access`.
-    fn events(&self, access: Access) -> Result<Option<&Attached>> {
+    /// Notes that two writers may now use the block side by side.
+    pub fn divide(&self) {
+        self.divided.store(true, Ordering::Relaxed);
+    }
+
+    /// The buffer's events while cudarc orders streams, and whether they cover the earlier owners.
+    fn events(&self) -> Result<Option<(&Events, bool)>> {
         if !self.is_ordered() {
             return Ok(None);
         }
         let sharing = self.sharing();
         let mut others = sharing.others.lock();
-        if sharing.attached.get().is_none() {
-            let attached = self.attach()?;
-            sharing.attached.get_or_init(|| attached);
+        if !others.primed {
+            others.primed = self.prime(&sharing.events)?;
         }
-        others.overwrite(access);
-        Ok(sharing.attached.get())
+        Ok(sharing.events.get().map(|events| (events, others.primed)))
     }
 
-    fn attach(&self) -> Result<Attached> {
+    /// Makes the events, and records the write event behind the block's earlier owners, for readers
+    /// and writers to wait for. False if that has to wait until a capture has ended.
+    fn prime(&self, slot: &OnceLock<Events>) -> Result<bool> {
         let (hold, driver) = (self.hold(), self.driver());
         // The null stream comes after another thread's per-thread stream.
         let stream = if hold.is_here() { hold.name.handle } else { Handle::NULL };
         let capturing = driver.is_capturing(stream)?;
         let usable = !capturing || stream != Handle::NULL;
-        let capture =
-            if capturing && usable { driver.capture(stream)?.map(|info| info.id) } else { None };
-        // cudarc waits for the whole context when it starts to order streams. An older buffer's
-        // events stay unrecorded, like a `CudaSlice`'s, so that a capture can wait for them.
-        // An event recorded in a capture pulls every stream that waits for it into the capture, so
-        // there it is kept for a block whose earlier owner is in that capture.
-        let primed = match capturing {
-            true => usable && self.owned.earlier_owners().is_none(),
-            false => self.born_ordered,
+        // cudarc waits for the whole context when it starts to order streams, so an older buffer has
+        // no earlier owner left. An event recorded in a capture pulls every stream that waits for it
+        // into the capture, so there it is kept for a block whose earlier owner is in that capture.
+        let (needed, possible) = match self.owned.has_earlier_owners() {
+            None => (capturing, usable),
+            Some(unfinished) => (unfinished && self.born_ordered, !capturing),
         };
-        let spare = if primed && !capturing { hold.payload.spares.0.lock().pop() } else { None };
-        let tracker = match spare {
-            Some(tracker) => tracker,
-            None if usable => Tracker::new(self.stream())?,
-            None => Tracker::new(&self.stream().context().per_thread_stream())?,
-        };
-        // Readers and writers both wait for the write event.
-        if let Some(write) = tracker.events().last().filter(|_| primed) {
+        let used_before = slot.get().is_some();
+        if !used_before {
+            let capture = if capturing && usable { driver.capture(stream)? } else { None };
+            let reusable = needed && !capturing;
+            let spare = reusable.then(|| hold.payload.spares.take()).flatten();
+            let tracker = match spare {
+                Some(tracker) => tracker,
+                None if usable => Tracker::new(self.stream())?,
+                None => Tracker::new(&self.stream().context().per_thread_stream())?,
+            };
+            slot.get_or_init(|| Events::new(tracker, capture.map(|info| info.id), reusable));
+        }
+        if let Some(write) = slot.get().and_then(|events| events.shared(Access::Write))
+            && needed
+            && possible
+        {
+            wait_for(driver, Some(stream), used_before.then_some(write))?;
             driver.record(write.cu_event() as usize, stream)?;
         }
-        Ok(Attached { tracker, primed, capture })
+        Ok(possible || !needed)
     }
 
     /// Orders `stream` for an access, and returns what cudarc is to do once that is queued.
@@ -169,27 +180,49 @@ impl Memory {
             // Another context can share no event with this one.
             return self.finish().map(|()| SyncOnDrop::Sync(Some(stream)));
         }
-        let (attached, handle) = (self.events(access)?, Handle::new(stream.cu_stream()));
-        let events = || attached.into_iter().flat_map(|attached| attached.tracker.events());
-        for event in events().skip(usize::from(access == Access::Read)) {
-            unless_stale(self.driver().stream_wait(handle, event.cu_event() as usize), ())?;
-        }
+        let (events, primed) = self.events()?.unzip();
+        let handle = Handle::new(stream.cu_stream());
+        wait_for(
+            self.driver(),
+            Some(handle),
+            events.into_iter().flat_map(|events| events.before(access)),
+        )?;
+        let mut own = None;
         if !self.is_home(stream) {
-            let primed = attached.is_some_and(|attached| attached.primed);
-            self.admit(stream, primed, |user| user.covered = attached.map(|_| access))?;
+            // The guard records only while the stream's own `CudaContext` orders streams, and only
+            // a created stream keeps it doing so.
+            let created = handle.0 > Handle::PER_THREAD.0;
+            let events =
+                events.filter(|_| created && stream.context().is_managing_stream_synchronization());
+            let admitted = self.admit(stream, primed == Some(true), |user| {
+                user.covered = None;
+                if let (Some(events), Access::Read, Some(_)) = (events, access, user.key) {
+                    own = events.reader(stream, &mut user.reader)?;
+                }
+                user.covered = (own.is_some() || (events.is_some() && access == Access::Write))
+                    .then_some(access);
+                Ok(())
+            })?;
+            if !admitted {
+                static ONCE: std::sync::Once = std::sync::Once::new();
+                ONCE.call_once(|| warn(unordered()));
+            }
         }
-        let event = events().nth(usize::from(access == Access::Write));
-        Ok(SyncOnDrop::Record(event.map(|event| (event, stream))))
+        if access == Access::Read && events.is_some() {
+            let others = &mut *self.sharing().others.lock();
+            *(if own.is_some() { &mut others.unfolded } else { &mut others.was_read }) = true;
+        }
+        Ok(SyncOnDrop::Record(own.or_else(|| events?.shared(access)).map(|event| (event, stream))))
     }
 
     /// Lists another stream of this context as a user. Unless it is `ordered` after the block's
-    /// earlier owners already, it waits for them.
+    /// earlier owners already, it waits for them. False if it cannot.
     fn admit(
         &self,
         stream: &CudaStream,
         ordered: bool,
-        update: impl FnOnce(&mut User),
-    ) -> Result<()> {
+        update: impl FnOnce(&mut User) -> Result<()>,
+    ) -> Result<bool> {
         let (core, handle) = (&self.hold().core, Handle::new(stream.cu_stream()));
         let (key, name) = (Key::of(self.driver(), handle)?, Name::new(self.driver(), handle));
         let mut others = self.sharing().others.lock();
@@ -204,36 +237,33 @@ impl Memory {
             users.push(User::new(key, name, lane));
         }
         let user = &mut users[at];
-        update(user);
-        if !ordered && !user.admitted {
-            self.wait_for_earlier_owners(stream, key.is_none())?;
-        }
-        user.admitted = true;
+        update(user)?;
+        user.admitted =
+            user.admitted || ordered || self.wait_for_earlier_owners(stream, key.is_none())?;
         // Other buffers' frees may be waiting for a call that names this stream.
-        match user.lane.as_ref().map(|lane| lane.lock()) {
-            Some(mut state) if state.timeline.owes_fence() => {
-                state.record(&core.driver, true, false).map(drop)
-            }
-            _ => Ok(()),
+        if let Some(mut state) = user.lane.as_ref().map(|lane| lane.lock())
+            && state.timeline.owes_fence()
+        {
+            state.record(&core.driver, true, false)?;
         }
+        // A graph is ordered by the stream that launches it.
+        Ok(user.admitted || key.is_none())
     }
 
-    fn wait_for_earlier_owners(&self, stream: &CudaStream, capturing: bool) -> Result<()> {
+    /// False if they have no fence, and can get none while the buffer's own stream is capturing.
+    fn wait_for_earlier_owners(&self, stream: &CudaStream, capturing: bool) -> Result<bool> {
         let hold = self.hold();
-        match self.owned.earlier_owners() {
-            None if capturing && hold.is_here() && hold.is_capturing()? => {
-                Ok(stream.join(self.stream())?)
+        let Some(ticket) = self.owned.earlier_owners() else {
+            if capturing && hold.is_here() && hold.is_capturing()? {
+                stream.join(self.stream())?;
             }
-            // There is no fence while the buffer's own stream is capturing.
-            Some(ticket) if ticket.fence(&hold.core.driver, None)? => {
-                // A capture cannot wait for an event from outside, so the host does.
-                let wait = |event: &crate::stream::Event| {
-                    event.stream_wait(Handle::new(stream.cu_stream()))
-                };
-                let waited = if capturing { ticket.host_wait() } else { ticket.wait_with(wait) }?;
-                if waited { Ok(()) } else { Err(crate::stream::lost_fence()) }
-            }
-            _ => Ok(()),
+            return Ok(true);
+        };
+        ticket.fence(&hold.core.driver, None)?;
+        // A capture cannot wait for an event from outside, so the host does.
+        match capturing {
+            true => ticket.host_wait(),
+            false => ticket.wait_with(|event| event.stream_wait(Handle::new(stream.cu_stream()))),
         }
     }
 
@@ -245,36 +275,55 @@ impl Memory {
         if stream.context() != self.stream().context() {
             let foreign = &mut self.sharing().others.lock().foreign;
             if !foreign.iter().any(|known| **known == *stream) {
-                foreign.push(Quiet::new(stream.clone(), stream.context()));
                 self.owned
                     .earlier_owners()
                     .map_or(Ok(()), |ticket| self.hold().core.finish(&ticket))?;
+                foreign.push(Quiet::new(stream.clone(), stream.context()));
             }
             return Ok(());
         }
         let home = || Home::new(stream, &self.hold().payload.common);
         let lease = || Hold::new(&self.hold().core, Handle::new(stream.cu_stream()), home(), None);
-        self.admit(stream, false, |user| _ = user.hold.get_or_insert_with(lease))
+        let keep_alive = |user: &mut User| {
+            user.hold.get_or_insert_with(lease);
+            Ok(())
+        };
+        if self.admit(stream, false, keep_alive)? { Ok(()) } else { Err(unordered()) }
     }
 
-    /// The events for a kernel argument. A launch does not say its stream. If this fails, cudarc
-    /// returns the error from the launch.
+    /// The tracker for a kernel argument. If this fails, cudarc returns the error from the launch.
     #[inline]
-    fn launch_events(&self, access: Access) -> Option<&Tracker> {
+    fn tracker(&self, access: Access) -> Option<&Tracker> {
         if forked() || (!self.is_ordered() && self.hold().is_here()) {
             return None;
         }
-        let attached = self.events(access).and_then(|attached| {
+        self.prepare_launch(access).map_err(|error| self.hold().payload.report(error)).ok()?
+    }
+
+    /// A launch does not say its stream.
+    fn prepare_launch(&self, access: Access) -> Result<Option<&Tracker>> {
+        let (hold, driver) = (self.hold(), self.driver());
+        let Some((events, _)) = self.events()? else {
             // The buffer's handle means this thread's stream here, so that is the likely one.
-            if attached.is_none() && !self.hold().is_here() {
-                self.admit(self.stream(), false, |user| user.covered = None)?;
-            }
-            Ok(attached)
-        });
-        attached
-            .map_err(|error| self.hold().payload.report(error))
-            .ok()?
-            .map(|attached| &attached.tracker)
+            return if hold.is_here() {
+                Ok(None)
+            } else {
+                self.admit(self.stream(), false, |_| Ok(())).map(|_| None)
+            };
+        };
+        let others = &mut *self.sharing().others.lock();
+        if let Some(read) = events.shared(Access::Read)
+            && access == Access::Write
+            && others.unfolded
+        {
+            let stream = (hold.is_here() && !driver.is_capturing(hold.name.handle)?)
+                .then_some(hold.name.handle);
+            wait_for(driver, stream, events.readers().chain(stream.map(|_| read)))?;
+            stream.map_or(Ok(()), |stream| driver.record(read.cu_event() as usize, stream))?;
+            others.unfolded = false;
+        }
+        others.was_read |= access == Access::Read;
+        Ok(Some(&events.tracker))
     }
 
     /// Passes `address`, which lies in this block, as an argument that the kernel reads.
@@ -285,7 +334,7 @@ impl Memory {
         address: &'a u64,
         slot: impl FnOnce() -> &'a Slot,
     ) {
-        match self.launch_events(Access::Read) {
+        match self.tracker(Access::Read) {
             Some(tracker) => {
                 // SAFETY: the view is used only through borrows of `self`, which keeps the tracker.
                 args.arg(slot().shared.get_or_init(|| unsafe { tracker.view(*address) }))
@@ -302,7 +351,7 @@ impl Memory {
         address: &'a u64,
         slot: impl FnOnce() -> &'a mut Slot,
     ) {
-        match self.launch_events(Access::Write) {
+        match self.tracker(Access::Write) {
             Some(tracker) => {
                 // SAFETY: as in `push`.
                 args.arg(slot().exclusive.insert(unsafe { tracker.view_mut(*address) }))
@@ -316,74 +365,70 @@ impl Memory {
         let hold = self.hold();
         let mut tickets = vec![Ticket::now(&hold.lane)];
         if let Some(sharing) = self.sharing.get() {
-            let others = sharing.others.lock();
+            let mut others = sharing.others.lock();
+            others.divided = self.divided.load(Ordering::Relaxed);
             tickets.extend(others.lanes().into_iter().map(Ticket::now));
             let foreign = others.foreign.clone();
             drop(others);
             keeping_context(|| foreign.iter().try_for_each(|stream| stream.synchronize()))?;
-            for event in
-                sharing.attached.get().iter().flat_map(|attached| attached.tracker.events())
-            {
-                unless_stale(self.driver().host_wait(event.cu_event() as usize), ())?;
-            }
+            wait_for(
+                self.driver(),
+                None,
+                sharing.events.get().iter().flat_map(|events| events.before(Access::Write)),
+            )?;
         }
         tickets.iter().try_for_each(|ticket| hold.core.finish(ticket))
     }
 
     /// Makes the buffer's stream wait for cudarc's events, as a `CudaSlice` does when it is dropped.
     /// They may hold work even if cudarc has stopped ordering streams since.
-    fn wait_for_events(&self, attached: &Attached, was_read: bool) -> Result<bool> {
+    fn wait_for_events(&self, events: &Events, was_read: bool) -> Result<bool> {
         let (stream, driver) = (self.hold().name.handle, self.driver());
         let in_their_capture = || {
-            Ok::<_, Error>(
-                stream != Handle::NULL
-                    && driver
-                        .capture(stream)?
-                        .is_some_and(|info| Some(info.id) == attached.capture),
-            )
+            let capture = if stream == Handle::NULL { None } else { driver.capture(stream)? };
+            let is_theirs = capture.is_some_and(|info| Some(info.id) == events.capture);
+            Ok::<_, Error>(is_theirs && events.readers().count() == 0)
         };
         if !self.hold().is_here() || (driver.is_capturing(stream)? && !in_their_capture()?) {
             return Ok(false);
         }
-        let mut events = attached.tracker.events().skip(usize::from(!was_read));
-        events
-            .try_for_each(|event| {
-                unless_stale(driver.stream_wait(stream, event.cu_event() as usize), ())
-            })
-            .map(|()| true)
+        let read = events.shared(Access::Read).filter(|_| was_read);
+        wait_for(
+            driver,
+            Some(stream),
+            events.before(Access::Read).chain(read).chain(events.readers()),
+        )
+        .map(|()| true)
     }
 
     /// Ends the sharing. Returns the other users, and a gate for the events that are left.
     fn unshare(&mut self) -> (Others, Option<EventGate>) {
-        let Sharing { attached, others } =
+        let Sharing { events, others } =
             self.sharing.take().map_or_else(Sharing::default, |sharing| *sharing);
-        let (others, home) = (std::mem::take(&mut *others.lock()), &self.hold().payload);
-        let mut tracker = None;
-        if let Some(attached) = attached.into_inner() {
-            match self
-                .wait_for_events(&attached, others.was_read)
-                .map_err(|error| home.report(error))
-            {
-                Ok(true) if attached.primed && attached.capture.is_none() => {
-                    home.spares.0.lock().push(attached.tracker)
-                }
-                // Only primed events are taken from the spares, so others would pile up there.
-                Ok(true) => {}
-                _ => tracker = Some(attached.tracker),
-            }
+        let mut others = std::mem::take(&mut *others.lock());
+        others.divided = *self.divided.get_mut();
+        let (home, mut events) = (&self.hold().payload, events.into_inner());
+        let waited = |events: &mut Events| {
+            self.wait_for_events(events, others.was_read).map_err(|error| home.report(error))
+                == Ok(true)
+        };
+        if let Some(Events { tracker, reusable: true, .. }) = events.take_if(waited) {
+            home.spares.keep(tracker);
         }
         let record = |stream: &Quiet<Arc<CudaStream>>| {
-            keeping_context(|| stream.record_event(None))
+            let event =
+                keeping_context(|| past_errors(stream.context(), || stream.record_event(None)));
+            event
                 .map_err(|error| home.report(error.into()))
                 .ok()
                 .map(|event| Quiet::new(event, stream.context()))
         };
         let foreign: Vec<_> = others.foreign.iter().map(record).collect();
-        let driver = || self.hold().core.driver.clone();
-        let gate = (tracker.is_some() || !foreign.is_empty()).then(|| EventGate {
-            driver: driver(),
-            tracker,
-            others: foreign,
+        let is_needed = events.is_some() || !foreign.is_empty();
+        let gate = is_needed.then(|| EventGate {
+            driver: self.hold().core.driver.clone(),
+            events,
+            foreign,
         });
         (others, gate)
     }
@@ -421,6 +466,14 @@ impl Memory {
             self.free(&others, gate);
         }
     }
+}
+
+fn unordered() -> Error {
+    Error::Unsupported(
+        "a stream cannot wait for a buffer's earlier owner while the buffer's own stream is capturing: \
+         call record_stream before the capture"
+            .into(),
+    )
 }
 
 impl Drop for Memory {

@@ -1,6 +1,7 @@
 //! The public pools, and typed buffers that implement cudarc's traits.
 
 mod device;
+mod events;
 mod heap;
 mod managed;
 mod memory;

@@ -14,7 +14,7 @@ use super::{AnyPool, Home, byte_count};
 use crate::driver::{Handle, Memory, forked, library, refuse_if_forked};
 use crate::error::{Error, Result};
 use crate::pool::{Builder, Hold, Owned, Payload, Stats, Users};
-use crate::stream::{Key, Ticket, foreign_stream};
+use crate::stream::{Key, Pin, Ticket, foreign_stream};
 use crate::sync::{Arc, Mutex};
 
 /// A pool of pinned host memory. A block is handed out only once all copies of it have finished.
@@ -102,8 +102,8 @@ impl fmt::Debug for PinnedPool {
 
 /// Pinned host memory from a [`PinnedPool`].
 ///
-/// Its own copies return at once, host access waits for those copies alone, and dropping it never
-/// waits. As a `HostSlice` in cudarc's copies it is safe too, but those wait for their stream.
+/// Its own copies return at once, host access waits for those copies alone, and dropping it waits
+/// only if it is the last that keeps its pool alive. As a `HostSlice` in cudarc's copies it is safe too, but those wait for their stream.
 ///
 /// A copy inside a graph capture is not tracked. Keep the buffer while the graph lives, and
 /// synchronise between a launch and host access.
@@ -119,9 +119,16 @@ impl fmt::Debug for PinnedPool {
 pub struct PinnedBuffer<T> {
     owned: Owned<Home>,
     len: usize,
-    /// The copies that may be in flight.
-    copies: Mutex<Vec<(Access, Ticket)>>,
+    copies: Mutex<Copies>,
     elements: PhantomData<T>,
+}
+
+/// The copies that may be in flight.
+#[derive(Default)]
+struct Copies {
+    own: Vec<(Access, Ticket)>,
+    /// The streams of cudarc's copies that it has not waited for.
+    unawaited: Vec<Pin>,
 }
 
 impl<T> PinnedBuffer<T> {
@@ -150,6 +157,7 @@ impl<T> PinnedBuffer<T> {
     /// The elements, once all copies have finished.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         self.finish(Access::Write)?;
+        self.copies.lock().unawaited.clear();
         // SAFETY: the elements are initialised, all copies have finished, and more need a borrow of `self`.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.pointer(), self.len) })
     }
@@ -212,7 +220,7 @@ impl<T> PinnedBuffer<T> {
             return Ok(());
         };
         let ticket = Ticket::now(&lane);
-        let mut copies = self.copies.lock();
+        let copies = &mut self.copies.lock().own;
         let outdated = |(kind, earlier): &(Access, Ticket)| {
             access == Access::Write
                 || earlier.is_done()
@@ -236,10 +244,11 @@ impl<T> PinnedBuffer<T> {
     /// The copies that `access` must come after.
     fn conflicts(&self, access: Access) -> Vec<Ticket> {
         let copies = self.copies.lock();
-        let conflicting = copies.iter().filter(|(kind, ticket)| {
+        let conflicting = copies.own.iter().filter(|(kind, ticket)| {
             (access == Access::Write || *kind == Access::Write) && !ticket.is_done()
         });
-        conflicting.map(|(_, ticket)| ticket.clone()).collect()
+        let unawaited = copies.unawaited.iter().map(|lane| Ticket::now(lane));
+        conflicting.map(|(_, ticket)| ticket.clone()).chain(unawaited).collect()
     }
 
     fn finish(&self, access: Access) -> Result<()> {
@@ -253,8 +262,15 @@ impl<T> PinnedBuffer<T> {
 
     /// cudarc records no event for a program on the null or per-thread stream, and lends the stream
     /// only for the call. So its copies are waited for, except in a capture, which that would destroy.
+    /// While cudarc keeps an error it skips that wait, which then falls to the next host access.
     fn guard<'a>(&self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
-        SyncOnDrop::Sync((!matches!(self.key_of(stream), Ok(None))).then_some(stream))
+        let (key, kept) = (self.key_of(stream), stream.context().check_err());
+        if let (Ok(Some(key)), Err(_)) = (&key, kept) {
+            let lane = self.owned.hold().core.lane(*key, Handle::new(stream.cu_stream()));
+            self.copies.lock().unawaited.extend(lane.ok());
+        }
+        stream.context().record_err(kept);
+        SyncOnDrop::Sync((!matches!(key, Ok(None))).then_some(stream))
     }
 }
 
@@ -286,11 +302,11 @@ impl<T> HostSlice<T> for PinnedBuffer<T> {
         &'a mut self,
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        let guard = self.guard(stream);
-        let elements = self
-            .as_mut_slice()
-            .map_err(|error| stream.context().record_err::<()>(Err(error.into())));
-        (elements.unwrap_or_default(), guard)
+        let elements = self.as_mut_slice().map(std::ptr::from_mut);
+        let elements =
+            elements.map_err(|error| stream.context().record_err::<()>(Err(error.into())));
+        // SAFETY: `self` stays borrowed, and the guard does not touch the elements.
+        (elements.map_or(&mut [], |elements| unsafe { &mut *elements }), self.guard(stream))
     }
 }
 

@@ -37,6 +37,9 @@ impl Builder {
 
     /// Builds a pool of device memory in the primary context of device `ordinal`, and makes that
     /// context current. Without a CUDA driver this is an error, where cudarc would panic.
+    ///
+    /// Make streams from [`Pool::context`]. cudarc decides for each `CudaContext` value whether it
+    /// orders streams, and a kernel argument follows that of its buffer's stream.
     pub fn open(self, ordinal: usize) -> Result<Pool> {
         self.build(&open_context(ordinal)?)
     }

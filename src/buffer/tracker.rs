@@ -10,14 +10,13 @@ use std::ptr::{self, NonNull};
 
 use cudarc::driver::sys::CUresult;
 use cudarc::driver::{
-    CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, DeviceSlice,
-    SyncOnDrop,
+    CudaContext, CudaEvent, CudaSlice, CudaStream, CudaView, CudaViewMut, DevicePtr, DevicePtrMut,
+    DeviceSlice, SyncOnDrop,
 };
 
-use crate::driver::{Driver, releasing};
+use crate::driver::releasing;
 use crate::error::{Error, Result};
-use crate::stream::Gate;
-use crate::sync::{Arc, Mutex};
+use crate::sync::Mutex;
 
 pub struct Tracker {
     carrier: NonNull<ManuallyDrop<CudaSlice<u8>>>,
@@ -104,7 +103,21 @@ impl Drop for Tracker {
 /// Trackers whose events one stream has waited for. On another they would stand for foreign work,
 /// so a clone starts empty.
 #[derive(Default)]
-pub struct Spares(pub Mutex<Vec<Tracker>>);
+pub struct Spares(Mutex<Vec<Tracker>>);
+
+impl Spares {
+    pub fn take(&self) -> Option<Tracker> {
+        self.0.lock().pop()
+    }
+
+    pub fn keep(&self, tracker: Tracker) {
+        const MOST: usize = 64;
+        let mut spares = self.0.lock();
+        if spares.len() < MOST {
+            spares.push(tracker);
+        }
+    }
+}
 
 impl Clone for Spares {
     fn clone(&self) -> Self {
@@ -122,28 +135,10 @@ pub fn unless_stale<T>(result: Result<T>, stale: T) -> Result<T> {
     }
 }
 
-/// Events that a block waits for when its own stream cannot.
-pub struct EventGate {
-    pub driver: Arc<dyn Driver>,
-    pub tracker: Option<Tracker>,
-    /// From other contexts. One that could not be recorded keeps the gate shut.
-    pub others: Vec<Option<crate::driver::Quiet<CudaEvent>>>,
-}
-
-impl Gate for EventGate {
-    fn open(&mut self, wait: bool) -> Result<bool> {
-        let others = self.others.iter().flatten().map(|event| &**event);
-        for event in self.tracker.iter().flat_map(Tracker::events).chain(others) {
-            let event = event.cu_event() as usize;
-            let complete = if wait {
-                self.driver.host_wait(event).map(|()| true)
-            } else {
-                self.driver.is_complete(event)
-            };
-            if !unless_stale(complete, true)? {
-                return Ok(false);
-            }
-        }
-        Ok(self.others.iter().all(Option::is_some))
-    }
+/// Runs cudarc code although `context` keeps an earlier error, which it then keeps on.
+pub fn past_errors<T>(context: &CudaContext, body: impl FnOnce() -> T) -> T {
+    let kept = context.check_err();
+    let result = body();
+    context.record_err(kept);
+    result
 }

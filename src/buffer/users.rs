@@ -1,12 +1,12 @@
 //! The streams other than its own that have used a buffer.
 //!
-//! cudarc's events stand for the last writer and the last reader, while it orders streams. A stream
-//! that they are known to stand for needs nothing more. Every other one is waited for at the free.
+//! A stream whose last use is known to have recorded an event needs nothing more. Every other one
+//! is waited for at the free.
 
 use cudarc::driver::CudaStream;
 
 use super::Home;
-use crate::driver::{Handle, Quiet, this_thread};
+use crate::driver::{Handle, Quiet};
 use crate::error::Result;
 use crate::pool::{Core, Hold};
 use crate::stream::{Key, Lane, Name, Pin};
@@ -28,15 +28,17 @@ pub struct User {
     pub lane: Option<Pin>,
     /// Keeps the stream alive, if it was recorded.
     pub hold: Option<Hold<Home>>,
-    /// The event of cudarc's that comes after all of this stream's use.
+    /// Its last use, if an event comes after that.
     pub covered: Option<Access>,
+    /// Which of the readers' events is its own.
+    pub reader: Option<usize>,
     /// Whether the stream has waited for the block's earlier owners.
     pub admitted: bool,
 }
 
 impl User {
     pub fn new(key: Option<Key>, name: Name, lane: Option<Pin>) -> Self {
-        Self { key, name, lane, hold: None, covered: None, admitted: false }
+        Self { key, name, lane, hold: None, covered: None, reader: None, admitted: false }
     }
 }
 
@@ -45,26 +47,19 @@ pub struct Others {
     pub users: Vec<User>,
     /// Recorded streams of other contexts.
     pub foreign: Vec<Quiet<Arc<CudaStream>>>,
-    /// The thread that has used cudarc's events. With several, their records may overtake each other.
-    thread: Option<u64>,
-    several_threads: bool,
+    /// Whether the write event is known to come after the block's earlier owners.
+    pub primed: bool,
     /// Whether cudarc's read event has been given out to be recorded.
     pub was_read: bool,
+    /// Whether a reader's own event may be later than cudarc's.
+    pub unfolded: bool,
+    /// Whether two writers may have run side by side, so that the write event misses one.
+    pub divided: bool,
     /// How many users were left after the last thinning.
     survivors: usize,
 }
 
 impl Others {
-    /// Notes that cudarc's event for `access` is about to be recorded again.
-    pub fn overwrite(&mut self, access: Access) {
-        self.was_read |= access == Access::Read;
-        self.several_threads |= *self.thread.get_or_insert_with(this_thread) != this_thread();
-        for user in self.users.iter_mut().filter(|user| user.covered == Some(Access::Read)) {
-            // A writer waits for the last reader, and everybody after it waits for the writer.
-            user.covered = (access == Access::Write).then_some(Access::Write);
-        }
-    }
-
     /// Adds a user that no fence can reach, so that the free waits for the whole context.
     pub fn lose_track(&mut self, core: &Core) -> Result<()> {
         const NOWHERE: Handle = Handle(usize::MAX);
@@ -94,11 +89,12 @@ impl Others {
         Ok(())
     }
 
-    /// The users that cudarc's events do not stand for.
+    /// The users that no event stands for.
     fn uncovered(&self) -> impl Iterator<Item = &User> {
+        let covers = |access| access == Access::Read || !self.divided;
         self.users
             .iter()
-            .filter(|user| user.covered.is_none() || user.hold.is_some() || self.several_threads)
+            .filter(move |user| !user.covered.is_some_and(covers) || user.hold.is_some())
     }
 
     pub fn lanes(&self) -> Vec<&Arc<Lane>> {

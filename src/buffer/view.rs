@@ -242,6 +242,7 @@ macro_rules! writable {
 
             /// The elements before `mid` and the rest, or `None` if `mid` is out of bounds.
             pub fn try_split_at_mut(&mut self, mid: usize) -> Option<(ViewMut<'_, T>, ViewMut<'_, T>)> {
+                self.parts().0.divide();
                 self.whole().try_split_at(mid).map(|(front, back)| (front.exclusive(), back.exclusive()))
             }
 

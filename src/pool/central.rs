@@ -1,11 +1,13 @@
 //! The memory that no lane has: *clean* spans, which no work can touch, and parked ones.
 
+use std::collections::HashMap;
+
 use super::Core;
 use crate::driver::Handle;
 use crate::error::Result;
 use crate::placement::{FirstFit, Placement, Span};
 use crate::slab::{Slabs, Zone};
-use crate::stream::{Key, Lane, Parked, Ticket};
+use crate::stream::{Capture, Key, Lane, Parked, Ticket};
 use crate::sync::Arc;
 
 /// In pages.
@@ -73,17 +75,15 @@ impl Central {
             self.add_clean(capture.spans());
         }
         // A stream runs in order, so one unfinished ticket answers for its later ones.
-        let mut unfinished: Vec<Ticket> = Vec::new();
+        let mut unfinished = HashMap::new();
         let mut finished = |ticket: &Ticket| {
-            if unfinished
-                .iter()
-                .any(|known| known.is_on(Some(&ticket.lane)) && known.number <= ticket.number)
-            {
+            let lane = Arc::as_ptr(&ticket.lane);
+            if unfinished.get(&lane).is_some_and(|&known| known <= ticket.number) {
                 return Ok(false);
             }
             let finished =
                 ticket.lane.lock().finished(&core.driver, ticket.number, ticket.is_on(named))?;
-            unfinished.extend((!finished).then(|| ticket.clone()));
+            unfinished.extend((!finished).then_some((lane, ticket.number)));
             Ok(finished)
         };
         let (mut result, mut ready) = (Ok(()), Vec::new());
@@ -247,11 +247,14 @@ impl Core {
             }
         }
         // The null stream answers for all blocking streams, and per-thread streams are blocking.
+        if driver.is_capturing(Handle::NULL)? {
+            return Ok(true);
+        }
         outside.push(Handle::PER_THREAD);
         let captures = self.captures.lock();
-        let unknown = captures
-            .iter()
-            .any(|capture| !capture.is_gone() && !outside.contains(&capture.origin.handle));
-        Ok(unknown || driver.is_capturing(Handle::NULL)?)
+        let may_be_open =
+            |capture: &&Arc<Capture>| !capture.has_ended(outside.contains(&capture.origin.handle));
+        let unknown = captures.iter().filter(may_be_open).count() > 0;
+        Ok(unknown)
     }
 }

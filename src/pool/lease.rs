@@ -228,7 +228,9 @@ impl<P: Payload> Hold<P> {
         if address == 0 && size == 0 {
             return Ok((self.alloc(0, 1)?, Box::default()));
         }
-        let hold = self.renew(self.label.clone());
+        // A lease that was made during a capture has a lane of its own.
+        let is_own = self.is_here() && self.lane.lock().raw_blocks.contains_key(&address);
+        let hold = if is_own { self.clone() } else { self.renew(self.label.clone()) };
         let mut state = hold.lane.lock();
         let problem = match state.raw_blocks.entry(address) {
             Entry::Vacant(_) => "is not a live raw block of this stream".into(),
@@ -320,6 +322,12 @@ impl<P: Payload> Owned<P> {
     pub fn earlier_owners(&self) -> Option<Ticket> {
         let lane = &self.hold.lane;
         (self.ticket != REUSED_IN_CAPTURE).then(|| Ticket::new(lane, &mut lane.lock(), self.ticket))
+    }
+
+    /// Whether those may still be at work, as far as is known without asking the driver.
+    pub fn has_earlier_owners(&self) -> Option<bool> {
+        (self.ticket != REUSED_IN_CAPTURE)
+            .then(|| !self.hold.lane.lock().timeline.is_done(self.ticket))
     }
 
     /// Frees the block behind `users` too, and leaves `self` empty.

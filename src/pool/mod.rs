@@ -140,10 +140,14 @@ impl Core {
 
     /// The lane of `key`, which is what [`Key::of`] says of the live stream `handle`.
     pub fn lane(&self, key: Key, handle: Handle) -> Result<Pin> {
-        if self.lanes.is_crowded() {
-            self.central.lock().tidy(self)?;
-        }
+        self.make_room_for_lanes()?;
         self.lanes.pin(&*self.driver, key, handle)
+    }
+
+    /// It does not wait for the pool's lock, whose holder may be waiting for the device.
+    fn make_room_for_lanes(&self) -> Result<()> {
+        let central = self.lanes.is_crowded().then(|| self.central.try_lock()).flatten();
+        central.map_or(Ok(()), |mut central| central.tidy(self))
     }
 
     /// Returns the block, and the ticket in its lane that covers its earlier owners.

@@ -55,6 +55,7 @@ impl Core {
         if size == 0 {
             return Ok(0);
         }
+        self.make_room_for_lanes()?;
         let key = Key::of(&*self.driver, handle)?;
         let (lane, stream) = (&self.raw_lane(key, handle)?, Name::new(&*self.driver, handle));
         let (block, _) = self.alloc(Request {
@@ -69,12 +70,25 @@ impl Core {
         Ok(lane.lock().list_raw(block, size, Box::default()))
     }
 
-    /// A stream that is capturing has no identity, so the host's lane stands in for it.
+    /// A stream that is capturing has no identity, so it gets the last lane with its name. If that
+    /// is a dead stream's, nothing but a context-wide fence will cover what is asked of it now.
     fn raw_lane(&self, key: Option<Key>, handle: Handle) -> Result<Pin> {
+        let driver = &*self.driver;
         let Some(key) = key else {
-            return Ok(Pin::new(&self.lanes.host, &mut self.lanes.host.lock()));
+            let key = if handle == Handle::PER_THREAD {
+                Key::Thread(driver.thread())
+            } else {
+                Key::Unknown
+            };
+            return self
+                .lanes
+                .last_named(Name::new(driver, handle))
+                .map_or_else(|| self.lanes.pin(driver, key, handle), Ok);
         };
-        let lane = self.lane(key, handle)?;
+        let lane = self.lanes.pin(driver, key, handle)?;
+        for capture in self.captures.lock().iter() {
+            capture.has_ended(capture.origin == Name::new(driver, handle));
+        }
         // The warm paths work only on remembered lanes.
         if self.is_plain(key) {
             self.lanes.remember(handle, &lane);
@@ -137,7 +151,7 @@ impl Core {
         if Key::of(&*self.driver, handle)? != Some(key) {
             return Ok(());
         }
-        let lane = self.lane(key, handle)?;
+        let lane = self.lanes.pin(&*self.driver, key, handle)?;
         let mut state = lane.lock();
         self.inbox.push(Parked::shelf(&lane, &mut state, Zone::Small));
         state.fence_named(&self.driver)
@@ -166,7 +180,7 @@ impl Core {
             home: &home,
             users,
             tickets: Vec::new(),
-            named: Some(&lane),
+            named: key.map(|_| &*lane),
             stream,
             captured_users,
             gate,
@@ -180,7 +194,9 @@ impl Core {
         if address == 0 {
             return Ok(());
         }
-        let lane = self.raw_lane(Key::of(&*self.driver, handle)?, handle)?;
+        self.make_room_for_lanes()?;
+        let key = Key::of(&*self.driver, handle)?;
+        let lane = self.raw_lane(key, handle)?;
         // Made and dropped out here, since either takes a lane's lock.
         let mut pin = Some(Pin::new(&lane, &mut lane.lock()));
         let is_own = lane.lock().raw_blocks.contains_key(&address);
@@ -194,7 +210,7 @@ impl Core {
         })?;
         // Earlier frees may be waiting for a call that names this stream.
         let mut state = lane.lock();
-        if state.timeline.owes_fence() {
+        if key.is_some() && state.timeline.owes_fence() {
             state.record(&self.driver, true, false).map(drop)
         } else {
             Ok(())

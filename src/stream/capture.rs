@@ -49,6 +49,7 @@ pub struct Capture {
     /// The stream on which the pool first saw it.
     pub origin: Name,
     gone: Arc<AtomicBool>,
+    ended: AtomicBool,
     freed: Mutex<Freed>,
 }
 
@@ -56,12 +57,17 @@ impl Capture {
     pub fn new(driver: &dyn Driver, origin: Name, info: &CaptureInfo) -> Result<Self> {
         let gone = Arc::new(AtomicBool::new(false));
         driver.watch_graph(info.graph, gone.clone())?;
-        Ok(Self { id: info.id, origin, gone, freed: Mutex::default() })
+        Ok(Self { id: info.id, origin, gone, ended: false.into(), freed: Mutex::default() })
     }
 
     /// Whether the graph can never run again.
     pub fn is_gone(&self) -> bool {
         self.gone.load(Ordering::Acquire)
+    }
+
+    /// Whether it is known to have ended. `seen_outside` says that its stream has just left it.
+    pub fn has_ended(&self, seen_outside: bool) -> bool {
+        self.ended.fetch_or(seen_outside, Ordering::Relaxed) || seen_outside || self.is_gone()
     }
 
     /// A gate that opens when the graph is gone.

@@ -29,4 +29,3 @@ pub use habits::Pace;
 pub use lane::{Key, Lane, LaneState, Name, Pin, RawBlock, RawBlocks};
 pub use parked::{Gate, Parked, Ticket, lost_fence};
 pub use registry::{Registry, foreign_stream};
-pub use timeline::Event;

@@ -100,6 +100,14 @@ impl Registry {
         Ok(Pin::new(&lane, &mut state))
     }
 
+    /// The newest lane with this name.
+    pub fn last_named(&self, name: Name) -> Option<Pin> {
+        self.lanes.lock().in_use.iter().rev().find_map(|lane| {
+            let mut state = lane.lock();
+            (state.name == name).then(|| Pin::new(lane, &mut state))
+        })
+    }
+
     /// Whether lanes have piled up since the last [`Self::recycle`].
     pub fn is_crowded(&self) -> bool {
         let lanes = self.lanes.lock();

@@ -32,6 +32,7 @@ mod rig;
 
 mod buffers;
 mod c_abi;
+mod corners;
 mod costs;
 mod debugging;
 mod failures;
@@ -40,7 +41,6 @@ mod graphs;
 mod host;
 mod ordering;
 mod programs;
-mod review;
 mod strictness;
 
 const STRATEGIES: [cuslab::Strategy; 3] =

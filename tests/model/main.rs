@@ -6,6 +6,6 @@ mod failures;
 mod faults;
 mod memory;
 mod properties;
-mod review;
+mod raw_streams;
 mod scaling;
 mod support;

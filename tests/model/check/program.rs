@@ -290,9 +290,10 @@ impl Program {
             return self.end_capture();
         }
         let origin = self.streams[on].stream.on();
-        if on > 0
-            && self.sim.model().fault.is_none_or(|_| on == 1 || self.streams[on].lease.is_some())
-        {
+        // A fault may hide the capture of a stream that the pool cannot ask.
+        let is_seen =
+            self.sim.model().fault.is_none() || on == 1 || self.streams[on].lease.is_some();
+        if on > 0 && is_seen {
             self.summary.unfenced = true;
             self.sim.model().begin_capture(origin).unwrap();
             self.capture =

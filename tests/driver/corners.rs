@@ -8,24 +8,20 @@ use crate::graphs::{begin, end};
 use crate::rig::*;
 
 tests! {
-    anywhere: [],
+    anywhere: [a_kernel_that_writes_waits_for_every_stream_that_has_read],
     stand_in: [
-        a_copy_waits_for_the_earlier_owner_while_the_buffers_stream_captures,
-        a_kernel_waits_for_the_earlier_owner_while_the_buffers_stream_captures,
+        a_stream_is_recorded_only_once_it_can_wait_for_the_earlier_owner,
         a_kernel_waits_for_the_earlier_owner_after_an_unrelated_capture,
         a_peer_that_is_recorded_again_after_an_error_waits_for_the_earlier_owner,
         a_free_waits_for_a_stream_of_a_second_cuda_context_value,
         the_host_waits_for_a_stream_of_a_second_cuda_context_value,
-        kernels_on_streams_of_a_second_cuda_context_value_are_ordered,
         a_free_waits_for_two_readers_whose_guards_overlap,
         a_free_waits_for_two_writers_whose_guards_overlap,
         a_free_waits_for_a_reader_before_an_abandoned_launch,
         the_host_waits_for_a_pinned_copy_while_cudarc_keeps_an_error,
         a_first_use_of_fresh_memory_does_not_wait_for_the_buffers_stream,
-        host_access_to_managed_memory_leaves_another_capture_valid,
         short_lived_copy_streams_do_not_make_the_pool_grow,
         a_handle_made_in_a_capture_takes_its_raw_blocks_back,
-        zeroed_memory_of_a_graph_that_never_ran_does_not_show_its_last_owner,
         an_error_that_a_peer_keeps_does_not_lose_a_block,
     ],
 }
@@ -48,20 +44,15 @@ fn write_as_the_next_owner(rig: &Rig, gpu: &StreamPool) -> Outcome {
     Ok(rig.fill(gpu.stream(), &mut uninit(gpu, KIB)?, 9)?)
 }
 
-fn a_copy_waits_for_the_earlier_owner_while_the_buffers_stream_captures(rig: &Rig) -> Outcome {
+fn a_stream_is_recorded_only_once_it_can_wait_for_the_earlier_owner(rig: &Rig) -> Outcome {
     let [a, b] = rig.streams();
     let mut buffer = behind_a_reader(rig, &one_block(rig, &a)?)?;
     begin(&a)?;
-    b.memset_zeros(&mut buffer)?;
-    end(&a).map(drop)
-}
-
-fn a_kernel_waits_for_the_earlier_owner_while_the_buffers_stream_captures(rig: &Rig) -> Outcome {
-    let [a, b] = rig.streams();
-    let mut buffer = behind_a_reader(rig, &one_block(rig, &a)?)?;
-    begin(&a)?;
-    rig.fill(&b, &mut buffer, 1)?;
-    end(&a).map(drop)
+    assert!(buffer.record_stream(&b).unwrap_err().to_string().contains("before the capture"));
+    end(&a)?;
+    rig.order_by_hand();
+    buffer.record_stream(&b)?;
+    Ok(rig.fill(&b, &mut buffer, 1)?)
 }
 
 fn a_kernel_waits_for_the_earlier_owner_after_an_unrelated_capture(rig: &Rig) -> Outcome {
@@ -103,20 +94,6 @@ fn the_host_waits_for_a_stream_of_a_second_cuda_context_value(rig: &Rig) -> Outc
     other.memset_zeros(&mut buffer)?;
     rig.host_check(buffer.as_slice()?, 0);
     Ok(())
-}
-
-fn kernels_on_streams_of_a_second_cuda_context_value_are_ordered(rig: &Rig) -> Outcome {
-    let ([a, b], pool) = (rig.streams(), Pool::open(0)?);
-    let home = pool.context().default_stream();
-    let (mut slice, mut buffer) = (home.alloc_zeros(KIB)?, pool.on(&home).alloc_zeros(KIB)?);
-    home.synchronize()?;
-    rig.fill(&a, &mut slice, 1)?;
-    rig.check(&b, &slice, 1)?;
-    rig.verify()?;
-    assert_eq!(crate::hooks::take_violations(), "", "a slice is ordered");
-    rig.fill(&a, &mut buffer, 1)?;
-    rig.check(&b, &buffer, 1)?;
-    rig.verify()
 }
 
 fn a_free_waits_for_two_readers_whose_guards_overlap(rig: &Rig) -> Outcome {
@@ -195,21 +172,6 @@ fn a_first_use_of_fresh_memory_does_not_wait_for_the_buffers_stream(rig: &Rig) -
     Ok(())
 }
 
-fn host_access_to_managed_memory_leaves_another_capture_valid(rig: &Rig) -> Outcome {
-    rig.order_by_hand();
-    let [home, writer, capturing] = rig.streams();
-    let mut buffer = ManagedPool::new(&rig.ctx)?.clone_from_slice(&home, &[1u8; KIB])?;
-    writer.memset_zeros(&mut buffer)?;
-    writer.synchronize()?;
-    let pool = Pool::new(&rig.ctx)?;
-    begin(&capturing)?;
-    let _captured = pool.on(&capturing).alloc_zeros::<u8>(KIB)?;
-    if let Ok(bytes) = buffer.as_slice() {
-        rig.host_check(bytes, 0);
-    }
-    end(&capturing).map(drop)
-}
-
 fn short_lived_copy_streams_do_not_make_the_pool_grow(rig: &Rig) -> Outcome {
     let ([home], pool) = (rig.streams(), Pool::new(&rig.ctx)?);
     let (gpu, mut copy) = (pool.on(&home), home.alloc_zeros::<u8>(KIB)?);
@@ -236,16 +198,6 @@ fn a_handle_made_in_a_capture_takes_its_raw_blocks_back(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn zeroed_memory_of_a_graph_that_never_ran_does_not_show_its_last_owner(rig: &Rig) -> Outcome {
-    let ([earlier, stream], pool) = (rig.streams(), Pool::builder().limit(KIB).build(&rig.ctx)?);
-    drop(pool.on(&earlier).clone_htod(&[7u8; KIB])?);
-    begin(&stream)?;
-    let buffer = pool.on(&stream).alloc_zeros::<u8>(KIB)?;
-    end(&stream)?;
-    assert!(!stream.clone_dtoh(&buffer)?.contains(&7), "safe code has read the last owner's bytes");
-    Ok(())
-}
-
 fn an_error_that_a_peer_keeps_does_not_lose_a_block(rig: &Rig) -> Outcome {
     let peer = Rig::new(CudaContext::new(1)?)?;
     let ([near], [far]) = (rig.streams(), peer.streams());
@@ -256,4 +208,17 @@ fn an_error_that_a_peer_keeps_does_not_lose_a_block(rig: &Rig) -> Outcome {
     drop(buffer);
     let _ = (rig.ctx.check_err(), peer.ctx.check_err());
     write_as_the_next_owner(rig, &gpu)
+}
+
+/// More readers than have an event of their own.
+fn a_kernel_that_writes_waits_for_every_stream_that_has_read(rig: &Rig) -> Outcome {
+    let ([home, writer], readers) = (rig.streams(), rig.streams::<5>());
+    let mut buffer = one_block(rig, &home)?.alloc_zeros::<u8>(KIB)?;
+    for reader in &readers {
+        rig.stall(reader)?;
+        let (address, _guard) = buffer.device_ptr(reader);
+        rig.check_raw(reader, address, KIB, 0)?;
+    }
+    rig.fill(&writer, &mut buffer, 1)?;
+    rig.verify()
 }

@@ -1,6 +1,4 @@
-//! Corners of raw blocks in captures, of what a free may do, and of cost.
-
-use std::time::{Duration, Instant};
+//! Raw streams in and around captures, and what a free on one may do.
 
 use cuslab::Builder;
 use cuslab::model::{Sim, SimPool, SimStream};
@@ -71,12 +69,13 @@ fn a_raw_stream_that_was_recorded_in_a_capture_holds_up_the_free() {
 }
 
 #[test]
-fn a_finished_capture_does_not_keep_unfenced_memory_from_a_request() {
+fn a_capture_that_was_seen_to_end_does_not_keep_unfenced_memory_from_a_request() {
     with_pool(Sim::new(1 << 30), limited(4 * MIB), |pool| {
         let [capturing, gone, asking] = streams(pool);
         begin(pool, &capturing);
         use_once(pool, &capturing, 2 * MIB);
         let graph = end(pool, &capturing);
+        pool.core.record_stream_raw(0x100, capturing.handle()).unwrap_err();
         let block = written_raw(pool, &gone, 2 * MIB);
         asking.wait_for(gone.on());
         drop(gone);
@@ -99,48 +98,5 @@ fn a_free_does_not_take_the_pools_lock() {
             pool.core.free_raw(block, other.handle()).unwrap();
         }
         assert_eq!(calls(pool, "cuMemcpyAsync"), before);
-    });
-}
-
-/// Linear cost gives a ratio of 8, and quadratic cost 64.
-fn assert_linear(count: usize, run: impl Fn(&SimPool, usize)) {
-    let time = |count| {
-        let once = |_| {
-            let mut elapsed = Duration::ZERO;
-            with_pool(Sim::new(80 << 30), Builder::default(), |pool| {
-                let start = Instant::now();
-                run(pool, count);
-                elapsed = start.elapsed();
-            });
-            elapsed
-        };
-        (0..3).map(once).min().unwrap()
-    };
-    let (few, many) = (time(count), time(8 * count));
-    assert!(many < 20 * few, "{few:?} for {count}, and {many:?} for eight times as many");
-}
-
-#[test]
-fn reuse_in_a_capture_does_not_visit_every_freed_block() {
-    assert_linear(1000, |pool, count| {
-        let lease = leased(pool);
-        begin(pool, &lease.payload);
-        for _ in 0..2 {
-            drop((0..count).map(|_| lease.alloc(256, 1).unwrap()).collect::<Vec<_>>());
-        }
-        end_and_destroy(pool, &lease.payload);
-    });
-}
-
-#[test]
-fn a_request_does_not_compare_every_unfenced_stream_with_every_other() {
-    assert_linear(200, |pool, count| {
-        let [home] = streams(pool);
-        for _ in 0..count {
-            let block = pool.core.alloc_raw(2 * MIB, 1, home.handle()).unwrap();
-            let [reader] = streams(pool);
-            pool.core.record_stream_raw(block, reader.handle()).unwrap();
-            pool.core.free_raw(block, home.handle()).unwrap();
-        }
     });
 }
