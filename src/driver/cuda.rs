@@ -86,6 +86,12 @@ impl Cuda {
         call(self.library)
     }
 
+    /// Out of line, so that a created stream does not pay for the scope's registers.
+    #[inline(never)]
+    fn is_default_outside_capture(&self, stream: Handle) -> bool {
+        matches!(self.is_capturing(stream), Ok(false))
+    }
+
     /// Queues `work` on a stream of its own, which waits for no other, and waits for it.
     fn on_side_stream(&self, work: impl FnOnce(&Library, usize) -> Result<()>) -> Result<()> {
         const NON_BLOCKING: u32 = 1;
@@ -204,6 +210,26 @@ impl Driver for Cuda {
         // SAFETY: the trait's contract.
         self.on(stream, |cu| unsafe { cu.stream_id(stream.0, &mut id) })?;
         Ok(id)
+    }
+
+    fn is_outside_capture(&self, stream: Handle) -> bool {
+        let mut status = 0;
+        if stream.0 <= Handle::PER_THREAD.0 {
+            return self.is_default_outside_capture(stream);
+        }
+        // SAFETY: the trait's contract.
+        unsafe { self.library.is_capturing(stream.0, &mut status) }.is_ok() && status == 0
+    }
+
+    fn id_outside_capture(&self, stream: Handle) -> Option<u64> {
+        let (mut status, mut id) = (0, 0);
+        // SAFETY: the trait's contract.
+        let known = unsafe {
+            self.library.is_capturing(stream.0, &mut status).is_ok()
+                && status == 0
+                && self.library.stream_id(stream.0, &mut id).is_ok()
+        };
+        known.then_some(id)
     }
 
     fn owns(&self, stream: Handle) -> Result<bool> {

@@ -93,6 +93,7 @@ pub trait Driver: Send + Sync {
         matches!(self.is_capturing(stream), Ok(false))
     }
 
+    /// `stream` is a created one.
     fn id_outside_capture(&self, stream: Handle) -> Option<u64> {
         self.is_outside_capture(stream).then(|| self.stream_id(stream).ok())?
     }

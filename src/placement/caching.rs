@@ -8,14 +8,16 @@ use super::{Block, GRAIN, Placement, SMALL, Span};
 
 /// Each power of two is divided into `1 << CLASS_BITS` classes.
 const CLASS_BITS: u32 = 3;
-const CLASSES: usize = class(SMALL).0 + 1;
+/// More than there are, so that indexing needs no check.
+const CLASSES: usize = 128;
 
 /// The class of a small length, and the length of that class's blocks.
 #[inline(always)]
 const fn class(len: u64) -> (usize, u64) {
     let shift = ((len - 1) | GRAIN << CLASS_BITS).ilog2() - CLASS_BITS;
     let steps = (len - 1) >> shift;
-    ((((shift - GRAIN.ilog2()) << CLASS_BITS) as u64 + steps) as usize, (steps + 1) << shift)
+    let class = ((shift - GRAIN.ilog2()) << CLASS_BITS) as usize + steps as usize;
+    (class % CLASSES, (steps + 1) << shift)
 }
 
 pub struct Caching {

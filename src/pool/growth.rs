@@ -46,6 +46,18 @@ struct Budget {
     least_held: u64,
 }
 
+/// What a shelf of small blocks is to keep free, once it has been given `added` bytes more.
+///
+/// Cached blocks land elsewhere each time that a workload repeats, and headroom makes the pool grow
+/// in the first round and not in a later one. Where small blocks are most of the pool, there is
+/// enough for each class to keep what it needs, since emptying the classes is then the main cost.
+pub fn headroom(central: &Central, before: u64, added: u64) -> u64 {
+    let [small, large] = Zone::BOTH.map(|zone| central.slabs.zone_bytes(zone));
+    let (more, most) =
+        if small > large { (added * 2 / 3, 96 << 20) } else { (added / 4, 16 << 20) };
+    before.max((before + more).min(most))
+}
+
 impl<'a> Growth<'a> {
     pub fn new(core: &'a Core, zone: Zone, peak_live: u64) -> Self {
         Self { core, zone, peak_live, refused_at: u64::MAX }

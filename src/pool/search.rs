@@ -13,7 +13,7 @@
 
 use super::Core;
 use super::central::Central;
-use super::growth::{Growth, Room};
+use super::growth::{Growth, Room, headroom};
 use super::plan::{Piece, Source, cheapest, widened};
 use crate::error::Result;
 use crate::placement::{Block, Placement, Span, Strategy};
@@ -26,10 +26,6 @@ type Found = (Block, u64);
 
 /// Other threads can take what a search has waited for. Its last round waits under the lock.
 const ROUNDS: usize = 3;
-
-/// Cached small blocks land elsewhere each time that a workload repeats. A quarter of their memory
-/// stays free, up to this much, so that the pool grows in the first round and not in a later one.
-const MOST_HEADROOM: u64 = 16 << 20;
 
 /// A busy stream keeps this much of free small blocks while the pool can grow.
 const HOARD: u64 = 256 << 20;
@@ -241,8 +237,8 @@ impl<'a> Search<'a> {
         let shelf = state.shelf(self.zone);
         spans.iter().for_each(|&span| shelf.add(span, ticket));
         if self.zone == Zone::Small && !central.tight {
-            let added: u64 = spans.iter().map(|span| span.len).sum();
-            shelf.headroom = MOST_HEADROOM.min(shelf.headroom + added / 4);
+            shelf.headroom =
+                headroom(central, shelf.headroom, spans.iter().map(|span| span.len).sum());
         }
         let block = shelf.alloc(self.len, self.align).or_else(|| shelf.claim(place))?;
         Some((block, shelf.ticket()))

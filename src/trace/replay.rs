@@ -40,6 +40,13 @@ pub struct Replay<'a, T: Target> {
     streams: Vec<Option<T::Stream>>,
     /// The index of each stream's last request, if streams do not last.
     last_uses: Vec<usize>,
+    /// Whether streams last, and each block is freed on its own.
+    is_plain: bool,
+}
+
+/// Whether `op` frees a block on another stream than its owner.
+fn changes_stream(owners: &mut [u32], op: &Op) -> bool {
+    std::mem::replace(&mut owners[op.slot as usize], op.stream) != op.stream && op.free
 }
 
 impl<'a, T: Target> Replay<'a, T> {
@@ -57,29 +64,41 @@ impl<'a, T: Target> Replay<'a, T> {
             |index| (count <= LASTING_STREAMS).then(|| target.stream(index == 0)).transpose();
         let streams = (0..count).map(stream).collect::<Result<_>>()?;
         let blocks = std::iter::repeat_with(|| None).take(trace.slots).collect();
-        Ok(Self { trace, target, blocks, owners: vec![0; trace.slots], streams, last_uses })
+        let mut owners = vec![0; trace.slots];
+        let is_plain =
+            last_uses.is_empty() && !trace.ops.iter().any(|op| changes_stream(&mut owners, op));
+        Ok(Self { trace, target, blocks, owners, streams, last_uses, is_plain })
     }
 
     /// Runs the trace once. `after` sees each request once it is served, with its new block.
     #[inline(always)]
-    pub fn pass(&mut self, mut after: impl FnMut(usize, &Op, Option<&T::Block>)) -> Result<()> {
+    pub fn pass(&mut self, after: impl FnMut(usize, &Op, Option<&T::Block>)) -> Result<()> {
+        if self.is_plain { self.run::<true>(after) } else { self.run::<false>(after) }
+    }
+
+    /// What a plain trace does not need is compiled out, since it would be a fifth of the time.
+    #[inline(always)]
+    fn run<const PLAIN: bool>(
+        &mut self,
+        mut after: impl FnMut(usize, &Op, Option<&T::Block>),
+    ) -> Result<()> {
+        let (target, blocks, streams) = (self.target, &mut self.blocks[..], &mut self.streams[..]);
         for (index, op) in self.trace.ops.iter().enumerate() {
-            let (slot, owner) =
-                (&mut self.blocks[op.slot as usize], &mut self.owners[op.slot as usize]);
-            let stream = match &mut self.streams[op.stream as usize] {
+            let slot = &mut blocks[op.slot as usize];
+            let stream = match &mut streams[op.stream as usize] {
                 Some(stream) => stream,
-                new => new.insert(self.target.stream(op.stream == 0)?),
+                new => new.insert(target.stream(op.stream == 0)?),
             };
+            let elsewhere = !PLAIN && changes_stream(&mut self.owners, op);
             if op.free {
-                self.target.free(slot, stream, *owner != op.stream)?;
+                target.free(slot, stream, elsewhere)?;
             } else {
-                *owner = op.stream;
                 // The slot is empty, so there is nothing to drop.
-                std::mem::forget(slot.replace(self.target.alloc(op.size, stream)?));
+                std::mem::forget(slot.replace(target.alloc(op.size, stream)?));
             }
             after(index, op, slot.as_ref());
-            if self.last_uses.get(op.stream as usize) == Some(&index) {
-                self.streams[op.stream as usize] = None;
+            if !PLAIN && self.last_uses.get(op.stream as usize) == Some(&index) {
+                streams[op.stream as usize] = None;
             }
         }
         Ok(())
