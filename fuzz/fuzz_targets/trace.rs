@@ -11,7 +11,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     };
     assert_eq!(trace.ops.len() as u64, 2 * trace.allocations);
     match measure(&trace, &Simulated::new(Default::default()).unwrap(), 1, |_| {}) {
-        Ok(outcome) => assert_eq!((outcome.stats.allocations, outcome.stats.live_bytes), (trace.allocations, 0)),
+        Ok(outcome) => assert_eq!(
+            (outcome.stats.allocations, outcome.stats.live_bytes),
+            (trace.allocations, 0)
+        ),
         Err(error) => assert!(matches!(error, cuslab::Error::OutOfMemory(_)), "{error}"),
     }
 });

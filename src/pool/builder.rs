@@ -98,13 +98,13 @@ impl Builder {
         Self { alignment: Some(bytes), ..self }
     }
 
-    /// How `alloc_zeros` zeroes. The default is [`Zeroing::Memset`].
+    /// How a device pool's `alloc_zeros` zeroes. The default is [`Zeroing::Memset`].
     pub fn zeroing(self, zeroing: Zeroing) -> Self {
         Self { zeroing, ..self }
     }
 
-    /// Makes room in the context for this many pending launches by kernels, before the pool takes
-    /// memory. The driver has room for 2,048 and refuses more.
+    /// Makes room in the context for this many pending launches by kernels, before a device pool
+    /// takes memory. The driver has room for 2,048 and refuses more.
     pub fn child_launches(self, count: usize) -> Self {
         Self { child_launches: Some(count), ..self }
     }

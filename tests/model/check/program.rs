@@ -298,7 +298,7 @@ impl Program {
             self.sim.model().begin_capture(origin).unwrap();
             self.capture =
                 self.sim.model().capture_info(origin).unwrap().map(|(graph, _)| (origin, graph));
-            self.alloc(on, 4096, 1, which % 2 == 0);
+            self.alloc(on, 4096, 1, which.is_multiple_of(2));
         }
     }
 
