@@ -10,5 +10,6 @@ for trace in ../traces/*; do
   (gzip -cdf "$trace" || true) | head -c 3000 > "corpus/trace/$(basename "$trace").plain"
 done
 for target in placement pool trace; do
-  cargo fuzz run -s none "$target" -- -max_total_time="$1" -max_len=3000 -len_control=0 -verbosity=0 -print_final_stats=1
+  cargo fuzz run -s none "$target" -- -max_total_time="$1" -max_len=3000 -len_control=0 \
+    -verbosity=0 -print_funcs=0 -print_final_stats=1
 done

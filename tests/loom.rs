@@ -11,7 +11,7 @@ const PAGE: u64 = 2 << 20;
 /// Runs `test` on a pool with room for `pages`, and then checks for races and leaks.
 fn explore(pages: u64, test: fn(SimPool)) {
     let mut explorer = loom::model::Builder::new();
-    explorer.preemption_bound.get_or_insert(2);
+    explorer.preemption_bound.get_or_insert(3);
     explorer.max_branches = 100_000;
     explorer.check(move || {
         // The first thread's stack is too small for a pool.

@@ -54,7 +54,7 @@ struct Budget {
 pub fn headroom(central: &Central, before: u64, added: u64) -> u64 {
     let [small, large] = Zone::BOTH.map(|zone| central.slabs.zone_bytes(zone));
     let (more, most) =
-        if small > large { (added * 2 / 3, 96 << 20) } else { (added / 4, 16 << 20) };
+        if small > large.max(32 << 20) { (added * 2 / 3, 96 << 20) } else { (added / 4, 16 << 20) };
     before.max((before + more).min(most))
 }
 

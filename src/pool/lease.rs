@@ -4,7 +4,6 @@
 //! Its handles ([`Hold`]) and blocks ([`Owned`]) are counted under the lane's lock, which an
 //! allocation and a free take anyway: an `Arc` would double their atomic operations.
 
-use std::collections::hash_map::Entry;
 use std::mem::ManuallyDrop;
 use std::panic::Location;
 use std::ptr::NonNull;
@@ -229,16 +228,16 @@ impl<P: Payload> Hold<P> {
             return Ok((self.alloc(0, 1)?, Box::default()));
         }
         // A lease that was made during a capture has a lane of its own.
-        let is_own = self.is_here() && self.lane.lock().raw_blocks.contains_key(&address);
+        let is_own = self.is_here() && self.lane.lock().raw_blocks.get_mut(address).is_some();
         let hold = if is_own { self.clone() } else { self.renew(self.label.clone()) };
         let mut state = hold.lane.lock();
-        let problem = match state.raw_blocks.entry(address) {
-            Entry::Vacant(_) => "is not a live raw block of this stream".into(),
-            Entry::Occupied(raw) if raw.get().size < size => {
-                format!("has {} bytes, not {size}", raw.get().size)
+        let problem = match state.raw_blocks.remove(address) {
+            None => "is not a live raw block of this stream".into(),
+            Some(raw) if raw.size < size => {
+                state.raw_blocks.insert(raw.block, raw.size, raw.users);
+                format!("has {} bytes, not {size}", raw.size)
             }
-            Entry::Occupied(raw) => {
-                let RawBlock { block, size, users } = raw.remove();
+            Some(RawBlock { block, size, users }) => {
                 let hold = ManuallyDrop::new(hold.duplicate(&state));
                 return Ok((Owned { hold, block, size, ticket: state.now() }, users));
             }
@@ -363,7 +362,7 @@ impl<P: Payload> Owned<P> {
     pub fn disown(&mut self, users: Box<[Pin]>) -> u64 {
         match std::mem::replace(&mut self.block, NOTHING) {
             block if block.span.len == 0 => 0,
-            block => self.hold.lane.lock().list_raw(block, self.size, users),
+            block => self.hold.lane.lock().raw_blocks.insert(block, self.size, users),
         }
     }
 

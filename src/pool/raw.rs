@@ -4,7 +4,6 @@
 //! then. An event costs more than the rest of a free, so not every free gets one. What is left
 //! without a fence waits for the stream's next call, or for a fence on the whole context.
 
-use std::collections::hash_map::Entry;
 use std::panic::Location;
 
 use super::detached::DETACHED;
@@ -39,7 +38,7 @@ impl Core {
         let (key, (len, align)) = (Key::quickly(&*self.driver, handle)?, self.shape(size, align)?);
         let mut state = lane.lock();
         let (block, _) = (state.key == key).then(|| state.take(size, len, align))??;
-        Some(state.list_raw(block, size, Box::default()))
+        Some(state.raw_blocks.insert(block, size, Box::default()))
     }
 
     #[cold]
@@ -67,7 +66,7 @@ impl Core {
             site,
             label: None,
         })?;
-        Ok(lane.lock().list_raw(block, size, Box::default()))
+        Ok(lane.lock().raw_blocks.insert(block, size, Box::default()))
     }
 
     /// A stream that is capturing has no identity, so it gets the last lane with its name. If that
@@ -105,13 +104,13 @@ impl Core {
             // If the handle names a new stream by now, the block's own is gone and takes nothing
             // more. `fence_named` will not fence its lane, so only a context-wide fence frees it.
             if state.name == name
-                && let Entry::Occupied(raw) = state.raw_blocks.entry(address)
-                && raw.get().users.is_empty()
-                && raw.get().block.node != DETACHED
+                && let Some(RawBlock { block, size, users }) = state.raw_blocks.remove(address)
             {
-                let RawBlock { block, size, .. } = raw.remove();
-                state.put(block, size);
-                return self.after_raw_free(state, block.span.len);
+                if users.is_empty() && block.node != DETACHED {
+                    state.put(block, size);
+                    return self.after_raw_free(state, block.span.len);
+                }
+                state.raw_blocks.insert(block, size, users);
             }
         }
         self.free_raw_slowly(address, handle)
@@ -167,7 +166,7 @@ impl Core {
         let lane = self.raw_lane(key, handle)?;
         let capture = if key.is_none() { self.capture_on(stream)? } else { None };
         let (home, RawBlock { block, size, users: recorded }) =
-            self.with_raw_block(address, &lane, |blocks| blocks.remove(&address))?;
+            self.with_raw_block(address, &lane, |blocks| blocks.remove(address))?;
 
         let at_home = Arc::ptr_eq(&home, &lane);
         let users =
@@ -199,9 +198,9 @@ impl Core {
         let lane = self.raw_lane(key, handle)?;
         // Made and dropped out here, since either takes a lane's lock.
         let mut pin = Some(Pin::new(&lane, &mut lane.lock()));
-        let is_own = lane.lock().raw_blocks.contains_key(&address);
+        let is_own = lane.lock().raw_blocks.get_mut(address).is_some();
         self.with_raw_block(address, &lane, |blocks| {
-            let raw = blocks.get_mut(&address)?;
+            let raw = blocks.get_mut(address)?;
             let is_new = !raw.users.iter().any(|user| Arc::ptr_eq(user, &lane));
             if is_new && (!is_own || raw.block.node == DETACHED) {
                 raw.users = std::mem::take(&mut raw.users).into_iter().chain(pin.take()).collect();

@@ -1,16 +1,14 @@
 //! A stream's share of the pool: its free memory, its fences and its counts, behind its own lock.
 
-use std::collections::HashMap;
-use std::hash::{BuildHasherDefault, Hasher};
-
 use crossbeam::utils::CachePadded;
 
 use super::habits::Habits;
+use super::raw_blocks::RawBlocks;
 use super::timeline::Timeline;
 use crate::driver::{Driver, Handle};
 use crate::error::Result;
 use crate::placement::{Block, Heap, Placement, Span, Strategy};
-use crate::slab::{Zone, address};
+use crate::slab::Zone;
 use crate::sync::{Arc, SpinGuard, SpinLock};
 
 /// A handle, and for the per-thread stream its thread. While the stream lives, this names it.
@@ -161,37 +159,6 @@ impl Tally {
     }
 }
 
-/// A block that was handed out as a bare address.
-pub struct RawBlock {
-    pub block: Block,
-    pub size: u64,
-    /// The other streams that were said to use it.
-    pub users: Box<[Pin]>,
-}
-
-pub type RawBlocks = HashMap<u64, RawBlock, BuildHasherDefault<AddressHasher>>;
-
-/// Hashes an address with one multiplication.
-#[derive(Default)]
-pub struct AddressHasher(u64);
-
-impl Hasher for AddressHasher {
-    fn write(&mut self, bytes: &[u8]) {
-        bytes.iter().for_each(|&byte| self.write_u64(self.0 ^ u64::from(byte)));
-    }
-
-    #[inline]
-    fn write_u64(&mut self, address: u64) {
-        let product = u128::from(address) * 0x9e37_79b9_7f4a_7c15;
-        self.0 = (product >> 64) as u64 ^ product as u64;
-    }
-
-    #[inline]
-    fn finish(&self) -> u64 {
-        self.0
-    }
-}
-
 pub struct LaneState {
     pub key: Key,
     pub name: Name,
@@ -240,14 +207,6 @@ impl LaneState {
         shelf.bytes += block.span.len;
         shelf.heap.free(block);
         self.tally.live -= size;
-    }
-
-    /// Lists a block that is handed out as a bare address, and returns that.
-    #[inline(always)]
-    pub fn list_raw(&mut self, block: Block, size: u64, users: Box<[Pin]>) -> u64 {
-        let address = address(block.span.start);
-        self.raw_blocks.entry(address).or_insert_with(|| RawBlock { block, size, users });
-        address
     }
 
     /// The ticket for all work that is on the stream now.
@@ -338,7 +297,7 @@ impl Lane {
             }),
             leases: 0,
             pins: 0,
-            raw_blocks: HashMap::default(),
+            raw_blocks: RawBlocks::default(),
             habits: Habits::default(),
         };
         Arc::new(Self(CachePadded::new(SpinLock::new(state))))

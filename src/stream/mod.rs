@@ -21,11 +21,13 @@ mod capture;
 mod habits;
 mod lane;
 mod parked;
+mod raw_blocks;
 mod registry;
 mod timeline;
 
 pub use capture::Capture;
 pub use habits::Pace;
-pub use lane::{Key, Lane, LaneState, Name, Pin, RawBlock, RawBlocks};
+pub use lane::{Key, Lane, LaneState, Name, Pin};
 pub use parked::{Gate, Parked, Ticket, lost_fence};
+pub use raw_blocks::{RawBlock, RawBlocks};
 pub use registry::{Registry, foreign_stream};

@@ -138,7 +138,8 @@ impl Registry {
     #[inline(always)]
     pub fn recent(&self, handle: Handle) -> Option<&Lane> {
         let matches = |&(id, known, _): &Memo| id == self.id && known == handle;
-        let (_, _, lane) = RECENT.with(|recent| recent.iter().map(Cell::get).find(matches))?;
+        let (_, _, lane) = (Some(RECENT.with(|recent| recent[0].get())).filter(matches))
+            .or_else(|| RECENT.with(|recent| recent.iter().map(Cell::get).find(matches)))?;
         // SAFETY: ids are unique, so `remember` took the pointer from a lane of this registry,
         // which keeps every lane until it is dropped.
         Some(unsafe { &*lane })

@@ -1,0 +1,41 @@
+#!/bin/sh
+# Builds a crate outside the checkout against the package and against the last commit's git URL,
+# for several of cudarc's CUDA versions and link modes, and installs the command.
+set -eu
+cd "$(dirname "$0")/.."
+root=$PWD
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+cargo package --quiet --allow-dirty --no-verify --package cuslab --target-dir "$scratch"
+tar -xf "$scratch"/package/cuslab-*.crate -C "$scratch"
+cargo build --quiet --package libcuda-stand-in --target-dir target
+ln -s "$root/target/debug/libstand_in.so" "$scratch/libcuda.so"
+export CARGO_TARGET_DIR="$root/target/packaging"
+
+mkdir -p "$scratch/user/src"
+cat > "$scratch/user/src/main.rs" <<'RUST'
+fn main() -> Result<(), cudarc::driver::DriverError> {
+    let pool = cuslab::Pool::open(0)?;
+    let stream: std::sync::Arc<cudarc::driver::CudaStream> = pool.context().default_stream();
+    stream.clone_dtoh(&pool.on(&stream).alloc_zeros::<f32>(4)?).map(drop)
+}
+RUST
+for features in '"cuda-12040", "dynamic-loading"' '"cuda-13000", "dynamic-loading"' '"cuda-13000", "dynamic-linking"'; do
+    for source in "path = \"$(echo "$scratch"/cuslab-*)\"" "git = \"file://$root\""; do
+        echo "cuslab with $source, and cudarc with $features"
+        cat > "$scratch/user/Cargo.toml" <<TOML
+[package]
+name = "user"
+edition = "2024"
+
+[dependencies]
+cuslab = { $source }
+cudarc = { version = "0.19", default-features = false, features = ["std", "driver", $features] }
+TOML
+        LIBRARY_PATH=$scratch cargo build --quiet --manifest-path "$scratch/user/Cargo.toml"
+    done
+done
+
+cargo install --quiet --debug --git "file://$root" cuslab --features cli --root "$scratch"
+"$scratch/bin/cuslab" replay traces/cupy-analytics.csv.gz --simulate --passes 1
