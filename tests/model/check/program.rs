@@ -119,7 +119,7 @@ impl Program {
         }
         let (stream, block) = (self.streams[on].stream.clone(), pick(which, self.blocks.len()));
         match (kind % 64, block) {
-            (0..=19, _) => self.alloc(on, size(scale, detail), alignment(align), which % 2 == 0),
+            (0..=19, _) => self.alloc(on, size(scale, detail), alignment(align), which),
             (20..=36, Some(at)) => self.free(at, &stream),
             (37..=42, Some(at)) => self.read(at, on),
             (43..=47, _) => self.sim.model().advance(which.into()),
@@ -158,8 +158,8 @@ impl Program {
         lease.get_or_insert_with(|| self.pool.lease(stream)).clone()
     }
 
-    fn alloc(&mut self, on: usize, size: u64, align: u64, raw: bool) {
-        let stream = self.streams[on].stream.clone();
+    fn alloc(&mut self, on: usize, size: u64, align: u64, which: u8) {
+        let (stream, raw) = (self.streams[on].stream.clone(), which.is_multiple_of(2));
         let owned = |owned: Owned<SimStream>| (owned.address(), Some(owned));
         let result = match self.setup.memory {
             Memory::Pinned => {
@@ -187,21 +187,31 @@ impl Program {
             self.sim.model().host_access(Touch::write(address, size));
         }
         let written = self.sim.model().create_event();
+        let readers = Vec::from_iter(
+            owned
+                .as_ref()
+                .filter(|_| !stream.is_capturing())
+                .and_then(|owned| self.first_writer(owned, which)),
+        );
         if self.setup.memory != Memory::Pinned {
-            stream.write(address, size);
-            self.sim.model().record(written, stream.on()).unwrap();
+            let writer = readers.first().map_or(&stream, |lease| &lease.payload);
+            writer.write(address, size);
+            self.sim.model().record(written, writer.on()).unwrap();
         }
         let (capture, home) = (self.capture_of(&stream), self.id(&stream));
-        self.blocks.push(Live {
-            address,
-            size,
-            owned,
-            home,
-            written,
-            readers: Vec::new(),
-            capture,
-        });
+        self.blocks.push(Live { address, size, owned, home, written, readers, capture });
         self.allocations += 1;
+    }
+
+    /// Sometimes gives another stream, which has waited for the block's earlier owners alone.
+    fn first_writer(&mut self, block: &Owned<SimStream>, which: u8) -> Option<Hold<SimStream>> {
+        let on = usize::from(which / 2 % 16);
+        let stream =
+            &self.streams.get(on).filter(|other| on > 1 && !other.stream.is_capturing())?.stream;
+        let (ticket, handle) = (block.earlier_owners()?, stream.handle());
+        let waited = (ticket.fence(&self.pool.core.driver, None))
+            .and_then(|_| ticket.wait_with(|event| event.stream_wait(handle)));
+        self.tolerate(waited)?.then(|| self.lease(on))
     }
 
     /// Whether the pages that hold no live byte are enough, by a count that errs towards no.
@@ -298,7 +308,7 @@ impl Program {
             self.sim.model().begin_capture(origin).unwrap();
             self.capture =
                 self.sim.model().capture_info(origin).unwrap().map(|(graph, _)| (origin, graph));
-            self.alloc(on, 4096, 1, which.is_multiple_of(2));
+            self.alloc(on, 4096, 1, which);
         }
     }
 
