@@ -10,7 +10,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         return;
     };
     assert_eq!(trace.ops.len() as u64, 2 * trace.allocations);
-    match measure(&trace, &Simulated::new(Default::default()).unwrap(), 1, |_| {}) {
+    let pool = Simulated::new(cuslab::Builder::default().backing(cuslab::Backing::Slabs)).unwrap();
+    match measure(&trace, &pool, 1, |_| {}) {
         Ok(outcome) => assert_eq!(
             (outcome.stats.allocations, outcome.stats.live_bytes),
             (trace.allocations, 0)
