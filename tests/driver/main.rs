@@ -41,6 +41,7 @@ mod graphs;
 mod host;
 mod ordering;
 mod programs;
+mod review;
 mod strictness;
 
 const STRATEGIES: [cuslab::Strategy; 3] =
