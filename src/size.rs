@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use crate::error::{Error, Result};
-
 /// Shows a byte count in binary units.
 pub struct Bytes(pub u64);
 
@@ -17,8 +15,8 @@ impl fmt::Display for Bytes {
 }
 
 /// Reads `4096`, `512MiB` or `1.5 GB`. `K`, `M`, `G` and `T` alone are binary units.
-pub fn parse_size(text: &str) -> Result<usize> {
-    let bad = |why: &str| Error::InvalidArgument(format!("{text:?} is not a size: {why}"));
+pub fn parse_size(text: &str) -> Result<usize, String> {
+    let bad = |why: &str| format!("{text:?} is not a size: {why}");
     let lower = text.trim().to_ascii_lowercase();
     let (number, unit) = lower.split_at(lower.find(char::is_alphabetic).unwrap_or(lower.len()));
     let number = number.trim_end();
@@ -61,7 +59,7 @@ mod tests {
     #[test]
     fn a_bad_size_is_named() {
         for text in ["", "MiB", "-1", "1,5GiB", "3 apples", "nan", "1e3", "99999999999TiB", "1é"] {
-            assert!(parse_size(text).unwrap_err().to_string().contains(text), "{text}");
+            assert!(parse_size(text).unwrap_err().contains(text), "{text}");
         }
     }
 

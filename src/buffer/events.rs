@@ -4,18 +4,19 @@
 //! event stands only for whichever reader recorded last. So the first few other streams that read
 //! get an event each, and the buffer's stream folds those into cudarc's before a kernel writes.
 
-use cudarc::driver::{CudaEvent, CudaStream};
+use cudarc::driver::sys::{CUresult, CUstreamCaptureStatus};
+use cudarc::driver::{CudaEvent, CudaStream, DriverError};
 
 use super::tracker::{Tracker, past_errors, unless_stale};
 use super::users::Access;
-use crate::driver::{Driver, Handle, Quiet};
+use crate::driver::{Driver, Handle, Quiet, keeping_context};
 use crate::error::Result;
 use crate::stream::Gate;
 use crate::sync::{Arc, OnceLock};
 
 pub struct Events {
     pub tracker: Tracker,
-    /// The capture that they were first used in.
+    /// The capture that the block is from, if they were first used in it.
     pub capture: Option<u64>,
     /// Whether the write event was first recorded outside a capture, so that none can have used them.
     pub reusable: bool,
@@ -78,24 +79,53 @@ pub fn wait_for<'a>(
     })
 }
 
+/// A stream of another context, which shares no lane with the pool.
+pub enum Foreign {
+    Unfenced(Quiet<Arc<CudaStream>>),
+    Fenced(Quiet<CudaEvent>),
+}
+
+impl Foreign {
+    /// Records its fence if it has none, unless it is capturing.
+    pub fn fence(&mut self) -> Result<Option<&CudaEvent>> {
+        if let Self::Unfenced(stream) = self {
+            let record = || match stream.capture_status() {
+                Ok(CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE) => {
+                    stream.record_event(None).map(Some)
+                }
+                Ok(_) | Err(DriverError(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT)) => Ok(None),
+                Err(error) => Err(error),
+            };
+            if let Some(event) = keeping_context(|| past_errors(stream.context(), record))? {
+                *self = Self::Fenced(Quiet::new(event, stream.context()));
+            }
+        }
+        Ok(if let Self::Fenced(event) = self { Some(event) } else { None })
+    }
+}
+
 /// Events that a block waits for when its own stream cannot.
 pub struct EventGate {
     pub driver: Arc<dyn Driver>,
     pub events: Option<Events>,
-    /// From other contexts. One that could not be recorded keeps the gate shut.
-    pub foreign: Vec<Option<Quiet<CudaEvent>>>,
+    pub foreign: Vec<Foreign>,
 }
 
 impl Gate for EventGate {
     fn open(&mut self, wait: bool) -> Result<bool> {
-        let own = self.events.iter().flat_map(|events| events.before(Access::Write));
-        for event in own.chain(self.foreign.iter().flatten().map(|event| &**event)) {
+        let foreign: Result<Option<Vec<_>>> = self.foreign.iter_mut().map(Foreign::fence).collect();
+        let Some(foreign) = foreign? else {
+            return Ok(false);
+        };
+        for event in
+            self.events.iter().flat_map(|events| events.before(Access::Write)).chain(foreign)
+        {
             if wait {
                 wait_for(&*self.driver, None, [event])?;
             } else if !unless_stale(self.driver.is_complete(event.cu_event() as usize), true)? {
                 return Ok(false);
             }
         }
-        Ok(self.foreign.iter().all(Option::is_some))
+        Ok(true)
     }
 }

@@ -104,6 +104,7 @@ impl fmt::Debug for PinnedPool {
 ///
 /// Its own copies return at once, host access waits for those copies alone, and dropping it waits
 /// only if it is the last that keeps its pool alive. As a `HostSlice` in cudarc's copies it is safe too, but those wait for their stream.
+/// An upload of cudarc's that leaves an error in the context does not, so synchronise after one.
 ///
 /// A copy inside a graph capture is not tracked. Keep the buffer while the graph lives, and
 /// synchronise between a launch and host access.
@@ -262,7 +263,7 @@ impl<T> PinnedBuffer<T> {
 
     /// cudarc records no event for a program on the null or per-thread stream, and lends the stream
     /// only for the call. So its copies are waited for, except in a capture, which that would destroy.
-    /// While cudarc keeps an error it skips that wait, which then falls to the next host access.
+    /// If cudarc keeps an error by now it will skip that wait, which then falls to the next host access.
     fn guard<'a>(&self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
         let (key, kept) = (self.key_of(stream), stream.context().check_err());
         if let (Ok(Some(key)), Err(_)) = (&key, kept) {

@@ -26,7 +26,8 @@ pub struct User {
     pub key: Option<Key>,
     pub name: Name,
     pub lane: Option<Pin>,
-    /// Keeps the stream alive, if it was recorded.
+    /// Whether kernels may use the buffer on it unseen, and what keeps it alive meanwhile.
+    pub recorded: bool,
     pub hold: Option<Hold<Home>>,
     /// Its last use, if an event comes after that.
     pub covered: Option<Access>,
@@ -38,7 +39,16 @@ pub struct User {
 
 impl User {
     pub fn new(key: Option<Key>, name: Name, lane: Option<Pin>) -> Self {
-        Self { key, name, lane, hold: None, covered: None, reader: None, admitted: false }
+        Self {
+            key,
+            name,
+            lane,
+            recorded: false,
+            hold: None,
+            covered: None,
+            reader: None,
+            admitted: false,
+        }
     }
 }
 
@@ -92,9 +102,7 @@ impl Others {
     /// The users that no event stands for.
     fn uncovered(&self) -> impl Iterator<Item = &User> {
         let covers = |access| access == Access::Read || !self.divided;
-        self.users
-            .iter()
-            .filter(move |user| !user.covered.is_some_and(covers) || user.hold.is_some())
+        self.users.iter().filter(move |user| !user.covered.is_some_and(covers) || user.recorded)
     }
 
     pub fn lanes(&self) -> Vec<&Arc<Lane>> {

@@ -111,7 +111,8 @@ impl Builder {
 
     /// Records an event at every free on a raw stream, and in return never waits for the whole
     /// context, which would destroy a graph capture that the pool has not seen. A block that also
-    /// waits for another raw stream than its free's then stays pending until a call names that one.
+    /// waits for another raw stream than its free's then stays pending until a call names that one,
+    /// and is lost if none does.
     pub fn fence_every_free(self, on: bool) -> Self {
         Self { fence_every_free: on, ..self }
     }
@@ -199,6 +200,7 @@ impl Builder {
                 ],
             )
         };
+        let size = || parse_size(value).map_err(Error::InvalidArgument);
         let not_a_share =
             |_| Error::InvalidArgument(format!("{value:?} is not a share such as 0.05"));
         let backings =
@@ -206,10 +208,10 @@ impl Builder {
         Ok(match key {
             "strategy" => self.strategy(value.parse()?),
             "backing" => self.backing(choose(value, &backings)?),
-            "reserve" => self.reserve(parse_size(value)?),
-            "limit" => self.limit(parse_size(value)?),
+            "reserve" => self.reserve(size()?),
+            "limit" => self.limit(size()?),
             "slack" => self.slack(value.parse().map_err(not_a_share)?),
-            "alignment" => self.alignment(parse_size(value)?),
+            "alignment" => self.alignment(size()?),
             "fence-every-free" => self.fence_every_free(flag()?),
             "record" if value.is_empty() => {
                 return Err(Error::InvalidArgument("a path is needed".into()));

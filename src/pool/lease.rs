@@ -323,7 +323,12 @@ impl<P: Payload> Owned<P> {
         (self.ticket != REUSED_IN_CAPTURE).then(|| Ticket::new(lane, &mut lane.lock(), self.ticket))
     }
 
-    /// Whether those may still be at work, as far as is known without asking the driver.
+    /// True for every block of a capture.
+    pub fn is_detached(&self) -> bool {
+        self.block.node == DETACHED
+    }
+
+    /// Whether the earlier owners may still be at work, as far as is known without asking the driver.
     pub fn has_earlier_owners(&self) -> Option<bool> {
         (self.ticket != REUSED_IN_CAPTURE)
             .then(|| !self.hold.lane.lock().timeline.is_done(self.ticket))

@@ -27,7 +27,7 @@ tests! {
 }
 
 /// A buffer whose block a stalled kernel has yet to read.
-fn behind_a_reader(rig: &Rig, gpu: &StreamPool) -> Outcome<Buffer<u8>> {
+pub fn behind_a_reader(rig: &Rig, gpu: &StreamPool) -> Outcome<Buffer<u8>> {
     let earlier = gpu.alloc_zeros::<u8>(KIB)?;
     rig.stall(gpu.stream())?;
     rig.check(gpu.stream(), &earlier, 0)?;
@@ -36,7 +36,7 @@ fn behind_a_reader(rig: &Rig, gpu: &StreamPool) -> Outcome<Buffer<u8>> {
 }
 
 /// A handle on a pool that has room for one block.
-fn one_block(rig: &Rig, stream: &Stream) -> Outcome<StreamPool> {
+pub fn one_block(rig: &Rig, stream: &Stream) -> Outcome<StreamPool> {
     Ok(Pool::builder().limit(KIB).build(&rig.ctx)?.on(stream))
 }
 

@@ -41,7 +41,7 @@ mod graphs;
 mod host;
 mod ordering;
 mod programs;
-mod review;
+mod sharing;
 mod strictness;
 
 const STRATEGIES: [cuslab::Strategy; 3] =

@@ -62,7 +62,12 @@ impl Memory {
                 let state = lane.lock();
                 (Some(state.key), state.name)
             };
-            memory.sharing().others.lock().users.push(User::new(key, name, Some(lane)));
+            memory
+                .sharing()
+                .others
+                .lock()
+                .users
+                .push(User { recorded: true, ..User::new(key, name, Some(lane)) });
         }
         memory
     }
@@ -126,16 +131,21 @@ impl Memory {
         let stream = if hold.is_here() { hold.name.handle } else { Handle::NULL };
         let capturing = driver.is_capturing(stream)?;
         let usable = !capturing || stream != Handle::NULL;
-        // cudarc waits for the whole context when it starts to order streams, so an older buffer has
-        // no earlier owner left. An event recorded in a capture pulls every stream that waits for it
-        // into the capture, so there it is kept for a block whose earlier owner is in that capture.
+        // An event recorded in a capture pulls every stream that waits for it into the capture, so
+        // there it is kept for a block whose earlier owner is in that capture.
         let (needed, possible) = match self.owned.has_earlier_owners() {
             None => (capturing, usable),
-            Some(unfinished) => (unfinished && self.born_ordered, !capturing),
+            Some(unfinished) => {
+                (unfinished && (self.born_ordered || !self.poll_earlier_owners()?), !capturing)
+            }
         };
         let used_before = slot.get().is_some();
         if !used_before {
-            let capture = if capturing && usable { driver.capture(stream)? } else { None };
+            let capture = if capturing && usable && self.owned.is_detached() {
+                driver.capture(stream)?
+            } else {
+                None
+            };
             let reusable = needed && !capturing;
             let spare = reusable.then(|| hold.payload.spares.take()).flatten();
             let tracker = match spare {
@@ -153,6 +163,15 @@ impl Memory {
             driver.record(write.cu_event() as usize, stream)?;
         }
         Ok(possible || !needed)
+    }
+
+    /// Whether they have finished. Those of a buffer that is older than cudarc's ordering mostly
+    /// have. Its events then stay unrecorded, like a `CudaSlice`'s, and a capture can wait for them.
+    fn poll_earlier_owners(&self) -> Result<bool> {
+        let driver = &self.hold().core.driver;
+        self.owned
+            .earlier_owners()
+            .map_or(Ok(false), |ticket| ticket.lane.lock().finished(driver, ticket.number, false))
     }
 
     /// Orders `stream` for an access, and returns what cudarc is to do once that is queued.
@@ -275,6 +294,10 @@ impl Memory {
             return Ok(());
         }
         if stream.context() != self.stream().context() {
+            // The free may come on another thread, and the null stream waits for every thread's.
+            let per_thread = Handle::new(stream.cu_stream()) == Handle::PER_THREAD;
+            let stream =
+                &if per_thread { stream.context().default_stream() } else { stream.clone() };
             let foreign = &mut self.sharing().others.lock().foreign;
             if !foreign.iter().any(|known| **known == *stream) {
                 self.owned
@@ -287,6 +310,7 @@ impl Memory {
         let home = || Home::new(stream, &self.hold().payload.common);
         let lease = || Hold::new(&self.hold().core, Handle::new(stream.cu_stream()), home(), None);
         let keep_alive = |user: &mut User| {
+            user.recorded = true;
             user.hold.get_or_insert_with(lease);
             Ok(())
         };
@@ -322,7 +346,8 @@ impl Memory {
                 .then_some(hold.name.handle);
             wait_for(driver, stream, events.readers().chain(stream.map(|_| read)))?;
             stream.map_or(Ok(()), |stream| driver.record(read.cu_event() as usize, stream))?;
-            others.unfolded = false;
+            // The guard of a reader of the other half may have yet to record.
+            others.unfolded = self.divided.load(Ordering::Relaxed);
         }
         others.was_read |= access == Access::Read;
         Ok(Some(&events.tracker))

@@ -1,16 +1,13 @@
 //! Waiting for all the streams that have used a block: on the host, or at its free.
 
-use cudarc::driver::CudaStream;
-
 use super::{Memory, Sharing};
-use crate::buffer::events::{EventGate, Events, wait_for};
-use crate::buffer::tracker::past_errors;
+use crate::buffer::events::{EventGate, Events, Foreign, wait_for};
 use crate::buffer::users::{Access, Others};
-use crate::driver::{Handle, Quiet, forked, keeping_context};
+use crate::driver::{Handle, forked, keeping_context};
 use crate::error::{Error, Result};
 use crate::pool::{Payload, Users};
 use crate::stream::{Gate, Ticket};
-use crate::sync::{Arc, Ordering};
+use crate::sync::Ordering;
 
 impl Memory {
     /// Blocks until all known work on the block has finished.
@@ -68,15 +65,12 @@ impl Memory {
         if let Some(Events { tracker, reusable: true, .. }) = events.take_if(waited) {
             home.spares.keep(tracker);
         }
-        let record = |stream: &Quiet<Arc<CudaStream>>| {
-            let event =
-                keeping_context(|| past_errors(stream.context(), || stream.record_event(None)));
-            event
-                .map_err(|error| home.report(error.into()))
-                .ok()
-                .map(|event| Quiet::new(event, stream.context()))
-        };
-        let foreign: Vec<_> = others.foreign.iter().map(record).collect();
+        let mut foreign: Vec<_> = others.foreign.drain(..).map(Foreign::Unfenced).collect();
+        // The gate tries again.
+        foreign
+            .iter_mut()
+            .filter_map(|stream| stream.fence().err())
+            .for_each(|error| home.report(error));
         let is_needed = events.is_some() || !foreign.is_empty();
         let gate = is_needed.then(|| EventGate {
             driver: self.hold().core.driver.clone(),

@@ -3,7 +3,7 @@
 //! Work finishes only when the host waits for it or a test advances it. What the real driver leaves
 //! undefined, or answers by destroying a capture, is a *violation*, which tests read through
 //! [`hooks`]. There are two devices. Only in the first one's primary context is the null stream
-//! ordered with the blocking streams; elsewhere it is a stream like any other.
+//! ordered with the blocking streams; elsewhere it only waits for the per-thread streams.
 //!
 //! Every exported function has the contract that `cuda.h` gives it, and the safety comments call
 //! that "the contract".

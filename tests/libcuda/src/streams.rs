@@ -46,7 +46,14 @@ impl Driver {
 
     /// As [`Self::on`], for a call that adds to the stream.
     pub fn queue_on(&mut self, stream: usize) -> Result<On> {
-        let on = self.on(stream)?;
+        let (on, context) = (self.on(stream)?, self.context_of(stream)?);
+        let same_context = self.streams.implicit.iter().filter(|((other, _), _)| *other == context);
+        for (_, &handle) in same_context.filter(|_| stream < PER_THREAD) {
+            let event = self.model.create_event();
+            self.model.record(event, On { handle, ..on })?;
+            self.model.stream_wait(on, event)?;
+            self.model.destroy_event(event)?;
+        }
         match self.capture_of(on)? {
             Some(capture) if capture.invalidated => Err(Failure::CAPTURE_INVALIDATED),
             _ => Ok(on),

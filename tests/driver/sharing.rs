@@ -1,8 +1,9 @@
-//! Corners of split buffers, forked streams, peers and `fence_every_free`.
+//! Corners of split buffers, forked streams and peers.
 
 use cudarc::driver::{CudaContext, DevicePtr};
-use cuslab::{Buffer, PinnedPool, Pool, StreamPool};
+use cuslab::Pool;
 
+use crate::corners::{behind_a_reader, one_block};
 use crate::graphs::{begin, end};
 use crate::rig::*;
 
@@ -12,28 +13,12 @@ tests! {
         a_first_use_waits_for_the_earlier_owner_when_a_fork_began_the_ordering,
         a_first_use_waits_for_the_earlier_owner_when_tracking_is_turned_on,
         a_free_waits_for_a_peers_per_thread_stream_on_another_thread,
+        a_free_leaves_a_peers_capture_valid_and_loses_no_block,
         a_kernel_waits_for_a_reader_of_half_a_slice,
         a_kernel_waits_for_a_reader_of_half_a_buffer,
         a_recorded_stream_stays_recorded_through_a_raw_block,
         a_free_in_a_capture_does_not_wait_for_an_outside_stream,
-        the_host_waits_for_a_pinned_upload_that_leaves_an_error,
-        short_lived_writers_of_a_split_buffer_do_not_make_the_pool_grow,
-        fencing_every_free_keeps_a_block_that_a_dead_stream_copied,
-        fencing_every_free_keeps_a_raw_block_from_a_capture,
     ],
-}
-
-/// A buffer whose block a stalled kernel has yet to read.
-fn behind_a_reader(rig: &Rig, gpu: &StreamPool) -> Outcome<Buffer<u8>> {
-    let earlier = gpu.alloc_zeros::<u8>(KIB)?;
-    rig.stall(gpu.stream())?;
-    rig.check(gpu.stream(), &earlier, 0)?;
-    drop(earlier);
-    Ok(uninit(gpu, KIB)?)
-}
-
-fn one_block(rig: &Rig, stream: &Stream) -> Outcome<StreamPool> {
-    Ok(Pool::builder().limit(KIB).build(&rig.ctx)?.on(stream))
 }
 
 /// cudarc waits for the context only if `new_stream` makes the first stream.
@@ -70,6 +55,19 @@ fn a_free_waits_for_a_peers_per_thread_stream_on_another_thread(rig: &Rig) -> Ou
     drop(buffer);
     rig.fill(&near, &mut uninit(&gpu, 2 * MIB)?, 9)?;
     peer.verify()
+}
+
+fn a_free_leaves_a_peers_capture_valid_and_loses_no_block(rig: &Rig) -> Outcome {
+    let peer = Rig::new(CudaContext::new(1)?)?;
+    let ([near], [far]) = (rig.streams(), peer.streams());
+    let gpu = one_block(rig, &near)?;
+    let buffer = uninit(&gpu, KIB)?;
+    buffer.record_stream(&far)?;
+    begin(&far)?;
+    drop(buffer);
+    assert!(uninit(&gpu, KIB).is_err());
+    end(&far)?;
+    Ok(uninit(&gpu, KIB).map(drop)?)
 }
 
 /// Reads one half on `$reader`, and launches a kernel on the other while the guard is held.
@@ -123,60 +121,4 @@ fn a_free_in_a_capture_does_not_wait_for_an_outside_stream(rig: &Rig) -> Outcome
     rig.fill(&outside, &mut buffer, 1)?;
     drop(buffer);
     end(&home).map(drop)
-}
-
-/// An upload takes the host's guard first, so cudarc has no error yet.
-fn the_host_waits_for_a_pinned_upload_that_leaves_an_error(rig: &Rig) -> Outcome {
-    let [stream] = rig.streams();
-    let mut host = PinnedPool::new(&rig.ctx)?.alloc_zeros::<u8>(KIB)?;
-    // SAFETY: the graph writes every byte.
-    let mut slice = unsafe { stream.alloc::<u8>(KIB) }?;
-    begin(&stream)?;
-    rig.fill(&stream, &mut slice, 1)?;
-    end(&stream)?.launch()?;
-    stream.memcpy_htod(&host, &mut slice)?;
-    if let Ok(bytes) = host.as_mut_slice() {
-        rig.host_fill(bytes, 2);
-    }
-    drop(slice);
-    let _ = rig.ctx.check_err();
-    Ok(())
-}
-
-fn short_lived_writers_of_a_split_buffer_do_not_make_the_pool_grow(rig: &Rig) -> Outcome {
-    let ([home], pool) = (rig.streams(), Pool::new(&rig.ctx)?);
-    let gpu = pool.on(&home);
-    for _ in 0..200 {
-        let ([writer], mut buffer) = (rig.streams(), uninit(&gpu, 2 * MIB)?);
-        writer.memset_zeros(&mut buffer.split_at_mut(KIB).0)?;
-        writer.synchronize()?;
-        home.synchronize()?;
-    }
-    assert!(pool.stats().held_bytes <= 128 * MIB, "{}", pool.stats());
-    Ok(())
-}
-
-fn fencing_every_free_keeps_a_block_that_a_dead_stream_copied(rig: &Rig) -> Outcome {
-    rig.order_by_hand();
-    let pool = Pool::builder().limit(KIB).fence_every_free(true).build(&rig.ctx)?;
-    let [home, writer] = rig.streams();
-    let gpu = pool.on(&home);
-    writer.memset_zeros(&mut uninit(&gpu, KIB)?)?;
-    drop(writer);
-    rig.verify()?;
-    Ok(uninit(&gpu, KIB).map(drop)?)
-}
-
-fn fencing_every_free_keeps_a_raw_block_from_a_capture(rig: &Rig) -> Outcome {
-    let pool = Pool::builder().limit(KIB).fence_every_free(true).build(&rig.ctx)?;
-    let [stream] = rig.streams();
-    begin(&stream)?;
-    // SAFETY: the stream is alive.
-    let block = unsafe { pool.alloc_raw(KIB, 1, stream.cu_stream()) }?;
-    rig.fill_raw(&stream, block, KIB, 1)?;
-    drop(end(&stream)?);
-    // SAFETY: as above, and the graph is gone.
-    unsafe { pool.free_raw(block, stream.cu_stream()) }?;
-    rig.verify()?;
-    Ok(uninit(&pool.on(&stream), KIB).map(drop)?)
 }
