@@ -36,28 +36,31 @@ impl Core {
     ) -> Result<(Block, u64)> {
         let mut ticket = 0;
         let len = if self.memory == Memory::Managed { align_up(len, self.align) } else { len };
+        // Slabs that end where their request did have no whole grains to serve another.
+        let unused_span = || match self.settings.pass_through {
+            true => self.own_slab(request.size, align),
+            false => self.finished_span(request.size, len, align),
+        };
         let (span, detail) = if request.capturing {
             let (capture, info) = self.capture_on(request.stream)?.ok_or(Error::Driver {
                 call: "cuStreamGetCaptureInfo",
                 code: CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
             })?;
             // What the host wrote to a reused block, the graph's earlier nodes would overwrite.
-            let reused = match self.memory {
-                Memory::Device => {
+            let reused = match self.memory == Memory::Device && !self.settings.pass_through {
+                true => {
                     capture.reuse(&*self.driver, (request.stream, &info.frontier), len, align)?
                 }
-                Memory::Pinned | Memory::Managed => None,
+                false => None,
             };
             ticket = reused.map_or(0, |_| REUSED_IN_CAPTURE);
-            let span = reused.map_or_else(|| self.finished_span(request.size, len, align), Ok)?;
+            let span = reused.map_or_else(unused_span, Ok)?;
             (span, Some(Detached::Captured(capture, request.stream)))
-        } else if self.settings.pass_through {
-            (self.own_slab(request.size, align)?, None)
-        } else if self.settings.guards {
+        } else if self.settings.guards && !self.settings.pass_through {
             let (span, guarded) = self.place_guarded(request, len, align)?;
             (span, Some(Detached::Guarded(guarded)))
         } else {
-            (self.finished_span(request.size, len, align)?, None)
+            (unused_span()?, None)
         };
         self.detached.lock().extend(detail.map(|detail| (span.start, detail)));
         Ok((Block { span, node: DETACHED }, ticket))

@@ -17,9 +17,10 @@ use crate::sync::{Arc, SpinGuard};
 /// A stream's first frees are all fenced, so that a short-lived stream leaves nothing behind.
 const FIRST_FREES: u64 = if crate::TESTING { 3 } else { 256 };
 
-/// After every so many frees, a stream's small blocks are fenced together if they are this large.
+/// After every so many frees, a stream's small blocks are fenced together if they are more than
+/// its classes may need.
 const BATCH: u64 = if crate::TESTING { 5 } else { 1024 };
-const BATCH_BYTES: u64 = if crate::TESTING { 1 << 20 } else { 64 << 20 };
+const BATCH_BYTES: u64 = if crate::TESTING { 1 << 20 } else { 160 << 20 };
 
 impl Core {
     /// `handle` is alive. A request for no bytes gives address 0.
@@ -33,8 +34,9 @@ impl Core {
     }
 
     /// If the driver fails to say which stream this is, the slow path asks again.
+    #[inline(always)]
     fn alloc_raw_warm(&self, size: u64, align: u64, handle: Handle) -> Option<u64> {
-        let lane = self.lanes.recent(handle).filter(|_| !forked())?;
+        let lane = self.lanes.recent(Name::new(&*self.driver, handle)).filter(|_| !forked())?;
         let (key, (len, align)) = (Key::quickly(&*self.driver, handle)?, self.shape(size, align)?);
         let mut state = lane.lock();
         let (block, _) = (state.key == key).then(|| state.take(size, len, align))??;
@@ -72,7 +74,7 @@ impl Core {
     /// A stream that is capturing has no identity, so it gets the last lane with its name. If that
     /// is a dead stream's, nothing but a context-wide fence will cover what is asked of it now.
     fn raw_lane(&self, key: Option<Key>, handle: Handle) -> Result<Pin> {
-        let driver = &*self.driver;
+        let (driver, name) = (&*self.driver, Name::new(&*self.driver, handle));
         let Some(key) = key else {
             let key = if handle == Handle::PER_THREAD {
                 Key::Thread(driver.thread())
@@ -81,16 +83,16 @@ impl Core {
             };
             return self
                 .lanes
-                .last_named(Name::new(driver, handle))
+                .last_named(name)
                 .map_or_else(|| self.lanes.pin(driver, key, handle), Ok);
         };
-        let lane = self.lanes.pin(driver, key, handle)?;
         for capture in self.captures.lock().iter() {
-            capture.has_ended(capture.origin == Name::new(driver, handle));
+            capture.has_ended(capture.origin == name);
         }
+        let lane = self.lanes.pin(driver, key, handle)?;
         // The warm paths work only on remembered lanes.
         if self.is_plain(key) {
-            self.lanes.remember(handle, &lane);
+            self.lanes.remember(name, &lane);
         }
         Ok(lane)
     }
@@ -98,8 +100,8 @@ impl Core {
     /// `handle` is alive. Address 0 is ignored.
     #[inline(always)]
     pub fn free_raw(&self, address: u64, handle: Handle) -> Result<()> {
-        if let Some(lane) = self.lanes.recent(handle).filter(|_| !forked()) {
-            let name = Name::new(&*self.driver, handle);
+        let name = Name::new(&*self.driver, handle);
+        if let Some(lane) = self.lanes.recent(name).filter(|_| !forked()) {
             let mut state = lane.lock();
             // If the handle names a new stream by now, the block's own is gone and takes nothing
             // more. `fence_named` will not fence its lane, so only a context-wide fence frees it.
@@ -124,8 +126,8 @@ impl Core {
         }
         state.habits.raw_frees += 1;
         let shared = self.lanes.is_shared();
-        if shared
-            && state.habits.raw_frees.is_multiple_of(BATCH)
+        if state.habits.raw_frees.is_multiple_of(BATCH)
+            && shared
             && state.shelf(Zone::Small).bytes() > BATCH_BYTES
         {
             let (key, handle) = (state.key, state.name.handle);

@@ -103,6 +103,13 @@ impl Shelf {
         Some(block)
     }
 
+    #[inline(always)]
+    fn free(&mut self, block: Block, ticket: u64) {
+        self.ticket = ticket;
+        self.bytes += block.span.len;
+        self.heap.free(block);
+    }
+
     pub fn claim(&mut self, span: Span) -> Option<Block> {
         self.heap.claim(span).inspect(|block| self.bytes -= block.span.len)
     }
@@ -181,8 +188,17 @@ impl LaneState {
     /// The warm allocation. Also returns the ticket that covers the block's earlier owners.
     #[inline(always)]
     pub fn take(&mut self, size: u64, len: u64, align: u64) -> Option<(Block, u64)> {
+        // A branch lets the processor reach the shelf before it knows `len`, and an index does not.
+        match Zone::for_len(len) {
+            Zone::Small => self.take_from(Zone::Small, size, len, align),
+            Zone::Large => self.take_from(Zone::Large, size, len, align),
+        }
+    }
+
+    #[inline(always)]
+    fn take_from(&mut self, zone: Zone, size: u64, len: u64, align: u64) -> Option<(Block, u64)> {
         let starts_over = self.starts_over();
-        let shelf = self.shelf(Zone::for_len(len));
+        let shelf = self.shelf(zone);
         if starts_over || shelf.bytes < len + shelf.headroom {
             return None;
         }
@@ -202,10 +218,10 @@ impl LaneState {
     #[inline(always)]
     pub fn put(&mut self, block: Block, size: u64) {
         let ticket = self.now();
-        let shelf = self.shelf(Zone::for_len(block.span.len));
-        shelf.ticket = ticket;
-        shelf.bytes += block.span.len;
-        shelf.heap.free(block);
+        match Zone::for_len(block.span.len) {
+            Zone::Small => self.shelf(Zone::Small).free(block, ticket),
+            Zone::Large => self.shelf(Zone::Large).free(block, ticket),
+        }
         self.tally.live -= size;
     }
 

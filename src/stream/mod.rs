@@ -19,6 +19,7 @@
 
 mod capture;
 mod habits;
+mod hints;
 mod lane;
 mod parked;
 mod raw_blocks;
@@ -31,3 +32,9 @@ pub use lane::{Key, Lane, LaneState, Name, Pin};
 pub use parked::{Gate, Parked, Ticket, lost_fence};
 pub use raw_blocks::{RawBlock, RawBlocks};
 pub use registry::{Registry, foreign_stream};
+
+/// Hashes an address or a handle to a number of `bits` bits.
+#[inline(always)]
+fn scatter(value: u64, bits: u32) -> usize {
+    (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - bits)) as usize
+}

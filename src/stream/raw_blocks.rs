@@ -1,13 +1,14 @@
 //! The blocks that a lane has handed out as bare addresses.
 
 use std::collections::HashMap;
-use std::hash::{BuildHasher, BuildHasherDefault, Hasher};
+use std::hash::{BuildHasherDefault, Hasher};
 
 use super::lane::Pin;
 use crate::placement::Block;
 use crate::slab::address;
 
-const SLOTS: usize = if crate::TESTING { 4 } else { 256 };
+const SLOT_BITS: u32 = if crate::TESTING { 2 } else { 8 };
+const SLOTS: usize = 1 << SLOT_BITS;
 
 pub struct RawBlock {
     pub block: Block,
@@ -33,7 +34,7 @@ pub struct RawBlocks {
 
 #[inline(always)]
 fn slot(address: u64) -> usize {
-    BuildHasherDefault::<AddressHasher>::new().hash_one(address) as usize % SLOTS
+    super::scatter(address, SLOT_BITS)
 }
 
 #[cold]
@@ -51,8 +52,8 @@ impl RawBlocks {
     pub fn insert(&mut self, block: Block, size: u64, users: Box<[Pin]>) -> u64 {
         let address = address(block.span.start);
         let slot = &mut self.newest.get_or_insert_with(empty_slots)[slot(address)];
-        if let Some(older) = slot.take() {
-            self.older.insert(older.address(), older);
+        if slot.is_some() {
+            self.older.extend(slot.take().map(|older| (older.address(), older)));
         }
         *slot = Some(RawBlock { block, size, users });
         self.len += 1;

@@ -1,24 +1,14 @@
-//! Finds the lane of a stream. Lanes are recycled but not freed, so that a thread can remember
-//! the ones it has used without counting references.
+//! Finds the lane of a stream. Lanes are recycled but not freed, so that a hint need not count
+//! references.
 
-use std::cell::Cell;
 use std::collections::HashMap;
-use std::sync::atomic::AtomicU64;
 
+use super::hints::Hints;
 use super::lane::{Key, Lane, Name, Pin, Tally};
 use crate::driver::{Driver, Handle};
 use crate::error::{Error, Result};
 use crate::placement::Strategy;
-use crate::sync::{Arc, AtomicBool, Mutex, Ordering, per_thread};
-
-const REMEMBERED: usize = 8;
-
-/// A registry's id, a handle, and the lane that the handle last led to.
-type Memo = (u64, Handle, *const Lane);
-
-per_thread! {
-    static RECENT: [Cell<Memo>; REMEMBERED] = [const { Cell::new((0, Handle::NULL, std::ptr::null())) }; REMEMBERED];
-}
+use crate::sync::{Arc, AtomicBool, Mutex, Ordering};
 
 #[derive(Default)]
 struct Lanes {
@@ -32,7 +22,7 @@ struct Lanes {
 }
 
 pub struct Registry {
-    id: u64,
+    hints: Hints,
     strategy: Strategy,
     pub host: Arc<Lane>,
     lanes: Mutex<Lanes>,
@@ -41,9 +31,8 @@ pub struct Registry {
 
 impl Registry {
     pub fn new(strategy: Strategy) -> Self {
-        static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         Self {
-            id: NEXT_ID.fetch_add(1, Ordering::Relaxed),
+            hints: Hints::new(),
             strategy,
             host: Lane::new(strategy, Key::Host),
             lanes: Mutex::default(),
@@ -134,28 +123,16 @@ impl Registry {
         *survivors = in_use.len();
     }
 
-    /// The lane that `handle` last led to on this thread. It may stand for another stream by now.
+    /// The lane that `name` last led to, most likely. It may stand for another stream.
     #[inline(always)]
-    pub fn recent(&self, handle: Handle) -> Option<&Lane> {
-        let matches = |&(id, known, _): &Memo| id == self.id && known == handle;
-        let (_, _, lane) = (Some(RECENT.with(|recent| recent[0].get())).filter(matches))
-            .or_else(|| RECENT.with(|recent| recent.iter().map(Cell::get).find(matches)))?;
-        // SAFETY: ids are unique, so `remember` took the pointer from a lane of this registry,
-        // which keeps every lane until it is dropped.
-        Some(unsafe { &*lane })
+    pub fn recent(&self, name: Name) -> Option<&Lane> {
+        // SAFETY: a hint is null or a lane of this registry, which keeps all until it is dropped.
+        unsafe { self.hints.get(name).as_ref() }
     }
 
     /// `lane` must be from this registry's [`Self::pin`].
-    pub fn remember(&self, handle: Handle, lane: &Pin) {
-        RECENT.with(|recent| {
-            let mut carried = (self.id, handle, Arc::as_ptr(lane));
-            for slot in recent {
-                carried = slot.replace(carried);
-                if (carried.0, carried.1) == (self.id, handle) {
-                    break;
-                }
-            }
-        });
+    pub fn remember(&self, name: Name, lane: &Pin) {
+        self.hints.put(name, Arc::as_ptr(lane));
     }
 }
 

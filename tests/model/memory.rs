@@ -187,6 +187,23 @@ fn a_second_device_can_use_present_and_future_memory() {
 }
 
 #[test]
+fn pass_through_gives_a_capture_allocations_of_its_own() {
+    each_strategy(Builder::default().pass_through(true), |pool| {
+        let stream = leased(pool);
+        let _padded = stream.alloc(1, 8192).unwrap();
+        pool.sim.model().begin_capture(stream.payload.on()).unwrap();
+        for size in [4000, 4096] {
+            written(&stream, size);
+        }
+        let graph = pool.sim.model().end_capture(stream.payload.on()).unwrap();
+        pool.sim.model().launch_graph(graph, stream.payload.on()).unwrap();
+        pool.sim.model().destroy_graph(graph).unwrap();
+        stream.payload.synchronize();
+        assert_eq!(calls(pool, "cuMemAlloc"), 3);
+    });
+}
+
+#[test]
 fn a_device_that_cannot_map_gets_slabs() {
     let sim = Sim::with(1 << 30, |device| device.granularity = None);
     let mapped = SimPool::new(&sim, Memory::Device, Builder::default().backing(Backing::Mapped));
