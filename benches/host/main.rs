@@ -66,7 +66,7 @@ fn scaling() {
         &["first-fit", "buddy", "caching"],
     );
     for live in [10_000, 100_000, 1_000_000] {
-        let trace = random(1..=16 << 10, live, 5_000_000, 1);
+        let trace = random(1..=16 << 10, live, 3 * live as u64, 1);
         let time = |strategy| {
             let pool = Simulated::new(cuslab::Builder::default().strategy(strategy)).unwrap();
             format!("{:.0}", measure(&trace, &pool, 2, |_| {}).unwrap().ns_per_pair)

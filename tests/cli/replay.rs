@@ -22,6 +22,18 @@ fn every_recorded_trace_gives_its_known_figures() {
     }
 }
 
+/// The file is from a run that was killed, and must stay as it is.
+#[test]
+fn a_recording_by_the_first_release_still_replays() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/recorded-by-0.1.csv");
+    let json = replay(path, &["--json"]).json();
+    assert_eq!(
+        (&json["allocations"], &json["peak_live_bytes"]),
+        (&289.into(), &538_098_724.into())
+    );
+    assert_eq!(json["warnings"], serde_json::json!([]));
+}
+
 #[test]
 fn json_is_one_object_for_the_default_strategy() {
     let ran = replay(SNAPSHOT, &["--json"]);
