@@ -31,7 +31,7 @@ pub struct Growth<'a> {
     core: &'a Core,
     zone: Zone,
     peak_live: u64,
-    /// The pool can hold less than this: the driver has refused to go further.
+    /// The most that the pool may hold, since the driver has refused more.
     refused_at: u64,
 }
 

@@ -16,7 +16,7 @@ function bytes(value, digits = 2) {
   return `${(value / 1024 ** power).toFixed(power === 0 ? 0 : digits)} ${UNITS[power]}`;
 }
 
-// Beyond 2^53 a number here is no longer exact.
+// Beyond 2^53 a number here is not exact.
 function exactBytes(value) {
   const adds = value >= 1024 && Number.isSafeInteger(value);
   return adds ? `${bytes(value)} (${count(value)} bytes)` : bytes(value);
