@@ -13,6 +13,12 @@ cargo build --quiet --package libcuda-stand-in --target-dir target
 ln -s "$root/target/debug/libstand_in.so" "$scratch/libcuda.so"
 export CARGO_TARGET_DIR="$root/target/packaging"
 
+# A repository of one commit, since cargo cannot fetch from a shallow checkout.
+git init --quiet "$scratch/repo"
+git archive HEAD | tar -x -C "$scratch/repo"
+git -C "$scratch/repo" add --all
+git -C "$scratch/repo" -c user.name=cuslab -c user.email=cuslab@localhost commit --quiet --message cuslab
+
 mkdir -p "$scratch/user/src"
 cat > "$scratch/user/src/main.rs" <<'RUST'
 fn main() -> Result<(), cudarc::driver::DriverError> {
@@ -22,7 +28,7 @@ fn main() -> Result<(), cudarc::driver::DriverError> {
 }
 RUST
 for features in '"cuda-12040", "dynamic-loading"' '"cuda-13000", "dynamic-loading"' '"cuda-13000", "dynamic-linking"'; do
-    for source in "path = \"$(echo "$scratch"/cuslab-*)\"" "git = \"file://$root\""; do
+    for source in "path = \"$(echo "$scratch"/cuslab-*)\"" "git = \"file://$scratch/repo\""; do
         echo "cuslab with $source, and cudarc with $features"
         cat > "$scratch/user/Cargo.toml" <<TOML
 [package]
@@ -37,5 +43,5 @@ TOML
     done
 done
 
-cargo install --quiet --debug --git "file://$root" cuslab --features cli --root "$scratch"
+cargo install --quiet --debug --git "file://$scratch/repo" cuslab --features cli --root "$scratch"
 "$scratch/bin/cuslab" replay traces/cupy-analytics.csv.gz --simulate --passes 1
