@@ -7,7 +7,7 @@ use crate::driver::Handle;
 use crate::error::Result;
 use crate::placement::{FirstFit, Placement, Span};
 use crate::slab::{Slabs, Zone};
-use crate::stream::{Capture, Key, Lane, Parked, Ticket};
+use crate::stream::{Key, Lane, Parked, Ticket};
 use crate::sync::Arc;
 
 /// In pages.
@@ -111,12 +111,16 @@ impl Central {
         Ok(())
     }
 
+    fn collect_both(&mut self, core: &Core, lane: &Lane) -> Result<()> {
+        Zone::BOTH.into_iter().try_for_each(|zone| self.collect(core, lane, zone))
+    }
+
     /// Collects from the lanes that nobody holds, so that they can be recycled.
     pub fn tidy(&mut self, core: &Core) -> Result<()> {
         self.settle(core, None, false)?;
         for lane in core.lanes.all() {
             if lane.lock().leases == 0 {
-                Zone::BOTH.into_iter().try_for_each(|zone| self.collect(core, &lane, zone))?;
+                self.collect_both(core, &lane)?;
                 // Nobody may ever ask for a ticket that a buffer was lent.
                 let state = &mut *lane.lock();
                 state.finished(&core.driver, state.timeline.wanted(), false)?;
@@ -155,7 +159,7 @@ impl Central {
         lanes: impl Iterator<Item = &'a Arc<Lane>>,
     ) -> Result<()> {
         for lane in lanes {
-            Zone::BOTH.into_iter().try_for_each(|zone| self.collect(core, lane, zone))?;
+            self.collect_both(core, lane)?;
         }
         match self.slabs.granularity.filter(|_| self.slabs.ledger.moves > 0) {
             Some(unit) => self.release(core.settings.reserve as u64, SHORT_RUN * unit),
@@ -252,9 +256,9 @@ impl Core {
         }
         outside.push(Handle::PER_THREAD);
         let captures = self.captures.lock();
-        let may_be_open =
-            |capture: &&Arc<Capture>| !capture.has_ended(outside.contains(&capture.origin.handle));
-        let unknown = captures.iter().filter(may_be_open).count() > 0;
-        Ok(unknown)
+        for capture in captures.iter().filter(|capture| outside.contains(&capture.origin.handle)) {
+            capture.end();
+        }
+        Ok(!captures.iter().all(|capture| capture.has_ended()))
     }
 }

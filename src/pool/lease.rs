@@ -72,12 +72,7 @@ impl<P: Payload> Hold<P> {
         // A stream that cannot be identified gets a lane of its own, which is always safe.
         let lane = key.and_then(|key| core.lane(key, handle)).or_else(|error| {
             payload.report(error);
-            let key = if handle == Handle::PER_THREAD {
-                Key::Thread(driver.thread())
-            } else {
-                Key::Unknown
-            };
-            core.lanes.pin(driver, key, handle)
+            core.lanes.pin(driver, Key::unasked(driver, handle), handle)
         });
         match lane {
             Ok(lane) => Self::on(core, &lane, payload, label, None),

@@ -76,18 +76,14 @@ impl Core {
     fn raw_lane(&self, key: Option<Key>, handle: Handle) -> Result<Pin> {
         let (driver, name) = (&*self.driver, Name::new(&*self.driver, handle));
         let Some(key) = key else {
-            let key = if handle == Handle::PER_THREAD {
-                Key::Thread(driver.thread())
-            } else {
-                Key::Unknown
-            };
+            let key = Key::unasked(driver, handle);
             return self
                 .lanes
                 .last_named(name)
                 .map_or_else(|| self.lanes.pin(driver, key, handle), Ok);
         };
-        for capture in self.captures.lock().iter() {
-            capture.has_ended(capture.origin == name);
+        for capture in self.captures.lock().iter().filter(|capture| capture.origin == name) {
+            capture.end();
         }
         let lane = self.lanes.pin(driver, key, handle)?;
         // The warm paths work only on remembered lanes.

@@ -65,9 +65,14 @@ impl Capture {
         self.gone.load(Ordering::Acquire)
     }
 
-    /// Whether it is known to have ended. `seen_outside` says that its stream has just left it.
-    pub fn has_ended(&self, seen_outside: bool) -> bool {
-        self.ended.fetch_or(seen_outside, Ordering::Relaxed) || seen_outside || self.is_gone()
+    /// Notes that the stream on which it began has been seen outside any capture.
+    pub fn end(&self) {
+        self.ended.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether it is known to have ended.
+    pub fn has_ended(&self) -> bool {
+        self.ended.load(Ordering::Relaxed) || self.is_gone()
     }
 
     /// A gate that opens when the graph is gone.

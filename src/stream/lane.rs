@@ -63,7 +63,12 @@ impl Key {
         })
     }
 
-    /// The same for the warm path, where an error too gives `None`.
+    /// The key of a stream that cannot be asked. The per-thread stream needs no asking.
+    pub fn unasked(driver: &dyn Driver, handle: Handle) -> Self {
+        if handle == Handle::PER_THREAD { Self::Thread(driver.thread()) } else { Self::Unknown }
+    }
+
+    /// [`Self::of`] for the warm path, where an error too gives `None`.
     #[inline(always)]
     pub fn quickly(driver: &dyn Driver, handle: Handle) -> Option<Self> {
         match handle {
