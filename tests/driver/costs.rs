@@ -23,6 +23,12 @@ tests! {
 }
 
 thread_local!(static HOST_ALLOCATIONS: Cell<u64> = const { Cell::new(0) });
+thread_local!(static HOST_BYTES: Cell<isize> = const { Cell::new(0) });
+
+/// The bytes of host memory that this thread has allocated, less those that it has freed.
+pub fn host_bytes() -> isize {
+    HOST_BYTES.get()
+}
 
 /// Counts this program's allocations. The stand-in has an allocator of its own.
 #[global_allocator]
@@ -34,11 +40,13 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         HOST_ALLOCATIONS.set(HOST_ALLOCATIONS.get() + 1);
+        HOST_BYTES.set(HOST_BYTES.get().wrapping_add_unsigned(layout.size()));
         // SAFETY: the caller's promise is the same.
         unsafe { System.alloc(layout) }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        HOST_BYTES.set(HOST_BYTES.get().wrapping_sub_unsigned(layout.size()));
         // SAFETY: the caller's promise is the same.
         unsafe { System.dealloc(pointer, layout) }
     }

@@ -30,8 +30,10 @@ mod child;
 mod hooks;
 mod rig;
 
+mod beside_captures;
 mod buffers;
 mod c_abi;
+mod contexts;
 mod corners;
 mod costs;
 mod debugging;
@@ -39,10 +41,17 @@ mod failures;
 mod faults;
 mod graphs;
 mod host;
+mod host_slices;
+mod interposed;
+mod kept_errors;
 mod ordering;
 mod programs;
+mod shapes;
 mod sharing;
+mod shortages;
 mod strictness;
+mod users;
+mod weights;
 
 const STRATEGIES: [cuslab::Strategy; 3] =
     [cuslab::Strategy::FirstFit, cuslab::Strategy::Buddy, cuslab::Strategy::Caching];
