@@ -5,6 +5,7 @@ mod check;
 mod failures;
 mod faults;
 mod memory;
+mod oracle;
 mod properties;
 mod raw_streams;
 mod scaling;

@@ -19,6 +19,8 @@ struct Node {
     parents: BTreeSet<usize>,
     ancestors: BTreeSet<usize>,
     touches: Vec<Touch>,
+    /// The physical bytes that they reached when the node was added.
+    physical: Vec<Touch>,
     effect: Option<Effect>,
 }
 
@@ -44,6 +46,16 @@ impl Model {
     /// How many graphs are alive or still running.
     pub fn graph_count(&self) -> usize {
         self.graphs.len()
+    }
+
+    /// Whether this graph is alive or still running.
+    pub fn has_graph(&self, id: u64) -> bool {
+        self.graphs.contains_key(&id)
+    }
+
+    /// The graph that the stream with this id is capturing into.
+    pub fn capture_on(&self, stream: u64) -> Option<u64> {
+        Some(self.streams.get(&stream)?.capture.as_ref()?.graph)
     }
 
     pub fn is_any_capturing(&self) -> bool {
@@ -117,6 +129,7 @@ impl Model {
     }
 
     pub(super) fn add_node(&mut self, stream: u64, touches: &[Touch], effect: Option<Effect>) {
+        let physical: Vec<Touch> = touches.iter().flat_map(|&touch| self.physical(touch)).collect();
         let position = self.streams.get_mut(&stream).and_then(|stream| stream.capture.as_mut());
         let position = position.expect("the stream is capturing");
         let nodes =
@@ -127,14 +140,12 @@ impl Model {
         for (index, node) in
             nodes.iter().enumerate().filter(|(index, _)| !ancestors.contains(index))
         {
-            if let Some(touch) =
-                touches.iter().find(|new| node.touches.iter().any(|old| old.conflicts_with(new)))
-            {
+            if physical.iter().any(|new| node.physical.iter().any(|old| old.conflicts_with(new))) {
                 self.violations
-                    .push(format!("in a graph, {touch:x?} is not ordered after node {index}"));
+                    .push(format!("in a graph, {touches:x?} is not ordered after node {index}"));
             }
         }
-        nodes.push(Node { parents, ancestors, touches: touches.to_vec(), effect });
+        nodes.push(Node { parents, ancestors, touches: touches.to_vec(), physical, effect });
     }
 
     /// Runs `destructor` once nothing refers to the graph and its launches have finished.

@@ -1,11 +1,18 @@
 //! The model's allocations, address ranges and pages. Only bytes that were written are stored.
+//!
+//! Every byte has a physical address. A page gets its own when it is created, and an allocation's is
+//! the same as its address.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
+use std::ops::Range;
 
+use super::ids::IdMap;
 use super::{Code, Outcome};
 
 pub const GRANULARITY: u64 = 2 << 20;
 const CHUNK: u64 = 4096;
+/// All addresses lie below this, and the physical addresses of pages lie above.
+const ADDRESS_END: u64 = 1 << 55;
 
 type Misuse<T> = Result<T, &'static str>;
 
@@ -16,9 +23,16 @@ pub enum Kind {
     Managed,
 }
 
+struct Page {
+    len: u64,
+    physical: u64,
+    mappings: usize,
+}
+
 struct Mapping {
     len: u64,
     page: u64,
+    physical: u64,
     /// A bit for each device that may use it.
     access: u32,
 }
@@ -33,13 +47,17 @@ pub struct Memory {
     pub peak_held: u64,
     /// A bit for each other device that may use the allocations.
     pub peers: u32,
+    /// The driver refuses to reserve an address range that is longer than this.
+    pub largest_range: Option<u64>,
     next_address: u64,
     last_page: u64,
+    /// The bytes of all pages so far. No physical address is used twice.
+    created: u64,
     allocations: BTreeMap<u64, (u64, Kind)>,
     ranges: BTreeMap<u64, u64>,
-    /// Each page's length, and whether it is mapped.
-    pages: HashMap<u64, (u64, bool)>,
+    pages: IdMap<u64, Page>,
     mappings: BTreeMap<u64, Mapping>,
+    /// The contents, by physical address.
     chunks: BTreeMap<u64, Box<[u8]>>,
 }
 
@@ -68,7 +86,7 @@ impl Memory {
     fn addresses(&mut self, len: u64, align: u64) -> Outcome<u64> {
         let start = self.next_address.max(0x7000_0000_0000).next_multiple_of(align);
         self.next_address =
-            start.checked_add(len).filter(|&end| end < 1 << 55).ok_or(Code::OutOfMemory)?;
+            start.checked_add(len).filter(|&end| end < ADDRESS_END).ok_or(Code::OutOfMemory)?;
         Ok(start)
     }
 
@@ -106,13 +124,24 @@ impl Memory {
         let (len, kind) =
             self.allocations.remove(&address).ok_or("freeing what is no allocation")?;
         self.give_back(len, kind);
-        self.chunks.retain(|&start, _| start < address || start + CHUNK > address + len);
+        self.erase(address, len);
         Ok(len)
+    }
+
+    /// Forgets the chunks that lie wholly in these physical bytes.
+    fn erase(&mut self, physical: u64, len: u64) {
+        let starts = self.chunks.range(physical..physical + len).map(|(&start, _)| start);
+        for start in starts.filter(|start| start + CHUNK <= physical + len).collect::<Vec<_>>() {
+            self.chunks.remove(&start);
+        }
     }
 
     pub fn reserve(&mut self, len: u64) -> Outcome<u64> {
         if len == 0 || !len.is_multiple_of(GRANULARITY) {
             return Err(Code::InvalidValue);
+        }
+        if self.largest_range.is_some_and(|largest| len > largest) {
+            return Err(Code::OutOfMemory);
         }
         self.addresses(len, GRANULARITY).inspect(|&start| _ = self.ranges.insert(start, len))
     }
@@ -131,16 +160,23 @@ impl Memory {
         }
         self.take(len, Kind::Device)?;
         self.last_page += 1;
-        self.pages.insert(self.last_page, (len, false));
+        let physical = ADDRESS_END + self.created;
+        self.created += len;
+        self.pages.insert(self.last_page, Page { len, physical, mappings: 0 });
         Ok(self.last_page)
     }
 
+    /// Work reaches a page only through a mapping, and each unmapping is checked against that work.
+    /// So releasing a page under pending work is always reported, here or there.
     pub fn release(&mut self, page: u64) -> Misuse<()> {
-        let (len, mapped) = self.pages.remove(&page).ok_or("releasing what is no page")?;
+        let Page { len, physical, mappings } =
+            self.pages.remove(&page).ok_or("releasing what is no page")?;
         self.give_back(len, Kind::Device);
-        ensure(!mapped, "releasing a page that is mapped")
+        self.erase(physical, len);
+        ensure(mappings == 0, "releasing a page that is mapped")
     }
 
+    /// A page may be mapped at any number of addresses.
     pub fn map(&mut self, address: u64, len: u64, page: u64) -> Misuse<()> {
         let range = self.ranges.range(..=address).next_back();
         ensure(
@@ -153,11 +189,10 @@ impl Memory {
             last.is_none_or(|(start, mapping)| start + mapping.len <= address),
             "mapping over a mapping",
         )?;
-        ensure(
-            self.pages.insert(page, (len, true)) == Some((len, false)),
-            "mapping what is no whole, free page",
-        )?;
-        self.mappings.insert(address, Mapping { len, page, access: 0 });
+        let whole = self.pages.get_mut(&page).filter(|page| page.len == len);
+        let Page { physical, mappings, .. } = whole.ok_or("mapping what is no whole page")?;
+        *mappings += 1;
+        self.mappings.insert(address, Mapping { len, page, physical: *physical, access: 0 });
         Ok(())
     }
 
@@ -173,11 +208,11 @@ impl Memory {
 
     pub(super) fn unmap(&mut self, address: u64, len: u64) -> Misuse<()> {
         for start in self.whole_mappings(address, len)? {
-            if let Some(Mapping { len, page, .. }) = self.mappings.remove(&start) {
-                self.pages.insert(page, (len, false));
+            let mapping = self.mappings.remove(&start);
+            if let Some(page) = mapping.and_then(|mapping| self.pages.get_mut(&mapping.page)) {
+                page.mappings -= 1;
             }
         }
-        self.chunks.retain(|&start, _| !(address..address + len).contains(&start));
         Ok(())
     }
 
@@ -211,22 +246,55 @@ impl Memory {
                 && (device == 0 || kind != Kind::Device || self.peers >> device & 1 == 1);
         }
         let mut at = address;
-        while at < end {
-            match self.mappings.range(..=at).next_back() {
-                Some((start, page)) if at < start + page.len && page.access >> device & 1 == 1 => {
-                    at = start + page.len
-                }
-                _ => return false,
+        for (&start, mapping) in self.mappings_in(address, end) {
+            if start > at || mapping.access >> device & 1 == 0 {
+                return false;
             }
+            at = start + mapping.len;
         }
-        len == 0 || self.ranges.range(address + 1..end).next().is_none()
+        len == 0 || (at >= end && self.ranges.range(address + 1..end).next().is_none())
+    }
+
+    /// The mappings that hold a byte between two addresses, in order.
+    fn mappings_in(&self, address: u64, end: u64) -> impl Iterator<Item = (&u64, &Mapping)> {
+        let before = self.mappings.range(..address).next_back();
+        let first = before.filter(|&(start, mapping)| address < end.min(start + mapping.len));
+        first.into_iter().chain(self.mappings.range(address..end))
+    }
+
+    /// The physical bytes behind a range, in the range's order and with neighbours joined. A part
+    /// that is not mapped stands for itself.
+    pub fn physical(&self, address: u64, len: u64) -> Vec<Range<u64>> {
+        let mut parts: Vec<Range<u64>> = Vec::new();
+        let mut push = |part: Range<u64>| match parts.last_mut() {
+            _ if part.is_empty() => {}
+            Some(last) if last.end == part.start => last.end = part.end,
+            _ => parts.push(part),
+        };
+        let (mut at, end) = (address, address + len);
+        for (&start, mapping) in self.mappings_in(address, end) {
+            push(at..start);
+            let from = at.max(start);
+            at = end.min(start + mapping.len);
+            push(mapping.physical + (from - start)..mapping.physical + (at - start));
+        }
+        push(at..end);
+        parts
+    }
+
+    /// Whether a physical address is that of a page.
+    pub fn is_in_page(physical: u64) -> bool {
+        physical >= ADDRESS_END
+    }
+
+    /// The physical address of the byte at `address`.
+    fn locate(&self, address: u64) -> u64 {
+        let mapping = self.mappings_in(address, address + 1).next();
+        mapping.map_or(address, |(start, mapping)| mapping.physical + (address - start))
     }
 
     /// Each part of a range that lies in one chunk: the chunk, and the part's place in both.
-    fn parts(
-        address: u64,
-        len: usize,
-    ) -> impl Iterator<Item = (u64, usize, std::ops::Range<usize>)> {
+    fn parts(address: u64, len: usize) -> impl Iterator<Item = (u64, usize, Range<usize>)> {
         let end = address + len as u64;
         (address / CHUNK..end.div_ceil(CHUNK)).map(move |index| {
             let (from, to) = (address.max(index * CHUNK), end.min((index + 1) * CHUNK));
@@ -241,7 +309,7 @@ impl Memory {
     pub fn read(&self, address: u64, bytes: &mut [u8]) {
         for (chunk, offset, part) in Self::parts(address, bytes.len()) {
             let part = &mut bytes[part];
-            match self.chunks.get(&chunk) {
+            match self.chunks.get(&self.locate(chunk)) {
                 Some(chunk) => part.copy_from_slice(&chunk[offset..offset + part.len()]),
                 None => part.fill(0xcd),
             }
@@ -250,8 +318,9 @@ impl Memory {
 
     pub fn write(&mut self, address: u64, bytes: &[u8]) {
         for (chunk, offset, part) in Self::parts(address, bytes.len()) {
+            let physical = self.locate(chunk);
             let chunk =
-                self.chunks.entry(chunk).or_insert_with(|| vec![0xcd; CHUNK as usize].into());
+                self.chunks.entry(physical).or_insert_with(|| vec![0xcd; CHUNK as usize].into());
             chunk[offset..offset + part.len()].copy_from_slice(&bytes[part]);
         }
     }

@@ -3,15 +3,24 @@
 //! Streams are queues that a test advances at will. Ordering is tracked with vector clocks, so an
 //! access that *could* race is a violation whether or not the earlier work happens to have finished.
 //! The host knows that work has finished only once a query or a wait has told it so.
+//!
+//! A page may be mapped at several addresses, so races and contents go by physical bytes.
 
+mod accesses;
+mod clock;
 mod graphs;
+mod ids;
 mod memory;
 mod streams;
+mod watch;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+pub use clock::{Clock, covers, join};
+use ids::IdMap;
 pub use memory::{GRANULARITY, Kind, Memory};
+pub use watch::{Fence, Phase, Scope, Wait, WaitKind, Watch};
 
 /// A `CUresult` other than success.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,9 +71,6 @@ impl Touch {
 /// right result in a program without races.
 pub type Effect = Arc<dyn Fn(&mut Memory) + Send + Sync>;
 
-/// For each stream's id, how many of its operations come before.
-type Clock = BTreeMap<u64, u64>;
-
 /// Makes driver calls fail.
 #[derive(Clone, Copy, Debug)]
 pub struct Fault {
@@ -86,15 +92,18 @@ pub struct Model {
     pub calls: BTreeMap<&'static str, u64>,
     /// Whether work finishes as soon as it is queued.
     pub eager: bool,
+    /// Set this before the first call to see what the pool waits for and what it knows.
+    pub watch: Option<Watch>,
 
     last_id: u64,
-    streams: HashMap<u64, streams::Stream>,
-    ids: HashMap<(usize, u64), u64>,
+    streams: IdMap<u64, streams::Stream>,
+    /// The ids of the blocking streams among them.
+    blocking: BTreeSet<u64>,
+    ids: IdMap<(usize, u64), u64>,
     free_handles: Vec<usize>,
-    events: HashMap<usize, streams::Event>,
-    /// Accesses that the host does not know to have finished, with their stream and number.
-    accesses: Vec<(Touch, u64, u64)>,
-    graphs: HashMap<u64, graphs::Graph>,
+    events: IdMap<usize, streams::Event>,
+    accesses: accesses::Accesses,
+    graphs: IdMap<u64, graphs::Graph>,
 }
 
 impl Model {
@@ -138,34 +147,6 @@ impl Model {
         self.last_id
     }
 
-    /// Checks that `touch` comes after all that it conflicts with, given what `clock` has seen.
-    fn check_order(&mut self, touch: Touch, clock: &Clock, who: &str) {
-        let streams = &self.streams;
-        self.accesses
-            .retain(|(_, id, number)| streams.get(id).is_some_and(|stream| stream.known < *number));
-        let unordered = |(earlier, id, number): &&(Touch, u64, u64)| {
-            earlier.conflicts_with(&touch) && clock.get(id).is_none_or(|seen| seen < number)
-        };
-        if let Some((earlier, id, _)) = self.accesses.iter().find(unordered) {
-            self.violations.push(format!(
-                "{who}: {touch:x?} is not ordered after {earlier:x?} on stream {id}"
-            ));
-        }
-    }
-
-    fn check_backed(&mut self, touch: Touch, device: usize) {
-        if !self.memory.is_usable(touch.address, touch.len, device) {
-            self.violations
-                .push(format!("{touch:x?} is not in memory that device {device} can use"));
-        }
-    }
-
-    /// An access by the host, or by a copy that the host waits for.
-    pub fn host_access(&mut self, touch: Touch) {
-        self.check_backed(touch, 0);
-        self.check_order(touch, &Clock::new(), "the host");
-    }
-
     fn checked<T>(&mut self, result: Result<T, &'static str>) -> Outcome<T> {
         result.or_else(|misuse| self.violate(Code::InvalidValue, misuse))
     }
@@ -174,12 +155,13 @@ impl Model {
     pub fn free(&mut self, address: u64) -> Outcome<()> {
         let freed = self.memory.free(address);
         let len = self.checked(freed)?;
-        self.check_order(Touch::write(address, len), &Clock::new(), "freeing");
+        self.check_unused(address, len, "freeing");
         Ok(())
     }
 
+    /// Work that reaches the same pages through other addresses may go on.
     pub fn unmap(&mut self, address: u64, len: u64) -> Outcome<()> {
-        self.check_order(Touch::write(address, len), &Clock::new(), "unmapping");
+        self.check_unused(address, len, "unmapping");
         self.with_memory(|memory| memory.unmap(address, len))
     }
 

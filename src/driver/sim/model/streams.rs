@@ -2,8 +2,9 @@
 
 use std::collections::VecDeque;
 
+use super::clock::has_seen;
 use super::graphs::Position;
-use super::{Clock, Code, Effect, Model, On, Outcome, Touch};
+use super::{Clock, Code, Effect, Model, On, Outcome, Phase, Scope, Touch, WaitKind, join};
 
 const NULL: usize = 0;
 const PER_THREAD: usize = 2;
@@ -26,15 +27,8 @@ pub struct Stream {
 
 pub enum Event {
     Unrecorded,
-    After(Clock),
+    After(Clock, Phase),
     Captured(Position),
-}
-
-fn join(into: &mut Clock, other: &Clock) {
-    for (&id, &number) in other {
-        let seen = into.entry(id).or_default();
-        *seen = number.max(*seen);
-    }
 }
 
 fn key(on: On) -> (usize, u64) {
@@ -45,6 +39,11 @@ fn key(on: On) -> (usize, u64) {
     }
 }
 
+/// The streams that are idle when the stream `on`, whose id is `id`, is.
+fn scope(on: On, id: u64) -> Scope {
+    if key(on).0 == NULL { Scope::Blocking } else { Scope::Stream(id) }
+}
+
 impl Model {
     /// The handle is that of the stream that was destroyed last, if there is one.
     pub fn create_stream(&mut self, device: usize, blocking: bool) -> usize {
@@ -52,6 +51,7 @@ impl Model {
         let handle = self.free_handles.pop().unwrap_or(0x1000 + 16 * id as usize);
         self.ids.insert((handle, 0), id);
         self.streams.insert(id, Stream { device, blocking, ..Stream::default() });
+        self.blocking.extend(blocking.then_some(id));
         handle
     }
 
@@ -65,16 +65,27 @@ impl Model {
         Ok(())
     }
 
+    /// A watch keeps every stream, since the pool may know less about it than the host does.
     fn forget_if_over(&mut self, id: u64) {
-        let stream = self.stream(id);
+        let stream = &self.streams[&id];
         let idle =
             stream.queue.is_empty() && stream.known == stream.finished && stream.capture.is_none();
+        let is_over = stream.destroyed && idle && self.watch.is_none();
         // The null stream still waits for what a blocking stream was made to wait for.
-        if stream.destroyed
-            && idle
-            && (!stream.blocking || stream.clock.keys().all(|&other| other == id))
+        if is_over
+            && (!stream.blocking
+                || stream.clock.iter().all(|(&other, &number)| self.is_known(other, number)))
         {
             self.streams.remove(&id);
+            self.blocking.remove(&id);
+        }
+    }
+
+    /// Whether a clock can do without this operation, since everybody knows that it has finished.
+    fn is_known(&self, id: u64, number: u64) -> bool {
+        match &self.watch {
+            Some(watch) => has_seen(&watch.proven, id, number),
+            None => self.streams.get(&id).is_none_or(|stream| stream.known >= number),
         }
     }
 
@@ -82,7 +93,8 @@ impl Model {
         self.streams.get_mut(&id).expect("the id is from `id`")
     }
 
-    pub(super) fn id(&mut self, on: On) -> Outcome<u64> {
+    /// The stream's identity. Unlike [`Self::stream_id`], this is no driver call and harms no capture.
+    pub fn id(&mut self, on: On) -> Outcome<u64> {
         if let Some(&id) = self.ids.get(&key(on)) {
             return Ok(id);
         }
@@ -93,6 +105,7 @@ impl Model {
         let id = self.new_id();
         self.ids.insert(key(on), id);
         self.streams.insert(id, Stream { blocking: true, ..Stream::default() });
+        self.blocking.insert(id);
         Ok(id)
     }
 
@@ -109,8 +122,7 @@ impl Model {
     }
 
     fn blocking_capture(&self) -> bool {
-        self.is_any_capturing()
-            && self.streams.values().any(|stream| stream.blocking && stream.capture.is_some())
+        self.is_any_capturing() && self.blocking.iter().any(|id| self.streams[id].capture.is_some())
     }
 
     pub fn is_capturing(&mut self, on: On) -> Outcome<bool> {
@@ -121,20 +133,34 @@ impl Model {
         Ok(self.stream(id).capture.is_some())
     }
 
+    /// All that is queued on the stream `id`, and all that it waits for.
+    pub fn queued(&self, id: u64) -> Clock {
+        self.streams.get(&id).map_or_else(Clock::new, |stream| stream.clock.clone())
+    }
+
+    /// What an event would come after if it were recorded on the stream `id` now.
+    pub fn fenced(&self, id: u64) -> Clock {
+        let mut clock = self.queued(id);
+        self.add_implicit_order(id, &mut clock);
+        clock
+    }
+
+    fn add_implicit_order(&self, id: u64, clock: &mut Clock) {
+        match self.ids.get(&(NULL, 0)) {
+            Some(&null) if null == id => {
+                self.blocking.iter().for_each(|other| join(clock, &self.streams[other].clock));
+            }
+            Some(null) if self.blocking.contains(&id) => join(clock, &self.streams[null].clock),
+            _ => {}
+        }
+    }
+
     /// Adds the null stream's implicit ordering to a stream that is about to be used.
     fn prepare(&mut self, on: On) -> Outcome<u64> {
         let id = self.id(on)?;
         let mut clock = std::mem::take(&mut self.stream(id).clock);
-        if key(on).0 == NULL {
-            self.streams
-                .values()
-                .filter(|other| other.blocking)
-                .for_each(|other| join(&mut clock, &other.clock));
-        } else if let (true, Some(null)) = (self.stream(id).blocking, self.ids.get(&(NULL, 0))) {
-            join(&mut clock, &self.streams[null].clock);
-        }
-        clock
-            .retain(|id, number| self.streams.get(id).is_some_and(|stream| stream.known < *number));
+        self.add_implicit_order(id, &mut clock);
+        clock.retain(|&id, &mut number| !self.is_known(id, number));
         self.stream(id).clock = clock;
         if key(on).0 == NULL && self.blocking_capture() {
             return self.violate(
@@ -159,8 +185,7 @@ impl Model {
         stream.queue.push_back(clock.clone());
         for &touch in touches {
             self.check_backed(touch, device);
-            self.check_order(touch, &clock, &format!("stream {id}"));
-            self.accesses.push((touch, id, number));
+            self.stream_access(touch, id, &clock);
         }
         effect.inspect(|effect| effect(&mut self.memory));
         if self.eager {
@@ -184,17 +209,26 @@ impl Model {
         self.reap_graphs();
     }
 
-    pub(super) fn has_finished(&self, clock: &Clock) -> bool {
-        clock.iter().all(|(id, &number)| {
-            self.streams.get(id).is_none_or(|stream| stream.finished >= number)
-        })
+    pub(super) fn has_run(&self, id: u64, number: u64) -> bool {
+        self.streams.get(&id).is_none_or(|stream| stream.finished >= number)
+    }
+
+    /// Whether all of `clock` has truly finished. The host is not told.
+    pub fn has_finished(&self, clock: &Clock) -> bool {
+        clock.iter().all(|(&id, &number)| self.has_run(id, number))
     }
 
     /// The host learns that all of `clock` has finished.
     pub(super) fn learn(&mut self, clock: &Clock) {
+        self.note_proof(clock);
         for (&id, &number) in clock {
             if let Some(stream) = self.streams.get_mut(&id) {
+                self.accesses.stale |= stream.known < number;
                 stream.known = stream.known.max(number);
+            }
+        }
+        for &id in clock.keys() {
+            if self.streams.contains_key(&id) {
                 self.forget_if_over(id);
             }
         }
@@ -231,7 +265,30 @@ impl Model {
         Ok(!self.has_finished(&self.streams[&id].clock))
     }
 
-    fn wait_for(&mut self, clock: &Clock) {
+    /// Whether the stream is idle, which the host then knows. The null stream is idle only if all
+    /// blocking streams are, ended ones too. Unlike a record on it, this orders nothing.
+    pub fn query_stream(&mut self, on: On) -> Outcome<bool> {
+        match self.is_capturing(on) {
+            Ok(false) => {}
+            Ok(true) => return self.violate(Code::InvalidValue, "querying a capturing stream"),
+            Err(code @ Code::CaptureImplicit) => {
+                return self
+                    .violate(code, "querying the null stream while a blocking stream captures");
+            }
+            Err(code) => return Err(code),
+        }
+        let id = self.id(on)?;
+        let clock = if key(on).0 == NULL { self.fenced(id) } else { self.queued(id) };
+        let idle = self.has_finished(&clock);
+        if idle {
+            self.note_fence(scope(on, id), &clock);
+            self.learn(&clock);
+        }
+        Ok(idle)
+    }
+
+    fn wait_for(&mut self, kind: WaitKind, clock: &Clock) {
+        self.note_wait(kind, clock, &Clock::new());
         self.finish(clock);
         self.learn(clock);
     }
@@ -240,7 +297,9 @@ impl Model {
         if self.is_any_capturing() {
             return self.violate(Code::InvalidValue, "synchronising the context during a capture");
         }
-        self.wait_for(&self.everything());
+        let clock = self.everything();
+        self.note_fence(Scope::Context, &clock);
+        self.wait_for(WaitKind::ContextSynchronize, &clock);
         Ok(())
     }
 
@@ -248,7 +307,10 @@ impl Model {
         if self.is_capturing(on)? {
             return self.violate(Code::InvalidValue, "synchronising a capturing stream");
         }
-        self.clock_of(on).map(|clock| self.wait_for(&clock))
+        let (id, clock) = (self.id(on)?, self.clock_of(on)?);
+        self.note_fence(scope(on, id), &clock);
+        self.wait_for(WaitKind::StreamSynchronize, &clock);
+        Ok(())
     }
 
     pub fn create_event(&mut self) -> usize {
@@ -265,13 +327,20 @@ impl Model {
     }
 
     pub fn record(&mut self, event: usize, on: On) -> Outcome<()> {
+        if key(on).0 == NULL && self.watch.is_some() {
+            let id = self.id(on)?;
+            self.note_wait(WaitKind::NullRecord, &self.fenced(id), &self.queued(id));
+        }
         let id = self.prepare(on)?;
         self.destroy_event(event)?;
-        let stream = self.stream(id);
-        let state = stream
-            .capture
-            .clone()
-            .map_or_else(|| Event::After(stream.clock.clone()), Event::Captured);
+        let state = match self.stream(id).capture.clone() {
+            Some(position) => Event::Captured(position),
+            None => {
+                let clock = self.queued(id);
+                self.note_fence(Scope::Stream(id), &clock);
+                Event::After(clock, self.phase())
+            }
+        };
         self.events.insert(event, state);
         Ok(())
     }
@@ -279,7 +348,7 @@ impl Model {
     fn clock_at(&mut self, event: usize) -> Outcome<Clock> {
         match self.events.get(&event) {
             Some(Event::Unrecorded) => Ok(Clock::new()),
-            Some(Event::After(clock)) => Ok(clock.clone()),
+            Some(Event::After(clock, _)) => Ok(clock.clone()),
             Some(Event::Captured(position)) if self.is_open(position) => {
                 self.violate(Code::CapturedEvent, "asking for an event of a capture in progress")
             }
@@ -298,7 +367,8 @@ impl Model {
     }
 
     pub fn host_wait(&mut self, event: usize) -> Outcome<()> {
-        self.clock_at(event).map(|clock| self.wait_for(&clock))
+        let kind = WaitKind::Host(self.recorded_in(event).unwrap_or_default());
+        self.clock_at(event).map(|clock| self.wait_for(kind, &clock))
     }
 
     pub fn stream_wait(&mut self, on: On, event: usize) -> Outcome<()> {
@@ -312,6 +382,10 @@ impl Model {
         if self.stream(id).capture.is_some() && !matches!(self.events[&event], Event::Unrecorded) {
             return self
                 .violate(Code::InvalidValue, "a capturing stream waits for an event from outside");
+        }
+        if self.watch.is_some() {
+            let kind = WaitKind::Stream(self.recorded_in(event).unwrap_or_default());
+            self.note_wait(kind, &clock, &self.queued(id));
         }
         self.order_after(id, &clock);
         Ok(())
