@@ -1,10 +1,12 @@
 //! Random programs. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` make a longer or another run.
+//! `CUSLAB_RULES=2,3b` checks only those of the rules 2, 3a and 3b. Rule 1 is always checked.
 
 use cuslab::trace::STRATEGIES;
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use crate::check::rules::Rules;
 use crate::check::{Step, placement, program};
 use crate::support::random_steps;
 
@@ -19,6 +21,10 @@ fn seeded() -> ProptestConfig {
     ProptestConfig { rng_seed, ..config }
 }
 
+fn rules() -> Rules {
+    std::env::var("CUSLAB_RULES").map_or(Rules::ALL, |list| list.parse().unwrap())
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
@@ -28,17 +34,32 @@ proptest! {
     }
 
     #[test]
-    fn no_program_races_leaks_or_miscounts(steps in vec(any::<Step>(), 1..400)) {
-        STRATEGIES.into_iter().for_each(|strategy| _ = program::run(strategy, &steps, None));
+    fn every_program_keeps_the_rules(steps in vec(any::<Step>(), 1..400)) {
+        for strategy in STRATEGIES {
+            program::run_with(rules(), strategy, &steps, None);
+        }
     }
 }
 
 #[test]
 fn random_programs_reach_the_rare_paths() {
-    let runs: Vec<_> = (0..40)
-        .map(|seed| program::run(Default::default(), &random_steps(seed, 300), None))
-        .collect();
-    assert!(runs.iter().any(|run| run.out_of_memory > 0));
-    assert!(runs.iter().any(|run| run.page_moves > 0));
-    assert!(runs.iter().any(|run| run.device_waits > 0));
+    let run =
+        |seed| program::run_with(Rules::FIRST, Default::default(), &random_steps(seed, 300), None);
+    let runs: Vec<_> = (0..200).map(run).collect();
+    let at_least = |least: usize, what: &str, count: fn(&program::Summary) -> u64| {
+        let found = runs.iter().filter(|run| count(run) > 0).count();
+        println!("{found} of {} programs reach {what}", runs.len());
+        assert!(found >= least, "too few programs reach {what}");
+    };
+    at_least(20, "a lack of memory", |run| run.out_of_memory as u64);
+    at_least(10, "a move of a page", |run| run.page_moves);
+    at_least(10, "a wait of a stream", |run| run.reached.device_waits);
+    at_least(10, "a wait of the host", |run| run.reached.host_waits);
+    at_least(50, "the edge of rule 3a", |run| run.reached.near_the_edge);
+    at_least(5, "finished bytes with no proof", |run| run.reached.unproven);
+
+    let promised: u64 = runs.iter().map(|run| run.reached.promised).sum();
+    let near: u64 = runs.iter().map(|run| run.reached.near_the_edge).sum();
+    println!("{near} of {promised} promises of rule 3a are near its edge");
+    assert!(near * 20 >= promised);
 }

@@ -1,11 +1,14 @@
 //! The device and the settings that a program runs with.
 
-use cuslab::model::{Memory, Sim, SimPool};
-use cuslab::{Backing, Builder, Error, Strategy};
+use cuslab::model::Memory;
+use cuslab::{Backing, Builder, Strategy};
 
 use super::Step;
 
 pub const PAGE: u64 = 2 << 20;
+
+/// A slack never bounds a pool to less than this above its peak.
+const LEAST_SLACK: u64 = 4 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
@@ -13,50 +16,79 @@ pub struct Setup {
     pub mapped: bool,
     pub capacity: u64,
     pub limit: Option<u64>,
+    pub slack: Option<f64>,
     pub guards: bool,
     pub pass_through: bool,
+    pub fence_every_free: bool,
+    /// Whether the pool is to use its tiny tuning instead of the shipped one.
+    pub tiny_tuning: bool,
+    /// Some requests are this many times larger, so that a program fills a large room too.
+    pub scale: u64,
     strategy: Strategy,
-    options: u8,
+    reserve: u64,
+    track: bool,
 }
 
 impl Setup {
-    pub fn new(strategy: Strategy, [memory, backing, bound, pages, options, debug]: Step) -> Self {
+    /// Only a room of 128 MiB or more has a whole page in its budget. Filling one takes many driver
+    /// calls, so there is none unless `may_be_large`.
+    pub fn new(strategy: Strategy, step: Step, may_be_large: bool) -> Self {
+        let [memory, backing, bound, pages, options, debug] = step;
         let memory = match memory % 8 {
             6 => Memory::Pinned,
             7 => Memory::Managed,
             _ => Memory::Device,
         };
-        let (room, pass_through) = (PAGE * (6 + u64::from(pages % 32)), debug % 16 == 15);
+        let (is_large, index) = (may_be_large && pages >= 128, u64::from(pages % 32));
+        let room = PAGE * if is_large { 64 + index * index / 2 } else { 6 + index };
+        let (scale, pass_through) = (if is_large { room >> 24 } else { 1 }, debug % 16 == 15);
         Self {
             memory,
             mapped: memory == Memory::Device && backing % 4 < 3 && !pass_through,
-            capacity: if bound % 4 == 3 { room } else { 1 << 30 },
+            capacity: if bound % 4 == 3 { room } else { (1 << 30).max(4 * room) },
             limit: (bound % 4 < 2).then_some(room),
+            slack: (options >> 4 & 3 == 3).then_some(if options < 128 { 0.05 } else { 0.25 }),
             guards: debug % 16 == 14,
             pass_through,
+            fence_every_free: options >> 2 & 3 == 3,
+            tiny_tuning: backing & 4 != 0,
+            scale,
             strategy,
-            options,
+            reserve: if options & 3 == 3 { 8 << 20 } else { 0 },
+            track: options >> 4 == 0b1001,
         }
     }
 
-    pub fn fences_every_free(&self) -> bool {
-        self.options >> 2 & 3 == 3
+    /// Whether the pool maps pages and gives a block no more than its own bytes.
+    pub fn is_plainly_mapped(&self) -> bool {
+        self.mapped && !self.guards
     }
 
-    pub fn build(&self, sim: &std::sync::Arc<Sim>) -> Result<SimPool, Error> {
+    /// What the pool can never hold more than.
+    pub fn hard_room(&self) -> u64 {
+        self.limit.map_or(self.capacity, |limit| limit.min(self.capacity))
+    }
+
+    /// The room, once the live bytes have reached `peak`.
+    pub fn room(&self, peak: u64) -> u64 {
+        let bound = |share| peak + LEAST_SLACK.max((peak as f64 * share) as u64);
+        self.slack.map_or(u64::MAX, bound).max(self.reserve).min(self.hard_room())
+    }
+
+    pub fn settings(&self) -> Builder {
         let mut settings = (Builder::default().strategy(self.strategy))
             .backing(if self.mapped { Backing::Mapped } else { Backing::Slabs })
-            .reserve(if self.options & 3 == 3 { 8 << 20 } else { 0 })
-            .fence_every_free(self.fences_every_free())
+            .reserve(self.reserve as usize)
+            .fence_every_free(self.fence_every_free)
             .guards(self.guards)
             .pass_through(self.pass_through)
-            .track(self.options >> 4 == 0b1001);
-        if self.options >> 4 & 3 == 3 {
-            settings = settings.slack(0.05);
+            .track(self.track);
+        if let Some(share) = self.slack {
+            settings = settings.slack(share);
         }
         if let Some(limit) = self.limit {
             settings = settings.limit(limit as usize);
         }
-        SimPool::new(sim, self.memory, settings)
+        settings
     }
 }

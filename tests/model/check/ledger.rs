@@ -1,0 +1,202 @@
+//! The true state of every physical byte that a program has allocated, apart from any pool.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use cuslab::model::Handle;
+use cuslab::model::model::{Clock, Fence, Memory, Model, Scope, covers, join};
+
+type Ranges = Vec<Range<u64>>;
+
+/// Takes `holes` out of `ranges`.
+fn cut(ranges: &mut Ranges, holes: &Ranges) {
+    for hole in holes {
+        let overlaps = |range: &Range<u64>| range.start < hole.end && hole.start < range.end;
+        while let Some(at) = ranges.iter().position(overlaps) {
+            let range = ranges.swap_remove(at);
+            let rest = [range.start..hole.start, hole.end..range.end];
+            ranges.extend(rest.into_iter().filter(|rest| !rest.is_empty()));
+        }
+    }
+}
+
+/// The bytes of all the whole units that `ranges` touch.
+fn measure<'a>(ranges: impl Iterator<Item = &'a Range<u64>>, unit: u64) -> u64 {
+    let mut units: Vec<_> =
+        ranges.map(|range| (range.start / unit, range.end.div_ceil(unit))).collect();
+    units.sort_unstable();
+    let (mut count, mut reached) = (0, 0);
+    for (start, end) in units {
+        count += end.saturating_sub(start.max(reached));
+        reached = end.max(reached);
+    }
+    count * unit
+}
+
+/// A block's physical bytes. The pool may round a block up, so they are known only within bounds.
+struct Extent {
+    least: Ranges,
+    most: Ranges,
+}
+
+/// A stream that a free must wait for, or may.
+#[derive(Clone, Copy)]
+pub struct Tie {
+    pub stream: u64,
+    pub handle: Handle,
+    /// False if the pool is free to ignore the stream.
+    pub required: bool,
+    /// Whether the pool can record a fence on the stream inside the free.
+    pub fenceable: bool,
+    /// Whether the pool can know the stream again when a later call names it.
+    pub identified: bool,
+}
+
+impl Tie {
+    fn is_in(&self, scope: Scope) -> bool {
+        match scope {
+            Scope::Stream(stream) => self.identified && stream == self.stream,
+            Scope::Blocking => matches!(self.handle, Handle::NULL | Handle::PER_THREAD),
+            Scope::Context => true,
+        }
+    }
+}
+
+struct Free {
+    extent: Extent,
+    /// What fences inside the free would have covered, with the null stream's implicit ordering.
+    work: Clock,
+    /// The least that the pool must prove finished.
+    needs_proof: Clock,
+    finished: bool,
+    /// The graphs that own the bytes.
+    graphs: Vec<u64>,
+    /// The streams that the pool could not fence in the free, and has not fenced since.
+    unfenced: Vec<Tie>,
+    /// What its later fences on such streams cover, until it can prove that finished.
+    fenced_late: Option<Clock>,
+}
+
+impl Free {
+    /// Whether rule 3 leaves these bytes out.
+    fn is_exception(&self) -> bool {
+        !self.graphs.is_empty() || !self.unfenced.is_empty() || self.fenced_late.is_some()
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.finished || self.is_exception()
+    }
+}
+
+#[derive(Default)]
+pub struct Ledger {
+    /// The live blocks, by address.
+    live: BTreeMap<u64, Extent>,
+    frees: Vec<Free>,
+}
+
+impl Ledger {
+    /// The new block takes the place of the freed bytes that it reuses.
+    pub fn allocated(&mut self, memory: &Memory, address: u64, size: u64) {
+        let least = memory.physical(address, size);
+        let mut most = memory.physical(address, size + size / 8 + 256);
+        most.retain(|range| Memory::is_in_page(range.start) == Memory::is_in_page(least[0].start));
+        for free in &mut self.frees {
+            cut(&mut free.extent.least, &most);
+            // Graphs may share their scratch, and each of them goes on owning it.
+            if free.graphs.is_empty() {
+                cut(&mut free.extent.most, &least);
+            }
+        }
+        self.live.insert(address, Extent { least, most });
+    }
+
+    pub fn freed(&mut self, model: &Model, address: u64, ties: &[Tie], graphs: Vec<u64>) {
+        let extent = self.live.remove(&address).expect("the block is live");
+        let (mut work, mut needs_proof) = (Clock::new(), Clock::new());
+        for tie in ties {
+            join(&mut work, &model.fenced(tie.stream));
+            if tie.required {
+                join(&mut needs_proof, &model.queued(tie.stream));
+            }
+        }
+        // What rounding may have added to an earlier block would otherwise stay after each reuse.
+        for free in self.frees.iter_mut().filter(|free| free.extent.least.is_empty()) {
+            if !free.is_exception() && covers(&work, &free.work) {
+                cut(&mut free.extent.most, &extent.most);
+            }
+        }
+        self.frees.push(Free {
+            extent,
+            work,
+            needs_proof,
+            finished: false,
+            graphs,
+            unfenced: ties.iter().filter(|tie| !tie.fenceable).copied().collect(),
+            fenced_late: None,
+        });
+    }
+
+    /// Takes note of one of the pool's fences.
+    pub fn fenced(&mut self, fence: &Fence) {
+        for free in &mut self.frees {
+            if free.unfenced.iter().any(|tie| tie.is_in(fence.scope)) {
+                free.unfenced.retain(|tie| !tie.is_in(fence.scope));
+                join(free.fenced_late.get_or_insert_default(), &fence.work);
+            }
+        }
+    }
+
+    /// Finds what has finished, and forgets the frees that no rule can ask about again.
+    pub fn update(&mut self, model: &Model) {
+        let proven = &model.watch.as_ref().expect("the model is watched").proven;
+        let mut provable = None;
+        self.frees.retain_mut(|free| {
+            free.finished = free.finished || model.has_finished(&free.work);
+            free.graphs.retain(|&graph| model.has_graph(graph));
+            free.fenced_late.take_if(|late| {
+                model.has_finished(late)
+                    && covers(provable.get_or_insert_with(|| model.provable()), late)
+            });
+            if free.is_busy() {
+                !free.extent.most.is_empty()
+            } else {
+                !free.extent.least.is_empty() && !covers(proven, &free.needs_proof)
+            }
+        });
+    }
+
+    fn live_and(&self, counts: fn(&Free) -> bool) -> impl Iterator<Item = &Range<u64>> {
+        let frees = self.frees.iter().filter(move |free| counts(free)).map(|free| &free.extent);
+        self.live.values().chain(frees).flat_map(|extent| &extent.most)
+    }
+
+    /// The most that live blocks can touch, in whole units.
+    pub fn live(&self, unit: u64) -> u64 {
+        measure(self.live_and(|_| false), unit)
+    }
+
+    /// The same with the exceptions to rule 3.
+    pub fn live_or_excepted(&self, unit: u64) -> u64 {
+        measure(self.live_and(Free::is_exception), unit)
+    }
+
+    /// The same with unfinished frees too.
+    pub fn busy(&self, unit: u64) -> u64 {
+        measure(self.live_and(Free::is_busy), unit)
+    }
+
+    /// The units that are not busy, and hold finished bytes that the pool cannot prove finished.
+    pub fn unproven(&self, model: &Model, unit: u64) -> u64 {
+        let mut provable = None;
+        let unproven = self.frees.iter().filter(|free| {
+            !free.is_busy()
+                && !covers(provable.get_or_insert_with(|| model.provable()), &free.needs_proof)
+        });
+        let ranges: Vec<_> = unproven.flat_map(|free| &free.extent.least).collect();
+        if ranges.is_empty() {
+            return 0;
+        }
+        measure(self.live_and(Free::is_busy).chain(ranges), unit) - self.busy(unit)
+    }
+}

@@ -1,0 +1,284 @@
+//! The oracle for rules 2 and 3. Every call of the pool goes through it.
+//!
+//! Rule 1, no wrong byte, is the model's own to check. Rule 2 is that no wait is needless. Rule 3,
+//! no lost memory, has two parts. 3a: a request that fits beside the live and the unfinished pages
+//! neither fails nor waits. 3b: the finished bytes that the pool cannot prove finished stay within
+//! the budget.
+
+use std::collections::BTreeMap;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use cuslab::Error;
+use cuslab::model::model::{Phase, Wait, WaitKind, Watch};
+use cuslab::model::{Handle, Sim};
+
+use super::ledger::{Ledger, Tie};
+use super::setup::{PAGE, Setup};
+use super::subject::Subject;
+
+/// The budget is the room divided by this.
+const BUDGETS_IN_ROOM: u64 = 64;
+
+/// A request must be served at once while it fits in this share of the room.
+const USABLE_PERCENT: u64 = 97;
+
+/// Which rules are checked besides rule 1.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    no_needless_wait: bool,
+    served_at_once: bool,
+    within_budget: bool,
+}
+
+impl Rules {
+    pub const ALL: Self =
+        Self { no_needless_wait: true, served_at_once: true, within_budget: true };
+    pub const FIRST: Self =
+        Self { no_needless_wait: false, served_at_once: false, within_budget: false };
+}
+
+/// Reads a list such as `2,3b`.
+impl FromStr for Rules {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.split(',').try_fold(Self::FIRST, |rules, name| match name {
+            "1" => Ok(rules),
+            "2" => Ok(Self { no_needless_wait: true, ..rules }),
+            "3a" => Ok(Self { served_at_once: true, ..rules }),
+            "3b" => Ok(Self { within_budget: true, ..rules }),
+            _ => Err(format!("{name:?} is not one of the rules 1, 2, 3a and 3b")),
+        })
+    }
+}
+
+/// How often a run has come to where the rules matter.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reached {
+    /// Requests that rule 3a promised to serve at once.
+    pub promised: u64,
+    /// Those of them that needed more than 80% of the room.
+    pub near_the_edge: u64,
+    /// Waits inside allocations.
+    pub device_waits: u64,
+    pub host_waits: u64,
+    /// Steps after which some finished bytes could not be proved finished.
+    pub unproven: u64,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Request {
+    pub size: u64,
+    pub align: u64,
+    /// The stream that the pool counts the block on, if it can identify one.
+    pub stream: Option<u64>,
+}
+
+impl Request {
+    fn pages(&self) -> u64 {
+        self.size.next_multiple_of(PAGE) + if self.align > PAGE { self.align } else { 0 }
+    }
+}
+
+/// Live bytes and their peaks. Streams share no counter, so the pool may miss the peak of their sum.
+#[derive(Default)]
+struct Tally {
+    requests: BTreeMap<u64, Request>,
+    live: u64,
+    by_stream: BTreeMap<u64, u64>,
+    /// The pool knows that the peak is at least this, the largest peak of one stream.
+    least_peak: u64,
+    /// The true peak, with the requests that failed.
+    peak: u64,
+}
+
+impl Tally {
+    fn add(&mut self, address: u64, request: Request) {
+        self.requests.insert(address, request);
+        self.live += request.size;
+        if let Some(live) = request.stream.map(|stream| self.by_stream.entry(stream).or_default()) {
+            *live += request.size;
+            self.least_peak = self.least_peak.max(*live);
+        }
+    }
+
+    fn remove(&mut self, address: u64) {
+        let request = self.requests.remove(&address).expect("the block is live");
+        self.live -= request.size;
+        if let Some(live) = request.stream.and_then(|stream| self.by_stream.get_mut(&stream)) {
+            *live -= request.size;
+        }
+    }
+}
+
+pub struct Oracle {
+    pub reached: Reached,
+    rules: Rules,
+    setup: Setup,
+    sim: Arc<Sim>,
+    ledger: Ledger,
+    tally: Tally,
+}
+
+impl Oracle {
+    /// The model has had no call yet.
+    pub fn new(sim: &Arc<Sim>, setup: Setup, rules: Rules) -> Self {
+        sim.model().watch = Some(Watch::default());
+        let (reached, ledger, tally) = Default::default();
+        Self { reached, rules, setup, sim: sim.clone(), ledger, tally }
+    }
+
+    fn watch<T>(&self, with: impl FnOnce(&mut Watch) -> T) -> T {
+        with(self.sim.model().watch.as_mut().expect("the model is watched"))
+    }
+
+    /// Runs a call of the pool, and returns its waits too.
+    fn observe<T>(&mut self, phase: Phase, call: impl FnOnce() -> T) -> (T, Vec<Wait>) {
+        self.watch(|watch| {
+            watch.phase = phase;
+            watch.waits.clear();
+        });
+        let result = call();
+        let (waits, fences) = self.watch(|watch| {
+            watch.phase = Phase::Program;
+            (std::mem::take(&mut watch.waits), std::mem::take(&mut watch.fences))
+        });
+        fences.iter().for_each(|fence| self.ledger.fenced(fence));
+        (result, waits)
+    }
+
+    #[track_caller]
+    fn require_rule_2(&self, holds: bool, problem: std::fmt::Arguments) {
+        assert!(holds || !self.rules.no_needless_wait, "rule 2: {problem}, with {:?}", self.setup);
+    }
+
+    /// A call in which the program itself asks for a wait.
+    pub fn may_wait<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        self.observe(Phase::Pool, call).0
+    }
+
+    /// A call that may make nobody wait.
+    pub fn never_waits<T>(&mut self, what: &str, call: impl FnOnce() -> T) -> T {
+        let (result, waits) = self.observe(Phase::Pool, call);
+        self.require_rule_2(waits.is_empty(), format_args!("{what} made the waits {waits:?}"));
+        result
+    }
+
+    /// Synchronising the context is wrong even when it is idle, since that destroys captures.
+    pub fn trim<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        let count = |sim: &Sim| sim.model().calls.get("cuCtxSynchronize").copied();
+        let (before, result) = (count(&self.sim), self.never_waits("trimming", call));
+        let is_same = count(&self.sim) == before;
+        self.require_rule_2(is_same, format_args!("trimming synchronised the context"));
+        result
+    }
+
+    pub fn read_statistics<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        let before = self.sim.model().call_count();
+        let result = self.observe(Phase::Pool, call).0;
+        let calls = self.sim.model().call_count() - before;
+        self.require_rule_2(calls == 0, format_args!("statistics made {calls} driver calls"));
+        result
+    }
+
+    /// `graphs` own the block.
+    pub fn free<T>(
+        &mut self,
+        address: u64,
+        ties: &[Tie],
+        graphs: Vec<u64>,
+        call: impl FnOnce() -> T,
+    ) -> T {
+        self.tally.remove(address);
+        self.ledger.freed(&self.sim.model(), address, ties, graphs);
+        let (result, mut waits) = self.observe(Phase::Free, call);
+        let on_null = ties.iter().any(|tie| tie.handle == Handle::NULL);
+        waits.retain(|wait| !(on_null && wait.kind == WaitKind::NullRecord));
+        self.require_rule_2(waits.is_empty(), format_args!("a free made the waits {waits:?}"));
+        result
+    }
+
+    /// `call` returns the block's address, and whatever else the program needs.
+    pub fn alloc<T>(
+        &mut self,
+        subject: &Subject,
+        request: Request,
+        call: impl FnOnce() -> Result<(u64, T), Error>,
+    ) -> Result<(u64, T), Error> {
+        // A wait lets work finish, so the premises are taken before the call.
+        self.ledger.update(&self.sim.model());
+        let live = self.tally.live + request.size;
+        self.tally.peak = self.tally.peak.max(live);
+        let room = self.setup.room(self.tally.least_peak.max(live));
+        let needed = self.ledger.busy(PAGE) + request.pages();
+        let promised = self.setup.is_plainly_mapped() && needed * 100 <= room * USABLE_PERCENT;
+        let after_waits = self.ledger.live_or_excepted(PAGE) + request.pages();
+
+        let last_resorts = subject.last_resorts();
+        let (result, waits) = self.observe(Phase::Pool, call);
+        let is_last_resort = subject.last_resorts() > last_resorts;
+
+        assert!(
+            !(self.rules.served_at_once && promised) || (result.is_ok() && waits.is_empty()),
+            "rule 3a: {request:?} and the busy pages need {needed} of {room} bytes, but it made the \
+             waits {waits:?} and met the error {:?}, with {:?}",
+            result.as_ref().err().map(Error::to_string),
+            self.setup
+        );
+        if is_last_resort {
+            let is_short = after_waits + self.budget() > self.setup.hard_room();
+            self.require_rule_2(
+                is_short || !self.setup.is_plainly_mapped(),
+                format_args!("{request:?} took a last resort, but needs only {after_waits} bytes"),
+            );
+        } else {
+            let is_on_a_free = |wait: &Wait| {
+                matches!(wait.kind, WaitKind::Stream(Phase::Free) | WaitKind::Host(Phase::Free))
+            };
+            self.require_rule_2(
+                waits.iter().all(is_on_a_free),
+                format_args!("{request:?} made {waits:?}, not all on fences from frees"),
+            );
+        }
+
+        let on_device =
+            waits.iter().filter(|wait| matches!(wait.kind, WaitKind::Stream(_))).count();
+        self.reached.device_waits += on_device as u64;
+        self.reached.host_waits += (waits.len() - on_device) as u64;
+        self.reached.promised += u64::from(promised);
+        self.reached.near_the_edge += u64::from(promised && needed * 5 > room * 4);
+        if let Ok((address, _)) = result {
+            self.ledger.allocated(&self.sim.model().memory, address, request.size);
+            self.tally.add(address, request);
+        }
+        result
+    }
+
+    /// Whether the request fits once all freed memory has been waited for. The pool may lose the
+    /// whole pages in the share of the room that rule 3 does not promise.
+    pub fn fits_beside_live_blocks(&self, request: Request) -> bool {
+        let room = self.setup.hard_room();
+        let lost = room * (100 - USABLE_PERCENT) / 100 / PAGE * PAGE;
+        let needed = self.ledger.live(PAGE) + (request.size + request.align).next_multiple_of(PAGE);
+        self.setup.is_plainly_mapped() && needed + lost <= room
+    }
+
+    fn budget(&self) -> u64 {
+        self.setup.room(self.tally.peak) / BUDGETS_IN_ROOM
+    }
+
+    /// Checks rule 3b.
+    pub fn check_budget(&mut self) {
+        self.ledger.update(&self.sim.model());
+        let unit = if self.setup.mapped { PAGE } else { 1 };
+        let (unproven, budget) = (self.ledger.unproven(&self.sim.model(), unit), self.budget());
+        self.reached.unproven += u64::from(unproven > 0);
+        assert!(
+            unproven <= budget || !self.rules.within_budget,
+            "rule 3b: {unproven} finished bytes cannot be proved finished, and the budget is \
+             {budget}, with {:?}",
+            self.setup
+        );
+    }
+}
