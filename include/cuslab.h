@@ -32,13 +32,20 @@ void* cuslab_malloc(size_t size, int device, cuslab_stream_t stream);
  * interior pointer changes nothing, sets the last error, and is reported on standard error. */
 void cuslab_free(void* pointer, size_t size, int device, cuslab_stream_t stream);
 
-/* Makes the block's free also wait for the work that is on `stream` by then. */
+/* Frees as cuMemFreeAsync does: the caller has ordered the allocation, and all uses of the block that
+ * are not on a recorded stream, before this point of `stream`. It does not wait for the stream that
+ * allocated the block, which may be gone, so prefer it to cuslab_free. The rest is as for that. */
+void cuslab_free_async(void* pointer, size_t size, int device, cuslab_stream_t stream);
+
+/* Makes the block's free also wait for the work that is on `stream` by then. That stream may belong
+ * to another device. */
 void cuslab_record_stream(void* pointer, cuslab_stream_t stream);
 
 /* The functions that return int give 0, or the CUresult nearest to the error. */
 
 /* Returns every wholly free page to the driver. Synchronise first to include memory that was freed
- * behind unfinished work. It may wait for the whole context, unless fence-every-free is on. */
+ * behind unfinished work. It waits for the whole context only while tied_bytes is above zero, and
+ * never with fence-every-free. */
 int cuslab_trim(int device);
 
 /* Fails with the first overrun or recording failure since the last call. */
@@ -52,6 +59,8 @@ typedef struct {
   uint64_t largest_free_block;
   uint64_t allocations;
   uint64_t driver_allocations, driver_frees, page_moves, fences;
+  uint64_t tied_bytes;        /* pending, behind a stream that the pool could not fence */
+  uint64_t last_resort_waits; /* waits for work that may have been queued after a free */
 } cuslab_stats_t;
 
 /* `size` is sizeof *stats, so that later versions can add fields. */

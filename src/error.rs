@@ -21,8 +21,10 @@ pub enum Error {
     Driver {
         /// The driver function, or `"cudarc"` if cudarc made the call.
         call: &'static str,
-        /// What it returned.
+        /// What it returned, or `CUDA_ERROR_UNKNOWN` for a code that not all of cudarc's bindings have.
         code: CUresult,
+        /// What it returned, as a number.
+        number: u32,
     },
     /// An argument or a setting is not valid. Nothing was changed.
     InvalidArgument(String),
@@ -35,6 +37,26 @@ pub enum Error {
 }
 
 impl Error {
+    /// The error of a driver call that returned `number`, which may be newer than the bindings.
+    #[cold]
+    pub(crate) fn driver(call: &'static str, number: u32) -> Self {
+        Self::Driver { call, code: crate::codes::named(number), number }
+    }
+
+    /// The nearest `CUresult`, as a number.
+    #[cfg(feature = "capi")]
+    pub(crate) fn number(self) -> u32 {
+        match self {
+            Self::Driver { number, .. } => number,
+            other => DriverError::from(other).0 as u32,
+        }
+    }
+
+    /// Whether the driver said that it has no memory.
+    pub(crate) fn is_refusal(&self) -> bool {
+        self.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY)
+    }
+
     pub(crate) fn is(&self, wanted: CUresult) -> bool {
         matches!(self, Self::Driver { code, .. } if *code == wanted)
     }
@@ -44,7 +66,12 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::OutOfMemory(details) => details.fmt(f),
-            Self::Driver { call, code } => write!(f, "{call} failed: {code:?}"),
+            Self::Driver { call, code, number } if *code as u32 == *number => {
+                write!(f, "{call} failed: {code:?}")
+            }
+            Self::Driver { call, number, .. } => {
+                write!(f, "{call} failed with CUDA error {number}")
+            }
             Self::InvalidArgument(text)
             | Self::Unsupported(text)
             | Self::Overrun(text)
@@ -64,7 +91,7 @@ impl std::error::Error for Error {}
 
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
-        Self::Driver { call: "cudarc", code: error.0 }
+        Self::Driver { call: "cudarc", code: error.0, number: error.0 as u32 }
     }
 }
 
@@ -118,10 +145,12 @@ pub struct OutOfMemory {
 pub enum Shortage {
     /// The request does not fit under the pool's limit beside the blocks in use.
     Limit,
-    /// The driver has no more memory to give.
+    /// The device has no more memory to give.
     Device,
     /// Enough bytes are free, but they share pages or slabs with live blocks.
     Fragmentation,
+    /// The host has no more memory to give to a pinned or managed pool.
+    Host,
 }
 
 impl fmt::Display for OutOfMemory {
@@ -130,6 +159,7 @@ impl fmt::Display for OutOfMemory {
         let cause = match self.cause {
             Shortage::Limit => "the pool's limit is reached",
             Shortage::Device => "the device is full",
+            Shortage::Host => "no more host memory can be had",
             Shortage::Fragmentation => "fragmentation has split the free memory",
         };
         write!(

@@ -10,19 +10,25 @@ mod sync;
 
 mod size;
 
+mod codes;
+
 mod error;
+
+mod tuning;
 
 mod placement;
 
 mod driver;
 
-mod slab;
+mod space;
 
-mod stream;
+mod order;
 
 mod pool;
 
-mod buffer;
+mod bridge;
+
+mod api;
 
 mod plug;
 
@@ -34,7 +40,7 @@ pub mod trace;
 #[doc(hidden)]
 pub mod model;
 
-pub use buffer::{
+pub use api::{
     Buffer, DeviceHeap, ManagedBuffer, ManagedPool, PinnedBuffer, PinnedPool, Pool, StreamPool,
     View, ViewMut,
 };
@@ -45,6 +51,3 @@ pub use pool::{Backing, Builder, Region, RegionState, Snapshot, Stats, StreamSta
 
 #[doc(hidden)]
 pub use plug::interposer as __interpose;
-
-/// Batches and thresholds shrink in this repository's tests, so that the rare paths run.
-const TESTING: bool = cfg!(any(loom, fuzzing, all(feature = "model", debug_assertions)));

@@ -10,8 +10,8 @@ use loom::sync as imp;
 use std::sync as imp;
 
 pub use imp::MutexGuard;
-pub use imp::atomic::{AtomicBool, AtomicUsize, Ordering};
-pub use std::sync::{Arc, OnceLock};
+pub use imp::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU64, AtomicUsize, Ordering};
+pub use std::sync::{Arc, OnceLock, Weak};
 
 #[cfg(not(loom))]
 pub use crossbeam::queue::SegQueue as Queue;
@@ -35,17 +35,17 @@ impl<T> Mutex<T> {
         Self(imp::Mutex::new(value))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, T> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    pub fn into_inner(self) -> T {
+        self.0.into_inner().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-        self.0.try_lock().ok()
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 /// A lock for short sections that are almost never contended. Locking and unlocking cost one
-/// atomic exchange together, half of what a mutex needs.
+/// atomic exchange together, half of what a mutex needs. It is never held across a driver call.
 pub struct SpinLock<T> {
     locked: AtomicBool,
     #[cfg(not(loom))]
@@ -138,5 +138,9 @@ impl<T> Queue<T> {
 
     pub fn pop(&self) -> Option<T> {
         self.0.lock().pop_front()
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.lock().len()
     }
 }

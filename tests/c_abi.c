@@ -70,6 +70,18 @@ static void blocks_wait_for_streams_that_are_gone(void) {
   CHECK(cuCtxSynchronize() == 0 && cuslab_trim(0) == 0 && stats().held_bytes == 0);
 }
 
+static void an_asynchronous_free_waits_only_for_its_own_stream(void) {
+  cuslab_stream_t own, other;
+  CHECK(cuStreamCreate(&own, 1) == 0 && cuStreamCreate(&other, 1) == 0);
+  void* block = cuslab_malloc(8 * MIB, 0, own);
+  CHECK(block != NULL && cuStreamDestroy_v2(own) == 0);
+  CHECK(cuMemsetD8Async(block, 1, 64, other) == 0);
+  cuslab_free_async(block, 8 * MIB, 0, other);
+  CHECK(stats().live_bytes == 0 && stats().tied_bytes == 0);
+  CHECK(cuStreamSynchronize(other) == 0 && cuStreamDestroy_v2(other) == 0);
+  CHECK(cuslab_trim(0) == 0 && stats().held_bytes == 0);
+}
+
 static void errors_have_a_text_and_change_nothing(void) {
   CHECK(cuslab_malloc(9 * MIB, 0, NULL) == NULL && error_has("limit 8.00 MiB"));
   CHECK(cuslab_malloc(SIZE_MAX, 0, NULL) == NULL && error_has("out of memory"));
@@ -93,7 +105,8 @@ static void statistics_fit_the_callers_size(void) {
   CHECK(cuslab_stats(0, (cuslab_stats_t*)words, 16) == 0);
   CHECK(words[1] == 8 * MIB && words[2] == UINT64_MAX);
   CHECK(cuslab_stats(0, (cuslab_stats_t*)words, sizeof words) == 0);
-  CHECK(words[sizeof words / 8 - 2] == stats().fences && stats().fences > 0);
+  CHECK(words[offsetof(cuslab_stats_t, fences) / 8] == stats().fences && stats().fences > 0);
+  CHECK(words[sizeof words / 8 - 2] == stats().last_resort_waits && stats().last_resort_waits > 0);
   CHECK(words[sizeof words / 8 - 1] == 0);
 }
 
@@ -105,6 +118,7 @@ int main(int count, char** arguments) {
   works_with_no_context();
   void* context;
   CHECK(cuDevicePrimaryCtxRetain(&context, 0) == 0 && cuCtxSetCurrent(context) == 0);
+  an_asynchronous_free_waits_only_for_its_own_stream();
   blocks_wait_for_streams_that_are_gone();
   errors_have_a_text_and_change_nothing();
   statistics_fit_the_callers_size();

@@ -15,6 +15,7 @@ class Stats(ctypes.Structure):
             *("cached_bytes", "peak_cached_bytes", "held_bytes", "peak_held_bytes"),
             *("largest_free_block", "allocations"),
             *("driver_allocations", "driver_frees", "page_moves", "fences"),
+            *("tied_bytes", "last_resort_waits"),
         )
     )
 
@@ -28,6 +29,7 @@ class Library:
         for function, result, arguments in (
             (self.c.cuslab_malloc, c_void_p, (c_size_t, c_int, c_void_p)),
             (self.c.cuslab_free, None, (c_void_p, c_size_t, c_int, c_void_p)),
+            (self.c.cuslab_free_async, None, (c_void_p, c_size_t, c_int, c_void_p)),
             (self.c.cuslab_record_stream, None, (c_void_p, c_void_p)),
             (self.c.cuslab_trim, c_int, (c_int,)),
             (self.c.cuslab_stats, c_int, (c_int, ctypes.POINTER(Stats), c_size_t)),
@@ -45,6 +47,9 @@ class Library:
 
     def free(self, address: int, device: int, stream: int) -> None:
         self.c.cuslab_free(address, 0, device, stream)
+
+    def free_async(self, address: int, device: int, stream: int) -> None:
+        self.c.cuslab_free_async(address, 0, device, stream)
 
     def record_stream(self, address: int, stream: int) -> None:
         self.c.cuslab_record_stream(address, stream)

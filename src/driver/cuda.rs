@@ -4,15 +4,16 @@
 //! ranges are alive.
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 
 use super::library::{Access, Library, PageProperties, Quiet, Scope, library};
-use super::{CaptureInfo, Driver, Handle, Memory, Properties, refuse_if_forked};
+use super::{CaptureInfo, Driver, Handle, Memory, Peer, Properties, refuse_if_forked};
 use crate::error::{Error, Result};
-use crate::sync::Arc;
+use crate::sync::{Arc, AtomicBool, Ordering};
+
+const DISABLE_TIMING: u32 = 2;
 
 /// Opens a device's primary context and makes it current. Without a driver this is an error,
 /// where cudarc would panic.
@@ -94,14 +95,45 @@ impl Cuda {
 
     /// Queues `work` on a stream of its own, which waits for no other, and waits for it.
     fn on_side_stream(&self, work: impl FnOnce(&Library, usize) -> Result<()>) -> Result<()> {
+        // SAFETY: the stream is alive during the closure.
+        self.with_new_stream(|cu, stream| unsafe {
+            work(cu, stream).and_then(|()| cu.synchronize_stream(stream))
+        })
+    }
+
+    fn with_new_stream(&self, work: impl FnOnce(&Library, usize) -> Result<()>) -> Result<()> {
         const NON_BLOCKING: u32 = 1;
         // SAFETY: the stream is made here and not used after it is destroyed.
         self.call(|cu, stream| unsafe {
             cu.create_stream(stream, NON_BLOCKING)?;
-            let done = work(cu, *stream).and_then(|()| cu.synchronize_stream(*stream));
+            let done = work(cu, *stream);
             cu.destroy_stream(*stream).and(done)
         })
         .map(drop::<usize>)
+    }
+}
+
+/// Turns the result of a query into its answer.
+fn is_ready(queried: Result<()>) -> Result<bool> {
+    match queried {
+        Ok(()) => Ok(true),
+        Err(error) if error.is(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
+        Err(error) => Err(error),
+    }
+}
+
+/// [`Driver::is_capturing`] in the current context.
+///
+/// # Safety
+/// The stream must be alive.
+#[inline(always)]
+unsafe fn capture_status(cu: &Library, stream: Handle) -> Result<bool> {
+    let mut status = 0;
+    // SAFETY: the caller's promise.
+    match unsafe { cu.is_capturing(stream.0, &mut status) } {
+        Ok(()) => Ok(status != 0),
+        Err(error) if error.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
+        Err(error) => Err(error),
     }
 }
 
@@ -195,13 +227,8 @@ impl Driver for Cuda {
 
     #[inline(always)]
     fn is_capturing(&self, stream: Handle) -> Result<bool> {
-        let mut status = 0;
         // SAFETY: the trait's contract.
-        match self.on(stream, |cu| unsafe { cu.is_capturing(stream.0, &mut status) }) {
-            Ok(()) => Ok(status != 0),
-            Err(error) if error.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
-            Err(error) => Err(error),
-        }
+        self.on(stream, |cu| unsafe { capture_status(cu, stream) })
     }
 
     #[inline(always)]
@@ -232,14 +259,30 @@ impl Driver for Cuda {
         known.then_some(id)
     }
 
-    fn owns(&self, stream: Handle) -> Result<bool> {
-        // SAFETY: the trait's contract.
-        let context = self.call(|cu, context| unsafe { cu.stream_context(stream.0, context) })?;
-        Ok(context == self.context.cu_ctx() as usize)
+    fn peer_of(&self, stream: Handle) -> Result<Option<Peer>> {
+        let (cu, mut context, mut device, mut green) = (self.library, 0, 0, 0);
+        // SAFETY: the trait's contract keeps the stream, and so its context, alive.
+        unsafe {
+            cu.stream_context(stream.0, &mut context)?;
+            if context == self.context.cu_ctx() as usize {
+                return Ok(None);
+            }
+            let _scope = Scope::enter(cu, context)?;
+            cu.context_device(&mut device)?;
+            // A driver that lacks the call has no green contexts.
+            let _ = cu.green_context(stream.0, &mut green);
+        }
+        // A green context shares the primary context's events, and a wait for that covers it.
+        let is_own = green != 0 && device == self.context.cu_device() && self.context.is_primary();
+        Ok((!is_own).then_some(Peer { context, ordinal: device as usize }))
+    }
+
+    fn are_blocking_streams_idle(&self) -> Result<bool> {
+        // SAFETY: the null stream is always alive.
+        is_ready(self.call(|cu, ()| unsafe { cu.query_stream(Handle::NULL.0) }))
     }
 
     fn create_event(&self) -> Result<usize> {
-        const DISABLE_TIMING: u32 = 2;
         // SAFETY: the call only writes `event`.
         self.call(|cu, event| unsafe { cu.create_event(event, DISABLE_TIMING) })
     }
@@ -256,11 +299,7 @@ impl Driver for Cuda {
 
     fn is_complete(&self, event: usize) -> Result<bool> {
         // SAFETY: the trait's contract.
-        match self.call(|cu, ()| unsafe { cu.query(event) }) {
-            Ok(()) => Ok(true),
-            Err(error) if error.is(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
-            Err(error) => Err(error),
-        }
+        is_ready(self.call(|cu, ()| unsafe { cu.query(event) }))
     }
 
     fn host_wait(&self, event: usize) -> Result<()> {
@@ -273,9 +312,40 @@ impl Driver for Cuda {
         self.on(stream, |cu| unsafe { cu.stream_wait(stream.0, event, 0) })
     }
 
-    fn synchronize(&self) -> Result<()> {
-        // SAFETY: the call takes no argument.
-        self.call(|cu, ()| unsafe { cu.synchronize() })
+    /// An event can only be recorded in its own context. So a new stream of this context waits for
+    /// an event of the peer's, and nothing is left in a context that may end before the pool does.
+    fn record_on_peer(&self, event: usize, stream: Handle, peer: Peer) -> Result<bool> {
+        let (cu, mut theirs) = (self.library, 0);
+        // SAFETY: the trait's contract keeps the stream, its context and `event` alive. The other
+        // event is made here and not used after it is destroyed.
+        unsafe {
+            let _scope = Scope::enter(cu, peer.context)?;
+            if capture_status(cu, stream)? {
+                return Ok(false);
+            }
+            cu.create_event(&mut theirs, DISABLE_TIMING)?;
+            let relay = || {
+                cu.record(theirs, stream.0)?;
+                if capture_status(cu, stream)? {
+                    return Ok(false);
+                }
+                self.with_new_stream(|cu, relay| {
+                    cu.stream_wait(relay, theirs, 0).and_then(|()| cu.record(event, relay))
+                })?;
+                Ok(true)
+            };
+            let recorded = relay();
+            cu.destroy_event(theirs).and(recorded)
+        }
+    }
+
+    fn synchronize(&self, peer: Option<Peer>) -> Result<()> {
+        let context = peer.map_or(self.context.cu_ctx() as usize, |peer| peer.context);
+        // SAFETY: `self` keeps its own context alive, and the trait's contract covers a peer's.
+        unsafe {
+            let _scope = Scope::enter(self.library, context)?.relaxed()?;
+            self.library.synchronize()
+        }
     }
 
     fn capture(&self, stream: Handle) -> Result<Option<CaptureInfo>> {

@@ -59,9 +59,10 @@ type Callback = unsafe extern "C" fn(*mut c_void);
 
 macro_rules! functions {
     ($($method:ident = $symbol:ident($($name:ident: $type:ty),*);)*) => {
-        /// Streams, events, contexts and graphs are passed as `usize`.
+        /// Streams, events, contexts and graphs are passed as `usize`. A result is an integer,
+        /// because the driver may return a code that is no variant of `CUresult`.
         pub struct Library {
-            $($method: Option<unsafe extern "C" fn($($type),*) -> CUresult>,)*
+            $($method: Option<unsafe extern "C" fn($($type),*) -> u32>,)*
             _loaded: libloading::Library,
         }
 
@@ -83,11 +84,11 @@ macro_rules! functions {
                     let code = match self.$method {
                         // SAFETY: the caller keeps the function's contract.
                         Some(function) => unsafe { function($($name),*) },
-                        None => CUresult::CUDA_ERROR_NOT_FOUND,
+                        None => CUresult::CUDA_ERROR_NOT_FOUND as u32,
                     };
                     match code {
-                        CUresult::CUDA_SUCCESS => Ok(()),
-                        code => Err(Error::Driver { call: stringify!($symbol), code }),
+                        0 => Ok(()),
+                        code => Err(Error::driver(stringify!($symbol), code)),
                     }
                 }
             )*
@@ -136,6 +137,8 @@ functions! {
     create_stream = cuStreamCreate(stream: &mut usize, flags: c_uint);
     destroy_stream = cuStreamDestroy_v2(stream: usize);
     synchronize_stream = cuStreamSynchronize(stream: usize);
+    query_stream = cuStreamQuery(stream: usize);
+    green_context = cuStreamGetGreenCtx(stream: usize, context: &mut usize);
     stream_id = cuStreamGetId(stream: usize, id: &mut u64);
     stream_context = cuStreamGetCtx(stream: usize, context: &mut usize);
     stream_wait = cuStreamWaitEvent(stream: usize, event: usize, flags: c_uint);
@@ -284,6 +287,12 @@ impl<T> std::ops::Deref for Quiet<T> {
     }
 }
 
+impl<T> std::ops::DerefMut for Quiet<T> {
+    fn deref_mut(&mut self) -> &mut T {
+        &mut self.value
+    }
+}
+
 impl<T> Drop for Quiet<T> {
     fn drop(&mut self) {
         if !super::forked() {
@@ -299,7 +308,7 @@ pub fn keeping_context<T>(body: impl FnOnce() -> T) -> T {
 }
 
 /// As [`keeping_context`], for a drop that may destroy `context`, which then cannot be put back.
-pub fn releasing(context: usize, body: impl FnOnce()) {
+fn releasing(context: usize, body: impl FnOnce()) {
     keeping_context_but(Some(context), body);
 }
 

@@ -6,17 +6,15 @@ mod library;
 pub mod sim;
 
 pub use cuda::{Cuda, open_context};
-pub use library::{Library, Quiet, Scope, keeping_context, library, releasing};
+pub use library::{Library, Quiet, Scope, keeping_context, library};
 
-use std::sync::LazyLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::{Duration, Instant};
 
 use crate::error::{Error, Result, warn};
 use crate::sync::{Arc, per_thread};
 
 /// A `CUstream`. It is no identity: a new stream often gets the handle of a destroyed one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Handle(pub usize);
 
 impl Handle {
@@ -49,6 +47,13 @@ pub struct Properties {
     pub concurrent_managed_access: bool,
 }
 
+/// Another context than the pool's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Peer {
+    pub context: usize,
+    pub ordinal: usize,
+}
+
 /// A stream's place in a graph capture.
 pub struct CaptureInfo {
     pub id: u64,
@@ -59,7 +64,7 @@ pub struct CaptureInfo {
 
 /// One CUDA context.
 ///
-/// Callers pass only streams that are alive, and only events, pages and ranges that this driver
+/// Callers pass only streams and peers that are alive, and only events, pages and ranges that this driver
 /// made and has not taken back. In return, every call works on any thread, leaves the caller's
 /// current context as it was, and leaves the graph captures of other streams valid.
 pub trait Driver: Send + Sync {
@@ -84,8 +89,12 @@ pub trait Driver: Send + Sync {
     fn is_capturing(&self, stream: Handle) -> Result<bool>;
     /// Destroys the capture of a stream that is capturing.
     fn stream_id(&self, stream: Handle) -> Result<u64>;
-    /// Whether a stream that is not capturing belongs to this context.
-    fn owns(&self, stream: Handle) -> Result<bool>;
+    /// The context of a created stream that is not capturing, unless it is this one or one of its
+    /// green contexts.
+    fn peer_of(&self, stream: Handle) -> Result<Option<Peer>>;
+    /// Whether the null stream and all blocking streams, among them every thread's per-thread
+    /// stream, have finished their work. None of them may be capturing. It holds up no stream.
+    fn are_blocking_streams_idle(&self) -> Result<bool>;
 
     /// These two are for the warm paths. They leave an error for the slow path to meet, and so
     /// return in registers.
@@ -103,12 +112,6 @@ pub trait Driver: Send + Sync {
         this_thread()
     }
 
-    /// The time since some fixed moment.
-    fn now(&self) -> Duration {
-        static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-        START.elapsed()
-    }
-
     /// Takes an error that no call can return.
     fn report(&self, error: Error) {
         warn(format_args!("memory could not be returned: {error}"));
@@ -120,13 +123,17 @@ pub trait Driver: Send + Sync {
     fn is_complete(&self, event: usize) -> Result<bool>;
     fn host_wait(&self, event: usize) -> Result<()>;
     fn stream_wait(&self, stream: Handle, event: usize) -> Result<()>;
-    /// Waits for every stream, destroyed ones too. Destroys every capture in progress.
-    fn synchronize(&self) -> Result<()>;
+    /// Makes `event`, which is this context's, complete after the work on a stream of `peer`.
+    /// Returns false if that stream is capturing.
+    fn record_on_peer(&self, event: usize, stream: Handle, peer: Peer) -> Result<bool>;
+    /// Waits for every stream of this context or of `peer`, destroyed ones too. It destroys every
+    /// capture that is in progress there.
+    fn synchronize(&self, peer: Option<Peer>) -> Result<()>;
 
     fn capture(&self, stream: Handle) -> Result<Option<CaptureInfo>>;
     fn node_parents(&self, node: usize) -> Result<Vec<usize>>;
     /// Sets `gone` once the graph and its executables are destroyed and their launches have ended.
-    fn watch_graph(&self, graph: usize, gone: Arc<AtomicBool>) -> Result<()>;
+    fn watch_graph(&self, graph: usize, gone: Arc<crate::sync::AtomicBool>) -> Result<()>;
 
     /// These three touch memory that no stream is using, and have finished when they return.
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()>;

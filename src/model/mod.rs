@@ -2,11 +2,14 @@
 //! not a stable interface.
 
 pub use crate::driver::sim::{Sim, model};
-pub use crate::driver::{Handle, Memory};
+pub use crate::driver::{Handle, Memory, Peer};
+pub use crate::order::{Effort, Ticket, Timing, Users};
 pub use crate::placement::{Block, Heap, Placement, Span};
-pub use crate::pool::{Core, Hold, Owned, Users};
+pub use crate::pool::{Core, EarlierOwners, Hold, Owned};
+pub use crate::tuning::Tuning;
 
 use crate::error::{Error, Result};
+use crate::order::{Keeper, Key};
 use crate::pool::{Builder, Payload};
 use crate::sync::Arc;
 use model::Touch;
@@ -21,6 +24,29 @@ pub struct SimPool {
 impl SimPool {
     pub fn new(sim: &Arc<Sim>, memory: Memory, settings: Builder) -> Result<Self> {
         Ok(Self { core: Core::new(sim.clone(), memory, settings)?, sim: sim.clone() })
+    }
+
+    pub fn tuned(
+        sim: &Arc<Sim>,
+        memory: Memory,
+        settings: Builder,
+        tuning: Tuning,
+    ) -> Result<Self> {
+        Self::new(sim, memory, Builder { tuning, ..settings })
+    }
+
+    /// What `record_stream` does to the list of a buffer's users.
+    pub fn record(&self, users: &mut Users, stream: &SimStream) -> Result<()> {
+        let (core, handle) = (&self.core, stream.handle());
+        let key = Key::of(&*core.driver, handle)?;
+        let found = core.streams.find_to_lease(handle, key, None)?;
+        core.streams.add_user(users, &found, key.is_none(), || stream.0.clone())
+    }
+
+    /// The list of users of a buffer that was recorded on `streams`.
+    pub fn users(&self, streams: &[&SimStream]) -> Result<Users> {
+        let mut users = Users::default();
+        streams.iter().try_for_each(|stream| self.record(&mut users, stream)).map(|()| users)
     }
 
     /// What `Pool::on` does.
@@ -99,6 +125,17 @@ impl SimStream {
 impl Payload for SimStream {
     fn report(&self, error: Error) {
         self.0.sim.reported.lock().push(error);
+    }
+}
+
+impl Keeper for Inner {
+    fn is_owner(&self) -> bool {
+        true
+    }
+
+    fn is_abandoned(self: Arc<Self>) -> bool {
+        // One reference is the pool's, and the other is this call's.
+        Arc::strong_count(&self) == 2
     }
 }
 

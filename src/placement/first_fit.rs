@@ -45,6 +45,13 @@ impl FirstFit {
         self.find_below(self.root, len, align)
     }
 
+    /// The holes of at least `least` bytes, in order. It does not visit the shorter ones.
+    pub fn holes(&self, least: u64) -> Vec<Span> {
+        let mut holes = Vec::new();
+        self.list_below(self.root, least.max(1), &mut holes);
+        holes
+    }
+
     fn find_below(&self, mut at: u32, len: u64, align: u64) -> Option<Span> {
         while self.node(at).largest >= len {
             let Node { hole, children: [lower, higher], .. } = *self.node(at);
@@ -159,11 +166,12 @@ impl FirstFit {
         Some(self.cut(hole, hole.fit(len, align)?).span.start)
     }
 
-    fn list_below(&self, at: u32, holes: &mut Vec<Span>) {
-        if at != NIL {
-            self.list_below(self.node(at).children[0], holes);
-            holes.push(self.node(at).hole);
-            self.list_below(self.node(at).children[1], holes);
+    fn list_below(&self, at: u32, least: u64, holes: &mut Vec<Span>) {
+        let Node { hole, largest, children: [lower, higher], .. } = *self.node(at);
+        if largest >= least {
+            self.list_below(lower, least, holes);
+            holes.extend((hole.len >= least).then_some(hole));
+            self.list_below(higher, least, holes);
         }
     }
 }
@@ -197,9 +205,7 @@ impl Placement for FirstFit {
 
     /// Sorted and merged.
     fn spans(&self) -> Vec<Span> {
-        let mut holes = Vec::new();
-        self.list_below(self.root, &mut holes);
-        holes
+        self.holes(1)
     }
 
     fn drain(&mut self) -> Vec<Span> {

@@ -3,7 +3,6 @@
 use std::cell::RefCell;
 use std::ffi::{CString, c_char, c_int, c_void};
 
-use cudarc::driver::DriverError;
 use cudarc::driver::sys::CUstream;
 
 use super::{contained, global, pools};
@@ -18,7 +17,7 @@ thread_local! {
 #[cold]
 fn fail(error: Error) -> c_int {
     let text = CString::new(error.to_string().replace('\0', "")).unwrap_or_default();
-    let code = DriverError::from(error).0 as c_int;
+    let code = error.number() as c_int;
     // A thread that is ending has no last error.
     let _ = LAST_ERROR.try_with(|last| last.replace((code, text)));
     code
@@ -70,6 +69,20 @@ unsafe extern "C" fn cuslab_free(
     }
 }
 
+/// Neither free blocks. This one is named for `cuMemFreeAsync`, whose contract it has.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuslab_free_async(
+    pointer: *mut c_void,
+    _size: usize,
+    device: c_int,
+    stream: CUstream,
+) {
+    if !pointer.is_null() {
+        // SAFETY: the header asks the caller for what `free_raw_async` needs.
+        contained(|| unsafe { pool(device)?.free_raw_async(pointer as u64, stream) }, fail_aloud);
+    }
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuslab_record_stream(pointer: *mut c_void, stream: CUstream) {
     let address = pointer as u64;
@@ -97,7 +110,7 @@ extern "C" fn cuslab_check(device: c_int) -> c_int {
 }
 
 /// `cuslab_stats_t`. New fields go at the end.
-fn fields(stats: &Stats) -> [u64; 14] {
+fn fields(stats: &Stats) -> [u64; 16] {
     [
         stats.live_bytes as u64,
         stats.peak_live_bytes as u64,
@@ -113,6 +126,8 @@ fn fields(stats: &Stats) -> [u64; 14] {
         stats.driver_frees,
         stats.page_moves,
         stats.fences,
+        stats.tied_bytes as u64,
+        stats.last_resort_waits,
     ]
 }
 

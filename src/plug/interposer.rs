@@ -139,11 +139,11 @@ pub unsafe fn alloc_async(address: *mut CUdeviceptr, size: usize, stream: CUstre
 /// # Safety
 /// As for `cuMemFreeAsync`.
 pub unsafe fn free_async(address: CUdeviceptr, stream: CUstream) -> CUresult {
-    // SAFETY: the driver function asks as much of its caller as `free_raw` does.
+    // SAFETY: the driver function asks as much of its caller as `free_raw_async` does.
     answer(|cu| unsafe {
         crate::driver::refuse_if_forked()?;
         let free = |pool: &Pool| {
-            Some(pool.free_raw(address, stream))
+            Some(pool.free_raw_async(address, stream))
                 .filter(|freed| !matches!(freed, Err(Error::InvalidArgument(_))))
         };
         // cudarc makes no context current for a drop. Only the null and per-thread streams need
@@ -180,8 +180,11 @@ unsafe fn free_after(
 ) -> Result<()> {
     crate::driver::refuse_if_forked()?;
     match pools().find(|pool| pool.covers(address)) {
-        // SAFETY: the caller gives up the block, and its work has been waited for.
-        Some(pool) => wait().and_then(|()| unsafe { pool.free_raw(address, std::ptr::null_mut()) }),
+        Some(pool) => {
+            wait()?;
+            // SAFETY: the caller gives up the block, and its work has been waited for.
+            unsafe { pool.free_raw_async(address, std::ptr::null_mut()) }
+        }
         None => driver(),
     }
 }

@@ -4,12 +4,13 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use super::check_align;
 use crate::driver::Memory;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::placement::Strategy;
 use crate::size::{Bytes, parse_size};
+use crate::space::TOO_LARGE;
 use crate::sync::Arc;
+use crate::tuning::Tuning;
 
 /// Where a pool of device memory gets it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -64,6 +65,7 @@ pub struct Builder {
     pub(crate) track: bool,
     pub(crate) guards: bool,
     pub(crate) pass_through: bool,
+    pub(crate) tuning: Tuning,
 }
 
 impl Builder {
@@ -119,6 +121,21 @@ impl Builder {
 
     /// Is called, with no lock held, before a request fails for lack of memory. It may free
     /// something and return `true`, and the request is tried again; `false` lets it fail.
+    ///
+    /// The pool owns the callback, and every buffer keeps the pool alive. So a callback that evicts
+    /// from a cache of buffers must hold that cache by a [`Weak`](std::sync::Weak), or neither is
+    /// ever freed:
+    ///
+    /// ```no_run
+    /// # fn main() -> Result<(), cuslab::Error> {
+    /// use std::sync::{Arc, Mutex};
+    ///
+    /// let cache = Arc::new(Mutex::new(Vec::<cuslab::Buffer<f32>>::new()));
+    /// let weak = Arc::downgrade(&cache);
+    /// let evict = move |_: &_| weak.upgrade().is_some_and(|it| it.lock().unwrap().pop().is_some());
+    /// let pool = cuslab::Pool::builder().limit(8 << 30).on_out_of_memory(evict).open(0)?;
+    /// # Ok(()) }
+    /// ```
     pub fn on_out_of_memory(
         self,
         callback: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
@@ -227,6 +244,15 @@ impl Builder {
             }
         })
     }
+}
+
+pub fn check_align(align: u64) -> Result<()> {
+    if !align.is_power_of_two() || align >= TOO_LARGE {
+        return Err(Error::InvalidArgument(format!(
+            "alignment {align} is not a power of two below {TOO_LARGE}"
+        )));
+    }
+    Ok(())
 }
 
 fn choose<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T> {

@@ -7,13 +7,17 @@ use std::panic::Location;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
-use super::{Builder, Core, Request};
+use super::builder::Builder;
 use crate::error::{Error, Holder, Holders, Result, warn};
-use crate::stream::Name;
+use crate::order::Name;
 use crate::sync::{Arc, Mutex};
 
-/// A call site and a label.
-type Origin = (&'static Location<'static>, Option<Arc<str>>);
+/// Where a block was allocated, and the label of the handle that did it.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Origin {
+    pub site: &'static Location<'static>,
+    pub label: Option<Arc<str>>,
+}
 
 pub struct Observer {
     log: Mutex<Log>,
@@ -48,22 +52,17 @@ impl Observer {
     }
 
     /// Comes after the block is taken. No address means that the request failed.
-    pub(super) fn allocated(&self, request: Request, address: Option<u64>) {
+    pub fn allocated(&self, address: Option<u64>, size: u64, stream: Name, origin: Origin) {
         let log = &mut *self.log.lock();
         let Some(address) = address else {
-            return self.write(
-                log,
-                format_args!("allocate failure,(nil)"),
-                request.size,
-                request.stream,
-            );
+            return self.write(log, format_args!("allocate failure,(nil)"), size, stream);
         };
-        log.live += request.size;
+        log.live += size;
         log.peak_live = log.peak_live.max(log.live);
         if let Some(blocks) = &mut log.blocks {
-            blocks.insert(address, (request.size, (request.site, request.label.cloned())));
+            blocks.insert(address, (size, origin));
         }
-        self.write(log, format_args!("allocate,{address:#x}"), request.size, request.stream);
+        self.write(log, format_args!("allocate,{address:#x}"), size, stream);
     }
 
     /// Comes before the block can be taken again, so the log never has an address live twice.
@@ -127,17 +126,12 @@ impl Observer {
             .map(|(&address, &(size, _))| (address, size))
             .collect()
     }
-}
 
-impl Core {
     pub fn holders(&self) -> Holders {
-        let Some(observer) = self.observer.as_ref().filter(|_| !crate::driver::forked()) else {
-            return Holders::default();
-        };
         let mut holders: HashMap<Origin, Holder> = HashMap::new();
-        for (size, origin) in observer.log.lock().blocks.iter().flat_map(HashMap::values) {
-            let label = || origin.1.as_deref().map(String::from);
-            let new = || Holder { site: origin.0, label: label(), blocks: 0, bytes: 0 };
+        for (size, origin) in self.log.lock().blocks.iter().flat_map(HashMap::values) {
+            let label = || origin.label.as_deref().map(String::from);
+            let new = || Holder { site: origin.site, label: label(), blocks: 0, bytes: 0 };
             let holder = holders.entry(origin.clone()).or_insert_with(new);
             holder.blocks += 1;
             holder.bytes += *size as usize;

@@ -1,26 +1,32 @@
 //! The warm path for bare addresses and raw streams.
 //!
-//! A raw stream need only be alive during the calls that name it, so the pool can fence it only
-//! then. An event costs more than the rest of a free, so not every free gets one. What is left
-//! without a fence waits for the stream's next call, or for a fence on the whole context.
+//! A raw stream need only be alive during the calls that name it, so the pool can fence it only in
+//! those. A block that waits for any other raw stream is *tied*: it stays pending until a call names
+//! that stream, or until the last resort of a wait for the whole context.
 
 use std::panic::Location;
 
-use super::detached::DETACHED;
-use super::{Core, Release, Request, check_align};
+use super::alloc::{Needs, Request};
+use super::arena::{Arena, ArenaState, DETACHED};
+use super::builder::check_align;
+use super::core::Core;
+use super::free::Release;
+use super::observer::Origin;
+use super::raw_blocks::{RawBlock, RawBlocks};
 use crate::driver::{Handle, forked, refuse_if_forked};
 use crate::error::{Error, Result};
-use crate::slab::Zone;
-use crate::stream::{Key, Lane, LaneState, Name, Parked, Pin, RawBlock, RawBlocks};
+use crate::order::{Key, Name, Stream, foreign_stream};
+use crate::space::Zone;
 use crate::sync::{Arc, SpinGuard};
 
-/// A stream's first frees are all fenced, so that a short-lived stream leaves nothing behind.
-const FIRST_FREES: u64 = if crate::TESTING { 3 } else { 256 };
-
-/// After every so many frees, a stream's small blocks are fenced together if they are more than
-/// its classes may need.
-const BATCH: u64 = if crate::TESTING { 5 } else { 1024 };
-const BATCH_BYTES: u64 = if crate::TESTING { 1 << 20 } else { 160 << 20 };
+/// Which streams a raw free waits for, beside those that were recorded on the block.
+#[derive(Clone, Copy, PartialEq)]
+enum After {
+    /// The stream that the free names, and the one that allocated the block.
+    Both,
+    /// The stream that the free names. The caller has ordered all uses before it.
+    Named,
+}
 
 impl Core {
     /// `handle` is alive. A request for no bytes gives address 0.
@@ -36,11 +42,14 @@ impl Core {
     /// If the driver fails to say which stream this is, the slow path asks again.
     #[inline(always)]
     fn alloc_raw_warm(&self, size: u64, align: u64, handle: Handle) -> Option<u64> {
-        let lane = self.lanes.recent(Name::new(&*self.driver, handle)).filter(|_| !forked())?;
+        let arena = self.arenas.recent(Name::new(&*self.driver, handle)).filter(|_| !forked())?;
         let (key, (len, align)) = (Key::quickly(&*self.driver, handle)?, self.shape(size, align)?);
-        let mut state = lane.lock();
-        let (block, _) = (state.key == key).then(|| state.take(size, len, align))??;
-        Some(state.raw_blocks.insert(block, size, Box::default()))
+        let mut state = arena.lock();
+        if state.key != key || state.stream.owes_fence() {
+            return None;
+        }
+        let (block, _) = state.take(size, len, align)?;
+        Some(state.raw_blocks.insert(block, size))
     }
 
     #[cold]
@@ -56,133 +65,133 @@ impl Core {
         if size == 0 {
             return Ok(0);
         }
-        self.make_room_for_lanes()?;
+        let (key, stream) = self.name_stream(handle)?;
+        self.check_context(&stream)?;
+        let arena = &self.arenas.of(&stream);
+        if let Some(key) = key {
+            stream.pay_fence()?;
+            // Its unfenced frees may have a fence now, so it is worth polling again.
+            let state = &mut *arena.lock();
+            for zone in Zone::BOTH {
+                if state.shelf(zone).free_bytes() > 0 {
+                    self.arenas.list(arena, state, zone);
+                }
+            }
+            // The warm paths work only on remembered arenas.
+            if self.is_plain(key) {
+                self.arenas.remember(stream.name, arena);
+            }
+        }
+        let needs = if key.is_some() { Needs::Ordered } else { Needs::Captured };
+        let origin = Origin { site, label: None };
+        let (block, _) =
+            self.alloc(Request { size, align, arena, stream: stream.name, needs, origin })?;
+        Ok(arena.lock().raw_blocks.insert(block, size))
+    }
+
+    /// Mapped pages belong to a device, so they serve all its contexts. Slabs belong to one.
+    fn check_context(&self, stream: &Stream) -> Result<()> {
+        let is_served = stream.peer.is_none_or(|peer| {
+            peer.ordinal == self.driver.properties().ordinal
+                && self.stock().space.granularity().is_some()
+        });
+        if is_served { Ok(()) } else { Err(foreign_stream()) }
+    }
+
+    /// Finds the stream that a call names. It has no key while it is capturing.
+    fn name_stream(&self, handle: Handle) -> Result<(Option<Key>, Arc<Stream>)> {
         let key = Key::of(&*self.driver, handle)?;
-        let (lane, stream) = (&self.raw_lane(key, handle)?, Name::new(&*self.driver, handle));
-        let (block, _) = self.alloc(Request {
-            size,
-            align,
-            lane,
-            stream,
-            capturing: key.is_none(),
-            site,
-            label: None,
-        })?;
-        Ok(lane.lock().raw_blocks.insert(block, size, Box::default()))
+        let stream = self.streams.find(handle, key)?;
+        if key.is_some() {
+            self.captures.note_ended(|name| name == stream.name);
+        }
+        Ok((key, stream))
     }
 
-    /// A stream that is capturing has no identity, so it gets the last lane with its name. If that
-    /// is a dead stream's, nothing but a context-wide fence will cover what is asked of it now.
-    fn raw_lane(&self, key: Option<Key>, handle: Handle) -> Result<Pin> {
-        let (driver, name) = (&*self.driver, Name::new(&*self.driver, handle));
-        let Some(key) = key else {
-            let key = Key::unasked(driver, handle);
-            return self
-                .lanes
-                .last_named(name)
-                .map_or_else(|| self.lanes.pin(driver, key, handle), Ok);
-        };
-        for capture in self.captures.lock().iter().filter(|capture| capture.origin == name) {
-            capture.end();
-        }
-        let lane = self.lanes.pin(driver, key, handle)?;
-        // The warm paths work only on remembered lanes.
-        if self.is_plain(key) {
-            self.lanes.remember(name, &lane);
-        }
-        Ok(lane)
-    }
-
-    /// `handle` is alive. Address 0 is ignored.
+    /// Frees behind the work on `handle`, which is alive, and on the stream that allocated the block.
+    /// Address 0 is ignored.
     #[inline(always)]
     pub fn free_raw(&self, address: u64, handle: Handle) -> Result<()> {
         let name = Name::new(&*self.driver, handle);
-        if let Some(lane) = self.lanes.recent(name).filter(|_| !forked()) {
-            let mut state = lane.lock();
-            // If the handle names a new stream by now, the block's own is gone and takes nothing
-            // more. `fence_named` will not fence its lane, so only a context-wide fence frees it.
+        if let Some(arena) = self.arenas.recent(name).filter(|_| !forked()) {
+            let state = arena.lock();
+            // The handle may name a new stream by now. Then the arena's own is gone and will never
+            // be fenced again, so only a wait for the whole context frees the block, which covers both.
+            let is_named =
+                |stream: &Stream| Ok(Key::of(&*self.driver, handle)? == Some(stream.key));
             if state.name == name
-                && let Some(RawBlock { block, size, users }) = state.raw_blocks.remove(address)
+                && let Some(result) = self.free_raw_warm(arena, state, address, is_named)
             {
-                if users.is_empty() && block.node != DETACHED {
-                    state.put(block, size);
-                    return self.after_raw_free(state, block.span.len);
-                }
-                state.raw_blocks.insert(block, size, users);
+                return result;
             }
         }
-        self.free_raw_slowly(address, handle)
+        self.free_raw_slowly(address, handle, After::Both)
     }
 
-    /// Decides whether a free that went into a lane through the lane's own handle gets a fence.
+    /// Frees behind the work on `handle`, which is alive and comes after all uses of the block.
+    /// Address 0 is ignored.
     #[inline(always)]
-    fn after_raw_free(&self, mut state: SpinGuard<LaneState>, len: u64) -> Result<()> {
-        if !matches!(state.key, Key::Stream(_)) || state.leases > 0 {
-            return Ok(());
-        }
-        state.habits.raw_frees += 1;
-        let shared = self.lanes.is_shared();
-        if state.habits.raw_frees.is_multiple_of(BATCH)
-            && shared
-            && state.shelf(Zone::Small).bytes() > BATCH_BYTES
+    pub fn free_raw_async(&self, address: u64, handle: Handle) -> Result<()> {
+        if let Some(arena) =
+            self.arenas.recent(Name::new(&*self.driver, handle)).filter(|_| !forked())
+            && let Some(key) = Key::quickly(&*self.driver, handle)
         {
-            let (key, handle) = (state.key, state.name.handle);
-            drop(state);
-            return self.fence_batch(key, handle);
+            let state = arena.lock();
+            if state.key == key
+                && let Some(result) = self.free_raw_warm(arena, state, address, |_| Ok(true))
+            {
+                return result;
+            }
         }
-        let due = self.settings.fence_every_free
-            || state.habits.raw_frees <= FIRST_FREES
-            || state.timeline.owes_fence();
-        if due
-            || (shared && Zone::for_len(len) == Zone::Large && state.habits.may_pause(state.tally))
-        {
-            state.fence_named(&self.driver)
-        } else {
-            Ok(())
-        }
+        self.free_raw_slowly(address, handle, After::Named)
     }
 
-    /// The small blocks leave the lane with their fence, which its next free would outdate.
-    #[cold]
-    fn fence_batch(&self, key: Key, handle: Handle) -> Result<()> {
-        if Key::of(&*self.driver, handle)? != Some(key) {
-            return Ok(());
+    /// Frees the block if it is the arena's and has no other user.
+    #[inline(always)]
+    fn free_raw_warm(
+        &self,
+        arena: &Arena,
+        mut state: SpinGuard<ArenaState>,
+        address: u64,
+        is_named: impl FnOnce(&Stream) -> Result<bool>,
+    ) -> Option<Result<()>> {
+        let (block, size) = state.raw_blocks.remove_if(address, |block| block.node != DETACHED)?;
+        if state.put(block, size) && !state.stream.owes_fence() {
+            return Some(Ok(()));
         }
-        let lane = self.lanes.pin(&*self.driver, key, handle)?;
-        let mut state = lane.lock();
-        self.inbox.push(Parked::shelf(&lane, &mut state, Zone::Small));
-        state.fence_named(&self.driver)
+        Some(self.fence_arena(arena, state, block, is_named))
     }
 
     #[cold]
-    fn free_raw_slowly(&self, address: u64, handle: Handle) -> Result<()> {
+    fn free_raw_slowly(&self, address: u64, handle: Handle, after: After) -> Result<()> {
         refuse_if_forked()?;
         if address == 0 {
             return Ok(());
         }
-        let (key, stream) = (Key::of(&*self.driver, handle)?, Name::new(&*self.driver, handle));
-        let lane = self.raw_lane(key, handle)?;
-        let capture = if key.is_none() { self.capture_on(stream)? } else { None };
-        let (home, RawBlock { block, size, users: recorded }) =
-            self.with_raw_block(address, &lane, |blocks| blocks.remove(address))?;
+        let (key, stream) = self.name_stream(handle)?;
+        let capture =
+            if key.is_none() { self.captures.on(&*self.driver, stream.name)? } else { None };
+        let (home, at_home, RawBlock { block, size, mut users }) =
+            self.with_raw_block(address, &stream, |blocks| blocks.remove(address))?;
 
-        let at_home = Arc::ptr_eq(&home, &lane);
-        let users =
-            recorded.iter().chain((!at_home).then_some(&lane)).map(|user| &**user).collect();
-        let captured_users = recorded.is_empty().then(|| vec![stream]);
-        let gate = capture.map(|(capture, _)| capture.gate());
+        let captured_users =
+            (block.node == DETACHED && users.is_empty()).then(|| vec![stream.name]);
+        if let Some((capture, _)) = capture {
+            users.add_gate(capture);
+        }
+        let named = key.map(|_| &*stream);
         self.free(Release {
             block,
             size,
             home: &home,
-            users,
-            tickets: Vec::new(),
-            named: key.map(|_| &*lane),
-            stream,
+            waits_for_home: at_home || after == After::Both,
+            freed_on: (!at_home).then_some(&stream),
+            users: &users,
+            named,
+            stream: stream.name,
             captured_users,
-            gate,
         })?;
-        self.after_raw_free(lane.lock(), block.span.len)
+        named.map_or(Ok(()), Stream::pay_fence)
     }
 
     /// Makes the block's free wait for all that is on the stream `handle` by then.
@@ -191,49 +200,33 @@ impl Core {
         if address == 0 {
             return Ok(());
         }
-        self.make_room_for_lanes()?;
-        let key = Key::of(&*self.driver, handle)?;
-        let lane = self.raw_lane(key, handle)?;
-        // Made and dropped out here, since either takes a lane's lock.
-        let mut pin = Some(Pin::new(&lane, &mut lane.lock()));
-        let is_own = lane.lock().raw_blocks.get_mut(address).is_some();
-        self.with_raw_block(address, &lane, |blocks| {
-            let raw = blocks.get_mut(address)?;
-            let is_new = !raw.users.iter().any(|user| Arc::ptr_eq(user, &lane));
-            if is_new && (!is_own || raw.block.node == DETACHED) {
-                raw.users = std::mem::take(&mut raw.users).into_iter().chain(pin.take()).collect();
-            }
-            Some(())
+        let (key, stream) = self.name_stream(handle)?;
+        self.with_raw_block(address, &stream, |blocks| {
+            // The block's own stream counts too, since an asynchronous free would not wait for it.
+            blocks.users_of(address).map(|users| users.add_stream(&stream))
         })?;
-        // Earlier frees may be waiting for a call that names this stream.
-        let mut state = lane.lock();
-        if key.is_some() && state.timeline.owes_fence() {
-            state.record(&self.driver, true, false).map(drop)
-        } else {
-            Ok(())
-        }
+        if key.is_some() { stream.pay_fence() } else { Ok(()) }
     }
 
-    /// Runs `found` on each lane's raw blocks, `likely`'s first, until it gives a result.
+    /// Runs `found` on the raw blocks of the arena that counts `address`. Returns that arena,
+    /// whether it is the arena of `stream`, and the result.
     fn with_raw_block<T>(
         &self,
         address: u64,
-        likely: &Arc<Lane>,
-        mut found: impl FnMut(&mut RawBlocks) -> Option<T>,
-    ) -> Result<(Pin, T)> {
-        let mut look = |lane: &Arc<Lane>| {
-            let mut state = lane.lock();
-            found(&mut state.raw_blocks).map(|result| (Pin::new(lane, &mut state), result))
+        stream: &Stream,
+        found: impl FnOnce(&mut RawBlocks) -> Option<T>,
+    ) -> Result<(Arc<Arena>, bool, T)> {
+        let look = |arena: Arc<Arena>| {
+            let mut state = arena.lock();
+            let at_home = state.stream.serial == stream.serial;
+            let result = found(&mut state.raw_blocks)?;
+            drop(state);
+            Some((arena, at_home, result))
         };
-        look(likely).or_else(|| self.lanes.all().iter().find_map(look)).ok_or_else(|| {
+        self.arenas.owner_of(address).and_then(look).ok_or_else(|| {
             Error::InvalidArgument(format!(
                 "{address:#x} is not a live raw block of this pool: it is freed already, foreign, or inside a block"
             ))
         })
-    }
-
-    /// Whether `address` lies in memory that this pool holds.
-    pub fn covers(&self, address: u64) -> bool {
-        !forked() && self.central.lock().slabs.covers(address)
     }
 }

@@ -7,7 +7,7 @@ use super::replay::Target;
 use crate::driver::sim::Sim;
 use crate::error::Result;
 use crate::model::{SimPool, SimStream};
-use crate::pool::{Hold, Owned, Users};
+use crate::pool::{Hold, Owned};
 use crate::sync::Arc;
 use crate::{Buffer, Builder, Pool, Stats, StreamPool};
 
@@ -91,7 +91,7 @@ impl Target for Simulated {
         elsewhere: bool,
     ) -> Result<()> {
         if elsewhere && let Some(block) = slot {
-            block.free(Users { lanes: vec![&stream.lane], ..Users::default() })?;
+            block.free(self.0.users(&[&stream.payload])?)?;
         }
         *slot = None;
         Ok(())

@@ -127,8 +127,10 @@ fn a_stream_of_another_context_is_refused(rig: &Rig) -> Outcome {
     for stream in [&stream, &other.default_stream()] {
         assert!(matches!(uninit(&pool.on(stream), 1), Err(Error::InvalidArgument(_))));
     }
+    // Mapped pages serve every context of their device, and slabs do not.
+    let slabs = Pool::builder().backing(cuslab::Backing::Slabs).build(&rig.ctx)?;
     // SAFETY: the stream is alive.
-    let raw = unsafe { pool.alloc_raw(1, 1, stream.cu_stream()) };
+    let raw = unsafe { slabs.alloc_raw(1, 1, stream.cu_stream()) };
     assert!(matches!(raw, Err(Error::InvalidArgument(_))));
     Ok(())
 }

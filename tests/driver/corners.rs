@@ -44,13 +44,19 @@ fn write_as_the_next_owner(rig: &Rig, gpu: &StreamPool) -> Outcome {
     Ok(rig.fill(gpu.stream(), &mut uninit(gpu, KIB)?, 9)?)
 }
 
+/// A buffer whose earlier owner has no fence, and that cannot move because its address is known.
+fn seen_behind_an_unfenced_reader(rig: &Rig, gpu: &StreamPool) -> Outcome<Buffer<u8>> {
+    (0..1000).try_for_each(|_| uninit(gpu, KIB).map(drop))?;
+    behind_a_reader(rig, gpu).inspect(|buffer| assert_ne!(address(buffer), 0))
+}
+
 fn a_stream_is_recorded_only_once_it_can_wait_for_the_earlier_owner(rig: &Rig) -> Outcome {
-    let [a, b] = rig.streams();
-    let mut buffer = behind_a_reader(rig, &one_block(rig, &a)?)?;
+    rig.order_by_hand();
+    let ([a, b], pool) = (rig.streams(), Pool::new(&rig.ctx)?);
+    let mut buffer = seen_behind_an_unfenced_reader(rig, &pool.on(&a))?;
     begin(&a)?;
     assert!(buffer.record_stream(&b).unwrap_err().to_string().contains("before the capture"));
     end(&a)?;
-    rig.order_by_hand();
     buffer.record_stream(&b)?;
     Ok(rig.fill(&b, &mut buffer, 1)?)
 }
@@ -69,7 +75,8 @@ fn a_peer_that_is_recorded_again_after_an_error_waits_for_the_earlier_owner(rig:
     peer.order_by_hand();
     let ([near], [far], pool) = (rig.streams(), peer.streams(), Pool::new(&rig.ctx)?);
     pool.share_with(&peer.ctx)?;
-    let mut buffer = behind_a_reader(rig, &pool.on(&near))?;
+    rig.order_by_hand();
+    let mut buffer = seen_behind_an_unfenced_reader(rig, &pool.on(&near))?;
     begin(&near)?;
     assert!(buffer.record_stream(&far).is_err());
     end(&near)?;

@@ -104,7 +104,9 @@ fn ordered_buffers_recycle_their_events(rig: &Rig) -> Outcome {
         !calls.contains_key("cuEventCreate") && !calls.contains_key("cuEventQuery"),
         "{calls:?}"
     );
-    assert_eq!((pool.stats().fences, pool.stats().driver_allocations), (0, 1));
+    let fences = pool.stats().fences;
+    rig.check(&b, &gpu.alloc_zeros::<u8>(KIB)?, 0)?;
+    assert_eq!((pool.stats().fences, pool.stats().driver_allocations), (fences, 1));
     Ok(())
 }
 
@@ -135,7 +137,7 @@ fn a_warm_pinned_buffer_costs_nothing(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-/// Each lane that a pool keeps for a stream holds an event, so events count them.
+/// Each record that a pool keeps for a stream holds an event, so events count them.
 fn short_lived_streams_leave_nothing_behind(rig: &Rig) -> Outcome {
     let pool = Pool::builder().zeroing(Zeroing::CopyEngine).build(&rig.ctx)?;
     let (pinned, managed) = (PinnedPool::new(&rig.ctx)?, ManagedPool::new(&rig.ctx)?);
@@ -167,6 +169,6 @@ fn short_lived_streams_leave_nothing_behind(rig: &Rig) -> Outcome {
         Ok(sink.copy_from_device(stream, &stream.alloc_zeros::<u8>(KIB)?)?)
     })?;
     churn("sharing", &mut |stream| Ok(pool.on(stream).clone_dtod(&weights).map(drop)?))?;
-    assert_eq!(piled_up, [], "events and lanes");
+    assert_eq!(piled_up, [], "events and arenas");
     Ok(())
 }

@@ -163,8 +163,10 @@ fn recording_or_querying_a_fence_fails(rig: &Rig) -> Outcome {
     let ([a, b], pool) = (rig.streams(), one_block(rig)?);
     let (on_a, on_b) = (pool.on(&a), pool.on(&b));
     for call in [c"cuEventRecord", c"cuEventQuery"] {
-        drop(being_read(rig, &on_a)?);
+        let buffer = being_read(rig, &on_a)?;
         hooks::fail(call, 0, true);
+        drop(buffer);
+        assert_eq!(rig.ctx.check_err().is_err(), call == c"cuEventRecord");
         let error = uninit(&on_b, KIB).unwrap_err();
         assert!(error.to_string().contains(call.to_str()?), "{error}");
         hooks::heal();

@@ -1,7 +1,7 @@
 //! cuslab through cudarc and the driver's functions.
 //!
 //! Each test runs in a child process on the stand-in of `tests/libcuda`. Those that need none of
-//! its hooks also run on a GPU, with `cargo test --test driver -- --ignored`.
+//! its hooks also run on a GPU, with `cargo test --test driver -- --ignored gpu::`.
 
 #![cfg(target_os = "linux")]
 

@@ -10,3 +10,4 @@ mod properties;
 mod raw_streams;
 mod scaling;
 mod support;
+mod traces;

@@ -1,81 +1,11 @@
-//! How much the pool holds: moving pages, trimming, and the recorded traces.
+//! How much the pool holds: moving pages, trimming, and running out.
 
 use std::sync::{Arc, Mutex};
 
-use cuslab::model::{Memory, Sim, SimPool, SimStream};
-use cuslab::trace::STRATEGIES;
-use cuslab::trace::read::Trace;
-use cuslab::trace::replay::{Outcome, measure};
-use cuslab::trace::targets::Simulated;
+use cuslab::model::{Memory, Peer, Sim, SimPool, SimStream};
 use cuslab::{Backing, Builder, Error, Shortage};
 
 use crate::support::*;
-
-const TRACES: [&str; 6] = [
-    "cupy-analytics",
-    "gnn-train",
-    "gpt2-train",
-    "llama-generate",
-    "resnet-train",
-    "serve-4-streams",
-];
-
-fn traces() -> impl Iterator<Item = (&'static str, Trace)> {
-    let path = |name| format!("{}/traces/{name}.csv.gz", env!("CARGO_MANIFEST_DIR"));
-    TRACES
-        .into_iter()
-        .map(move |name| (name, Trace::open(path(name).as_ref(), &mut |_, _| {}).unwrap()))
-}
-
-/// Also returns the peak held bytes over the peak live bytes.
-fn replay(name: &str, trace: &Trace, settings: Builder) -> (Outcome, f64) {
-    let outcome = measure(trace, &Simulated::new(settings).unwrap(), 6, |_| {});
-    let outcome = outcome.unwrap_or_else(|error| panic!("{name}: {error}"));
-    let ratio = outcome.stats.peak_held_bytes as f64 / trace.peak_live_bytes as f64;
-    (outcome, ratio)
-}
-
-#[test]
-fn traces_hold_little_by_default_and_map_nothing_once_warm() {
-    let mut product = 1.0;
-    for (name, trace) in traces() {
-        let (Outcome { stats, first_stats, .. }, ratio) = replay(name, &trace, Builder::default());
-        assert!(ratio <= 1.30, "{name}: {ratio}");
-        assert_eq!(stats.driver_allocations, first_stats.driver_allocations, "{name}");
-        assert_eq!((stats.driver_frees, stats.page_moves), (0, 0), "{name}");
-        product *= ratio;
-    }
-    assert!(product.powf(1.0 / 6.0) <= 1.14);
-}
-
-#[test]
-fn warm_single_stream_traces_take_no_memory_under_any_strategy() {
-    for (name, trace) in traces().take(5) {
-        for strategy in STRATEGIES {
-            let (outcome, _) = replay(name, &trace, Builder::default().strategy(strategy));
-            assert_eq!(
-                outcome.stats.driver_allocations, outcome.first_stats.driver_allocations,
-                "{name}, {strategy}"
-            );
-        }
-    }
-}
-
-#[test]
-fn traces_finish_with_three_per_cent_to_spare() {
-    for (name, trace) in traces() {
-        let (_, ratio) = replay(name, &trace, limited(trace.peak_live_bytes * 103 / 100));
-        assert!(ratio <= 1.03, "{name}: {ratio}");
-    }
-}
-
-#[test]
-fn traces_keep_to_their_slack() {
-    for (name, trace) in traces() {
-        let (_, ratio) = replay(name, &trace, Builder::default().slack(0.05));
-        assert!(ratio <= 1.07, "{name}: {ratio}");
-    }
-}
 
 #[test]
 fn free_pages_between_live_blocks_move_to_a_large_request() {
@@ -177,7 +107,7 @@ fn a_second_device_can_use_present_and_future_memory() {
         peer.read(present.address(), MIB);
         assert_eq!(pool.sim.model().violations.drain(..).count(), 1, "there is no access yet");
 
-        pool.core.share_with(1, 1).unwrap();
+        pool.core.share_with(Peer { context: 1, ordinal: 1 }).unwrap();
         let future = stream.alloc(100 * MIB, 1).unwrap();
         peer.write(present.address(), MIB);
         peer.write(future.address(), 100 * MIB);
@@ -227,4 +157,12 @@ fn managed_memory_needs_concurrent_access() {
         SimPool::new(&sim, Memory::Managed, Builder::default()),
         Err(Error::Unsupported(_))
     ));
+}
+
+#[test]
+fn a_vast_alignment_fails_and_asks_the_driver_for_no_addresses() {
+    each_strategy(Builder::default(), |pool| {
+        assert!(leased(pool).alloc(1, 1 << 50).is_err());
+        assert_eq!((calls(pool, "cuMemAddressReserve"), pool.core.stats().held_bytes), (0, 0));
+    });
 }

@@ -100,3 +100,50 @@ fn a_free_does_not_take_the_pools_lock() {
         assert_eq!(calls(pool, "cuMemcpyAsync"), before);
     });
 }
+
+#[test]
+fn a_lease_from_a_capture_does_not_hide_the_stream_that_a_block_is_tied_to() {
+    with_pool(Sim::new(1 << 30), Builder::default(), |pool| {
+        let [home, other] = streams(pool);
+        let block = written_raw(pool, &home, 2 * MIB);
+        pool.core.free_raw(block, other.handle()).unwrap();
+        begin(pool, &home);
+        let _lease = pool.lease(&home);
+        end_and_destroy(pool, &home);
+        assert_eq!(pool.core.stats().tied_bytes as u64, 2 * MIB);
+        use_once(pool, &home, 4096);
+        assert_eq!(pool.core.stats().tied_bytes, 0);
+    });
+}
+
+#[test]
+fn an_asynchronous_free_waits_for_the_blocks_own_stream_if_that_was_recorded() {
+    with_pool(Sim::new(1 << 30), limited(2 * MIB), |pool| {
+        let [home, other] = streams(pool);
+        let block = written_raw(pool, &home, 2 * MIB);
+        other.wait_for(home.on());
+        pool.core.record_stream_raw(block, home.handle()).unwrap();
+        home.read(block, 2 * MIB);
+        pool.core.free_raw_async(block, other.handle()).unwrap();
+        use_once(pool, &other, 2 * MIB);
+    });
+}
+
+#[test]
+fn a_recorded_stream_that_has_ended_vouches_for_no_later_stream_with_its_handle() {
+    each_pool(Builder::default(), |pool| {
+        let first = SimStream::new(&pool.sim);
+        let (handle, address) = (first.handle(), written_raw(pool, &first, 2 * MIB));
+        let _users = pool.users(&[&first]).unwrap();
+        first.synchronize();
+        drop(first);
+        pool.core.trim().unwrap();
+
+        let second = SimStream::new(&pool.sim);
+        assert_eq!(second.handle(), handle);
+        second.write(address, 2 * MIB);
+        pool.core.free_raw(address, handle).unwrap();
+        pool.core.trim().unwrap();
+        written(&leased(pool), 2 * MIB);
+    });
+}

@@ -37,7 +37,7 @@ static ALLOCATOR: Counting = Counting;
 fn the_warm_path_makes_no_host_allocation_and_one_driver_call() {
     const STEPS: u64 = 2000;
     for strategy in cuslab::trace::STRATEGIES {
-        with_pool(Sim::new(8 << 30), Builder::default().strategy(strategy), |pool| {
+        with_pool(Sim::new(80 << 30), Builder::default().strategy(strategy), |pool| {
             let stream = leased(pool);
             let round = || {
                 let (mut random, mut blocks) = (random(3), [const { None }; 64]);
@@ -61,9 +61,10 @@ fn a_repeated_request_is_warm_on_every_stream_of_a_shared_pool() {
     each_pool(Builder::default(), |pool| {
         for size in [4096, 3 * MIB, 129 * MIB, 5 * MIB] {
             let stream = leased(pool);
-            (0..2).for_each(|_| drop(stream.alloc(size, 1).unwrap()));
+            // The first frees are fenced, until the stream has earned an allowance.
+            (0..300).for_each(|_| drop(stream.alloc(size, 1).unwrap()));
             let before = USE.get().0;
-            stream.alloc(size, 1).unwrap();
+            let _block = stream.alloc(size, 1).unwrap();
             assert_eq!(USE.get().0, before, "{size}");
         }
     });
@@ -82,9 +83,13 @@ fn threads_at_work_do_not_take_each_others_memory() {
                     blocks[random() as usize % 16] =
                         Some(stream.alloc(1 + random() % most, 1).unwrap());
                 }
-                calls(pool, "cuEventRecord")
+                ["cuEventRecord", "cuEventQuery"].map(|call| calls(pool, call))
             };
-            assert!(round(40_000) < 400);
+            let (before, after) = (round(20_000), round(40_000));
+            let (fences, queries) = (after[0] - before[0], after[1] - before[1]);
+            // The larger blocks of all threads do not fit in the budget, so some frees are fenced.
+            assert!(fences < 400 || most > MIB, "{fences} fences");
+            assert!(queries < 400 + fences / 4, "{queries} queries for sizes up to {most}");
         });
     }
 }

@@ -3,14 +3,10 @@
 pub mod model;
 
 use std::cell::Cell;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
-use cudarc::driver::sys::CUresult;
-
-use super::{CaptureInfo, Driver, Handle, Memory, Properties, this_thread};
+use super::{CaptureInfo, Driver, Handle, Memory, Peer, Properties, this_thread};
 use crate::error::{Error, Result};
-use crate::sync::{Arc, Mutex, MutexGuard, per_thread};
+use crate::sync::{Arc, AtomicBool, Mutex, MutexGuard, Ordering, per_thread};
 use model::{Code, GRANULARITY, Kind, Model, On, Outcome, Touch};
 
 per_thread! {
@@ -63,18 +59,7 @@ impl Sim {
         call: &'static str,
         body: impl FnOnce(&mut Model) -> Outcome<T>,
     ) -> Result<T> {
-        self.model().enter(call).and_then(body).map_err(|code| {
-            let code = match code {
-                Code::InvalidValue => CUresult::CUDA_ERROR_INVALID_VALUE,
-                Code::OutOfMemory => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
-                Code::InvalidHandle => CUresult::CUDA_ERROR_INVALID_HANDLE,
-                Code::CaptureInvalidated => CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
-                Code::CaptureImplicit => CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT,
-                Code::CapturedEvent => CUresult::CUDA_ERROR_CAPTURED_EVENT,
-                Code::Unknown => CUresult::CUDA_ERROR_UNKNOWN,
-            };
-            Error::Driver { call, code }
-        })
+        self.model().enter(call).and_then(body).map_err(|code| Error::driver(call, code as u32))
     }
 
     fn access(&self, touch: Touch, change: impl FnOnce(&mut model::Memory)) -> Result<()> {
@@ -161,17 +146,17 @@ impl Driver for Sim {
         self.call("cuStreamGetId", |model| model.stream_id(self.on(stream)))
     }
 
-    fn owns(&self, stream: Handle) -> Result<bool> {
-        self.call("cuStreamGetCtx", |model| Ok(model.stream_device(self.on(stream))? == 0))
+    fn peer_of(&self, stream: Handle) -> Result<Option<Peer>> {
+        let ordinal = self.call("cuStreamGetCtx", |model| model.stream_device(self.on(stream)))?;
+        Ok((ordinal != 0).then_some(Peer { context: ordinal, ordinal }))
+    }
+
+    fn are_blocking_streams_idle(&self) -> Result<bool> {
+        self.call("cuStreamQuery", |model| model.query_stream(self.on(Handle::NULL)))
     }
 
     fn thread(&self) -> u64 {
         PRETENDED.with(Cell::get).unwrap_or_else(this_thread)
-    }
-
-    /// Each call takes a microsecond, so that a run can be repeated.
-    fn now(&self) -> Duration {
-        Duration::from_micros(self.model().call_count())
     }
 
     fn report(&self, error: Error) {
@@ -202,7 +187,11 @@ impl Driver for Sim {
         self.call("cuStreamWaitEvent", |model| model.stream_wait(self.on(stream), event))
     }
 
-    fn synchronize(&self) -> Result<()> {
+    fn record_on_peer(&self, event: usize, stream: Handle, _peer: Peer) -> Result<bool> {
+        Ok(!self.is_capturing(stream)? && self.record(event, stream).map(|()| true)?)
+    }
+
+    fn synchronize(&self, _peer: Option<Peer>) -> Result<()> {
         self.call("cuCtxSynchronize", Model::synchronize)
     }
 

@@ -1,140 +1,203 @@
-//! A block that no single free span holds, made of neighbours and new or moved memory.
+//! Carrying out a [`Plan`]. The block is made of neighbouring spans, and of new or moved pages where
+//! those have gaps, or else it gets a new slab.
 
-use super::{Found, Search};
+use super::place::Source;
+use super::plan::{Plan, Sources, Spend};
+use super::request::{Found, Search};
+use super::room::Room;
 use crate::error::Result;
-use crate::placement::{Placement, Span};
-use crate::pool::central::Central;
-use crate::pool::growth::Room;
-use crate::pool::plan::{Piece, Source, cheapest, widened};
-use crate::slab::Zone;
-use crate::stream::{Key, Ticket};
+use crate::order::{Parked, Timing, Waits, lost_fence};
+use crate::placement::{Block, GRAIN, Span, align_up};
+use crate::pool::arena::DETACHED;
+use crate::pool::stock::{Freed, Stock};
+use crate::space::Zone;
 
 impl Search<'_> {
-    /// Takes new or moved memory only if there is `room`. Once `pressed`, it waits for other streams.
-    pub(super) fn assemble(
+    pub fn assemble(
         &mut self,
-        central: &mut Central,
-        pressed: bool,
-        room: Option<Room>,
+        stock: &mut Stock,
+        sources: &mut Sources,
+        spend: Spend,
     ) -> Result<Option<Found>> {
-        if self.len > self.core.limit {
-            return Ok(None);
-        }
+        // A slab is padded for its alignment. The driver aligns to more than it promises, so one
+        // with no padding may do when that is all that fits.
+        let mut slab_len = self.len + self.align - GRAIN;
+        let mut may_skip_padding = sources.is_tight && spend == Spend::Any && slab_len > self.len;
         loop {
-            let mut pieces = self.pieces(central, pressed, room.is_some())?;
-            let unit = central.slabs.granularity.unwrap_or(1);
-            let place = cheapest(&mut pieces, self.len, self.align, unit);
-            // With room to spare, the lane also gets the clean holes that were too small, and so fills
-            // the lowest addresses first. Without, it gets whole pages, so that their ends merge.
-            let reach = |piece: &Piece, place: Span| match piece.source {
-                Source::Clean if !pressed && piece.span.len < self.len => {
-                    Span::between(0, place.end())
+            let room = self.measure_room(stock)?;
+            let Some(plan) =
+                self.plan_with_oldest_waits(stock, sources, (room, spend), slab_len)?
+            else {
+                if std::mem::take(&mut may_skip_padding) {
+                    slab_len = self.len;
+                    continue;
                 }
-                Source::Clean if pressed => widened(place, unit),
-                _ => place,
-            };
-            let used = |piece: &Piece| {
-                Some(Piece { span: piece.span.overlap(reach(piece, place?))?, ..*piece })
-            };
-            let used: Vec<Piece> = pieces.iter().filter_map(used).collect();
-
-            // A wait that then proves needless does no harm, whereas new memory must not be lost.
-            let mut after_work = false;
-            for piece in &used {
-                if let Source::Parked(at) = piece.source {
-                    after_work = true;
-                    self.wait_on_device(&central.parked[at].tickets)?;
-                }
-            }
-            let grown = match room {
-                Some(room) => self.grow(central, (&pieces, place), pressed, room)?,
-                None => place.map(|place| (Vec::new(), place)),
-            };
-            let Some((mut spans, place)) = grown else {
                 return Ok(None);
             };
+            let extra = self.extra(stock, &plan, room, slab_len);
+            // A wait that then proves needless does no harm, whereas new memory must not be lost.
+            let waits = plan.waits(plan.place.iter().chain(&plan.moving), sources);
+            let ticket = self.order_after(&waits)?;
+            plan.released.iter().for_each(|&unit| stock.retire(unit));
+            stock.space.sweep()?;
 
-            for &Piece { span, source } in &used {
-                match source {
-                    Source::Own | Source::Unmapped => continue,
-                    Source::Clean => central.remove_clean(span),
-                    Source::Parked(at) => {
-                        let spans = &mut central.parked[at].spans;
-                        *spans = spans.iter().flat_map(|parked| parked.without(place)).collect();
-                    }
+            let allocations = stock.space.ledger().allocations;
+            let outcome = match plan.place {
+                Some(place) => {
+                    self.fill(stock, sources, (&plan, place), (room, extra), (waits, ticket))
                 }
-                spans.push(span);
-            }
-            central.parked.retain(|parked| !parked.spans.is_empty());
-            // This fails only if another thread has just taken the lane's own part of the place.
-            if let Some(found) = self.hand_out(central, &spans, place, after_work) {
-                return Ok(Some(found));
-            }
-        }
-    }
-
-    /// Returns the new memory, and the place of the block. With no place, it takes a slab.
-    fn grow(
-        &mut self,
-        central: &mut Central,
-        (pieces, place): (&[Piece], Option<Span>),
-        pressed: bool,
-        room: Room,
-    ) -> Result<Option<(Vec<Span>, Span)>> {
-        let before = central.slabs.ledger.allocations;
-        let grown = match place {
-            Some(place) => {
-                self.growth.back(central, pieces, place, pressed, room)?.map(|new| (new, place))
-            }
-            None => self.growth.slab(central, self.len, self.align, pressed, room)?,
-        };
-        self.lane.lock().tally.driver_allocations += central.slabs.ledger.allocations - before;
-        Ok(grown)
-    }
-
-    /// What a block may be made of.
-    fn pieces(&self, central: &mut Central, pressed: bool, growing: bool) -> Result<Vec<Piece>> {
-        let mut pieces = Vec::new();
-        let mut add = |spans: &[Span], source| {
-            pieces.extend(spans.iter().map(|&span| Piece { span, source }))
-        };
-        if growing {
-            add(
-                &central.slabs.gaps(self.zone, self.len + self.align, self.core.limit)?,
-                Source::Unmapped,
-            );
-        }
-        if pressed {
-            add(&central.clean_spans(), Source::Clean);
-            let can_wait = self.can_wait()?;
-            let ordered =
-                |ticket: &Ticket| ticket.is_on(Some(self.lane)) || (can_wait && ticket.is_fenced());
-            for (at, parked) in central.parked.iter().enumerate() {
-                if parked.gates.is_empty() && parked.tickets.iter().all(ordered) {
-                    add(&parked.spans, Source::Parked(at));
+                None => self.take_new_slab(stock, slab_len + extra),
+            };
+            self.arena.lock().tally.driver_allocations +=
+                stock.space.ledger().allocations - allocations;
+            match outcome {
+                Err(error) if error.is_refusal() && plan.held > stock.held() => {
+                    self.note_refusal(plan.held, extra)
                 }
-            }
-        } else if self.zone == Zone::Large {
-            // Small spans can number millions, and joining them would save less than a page.
-            add(&central.clean(self.zone).spans(), Source::Clean);
-            add(&self.lane.lock().shelf(self.zone).spans(), Source::Own);
-        }
-        Ok(pieces)
-    }
-
-    /// The host is on no stream, and the null stream may not be used beside a blocking capture.
-    fn can_wait(&self) -> Result<bool> {
-        let state = self.lane.lock();
-        Ok(state.key != Key::Host && !self.core.driver.is_capturing(state.name.handle)?)
-    }
-
-    fn wait_on_device(&self, tickets: &[Ticket]) -> Result<()> {
-        let stream = self.lane.lock().name.handle;
-        for ticket in tickets.iter().filter(|ticket| !ticket.is_on(Some(self.lane))) {
-            if !ticket.wait_with(|event| event.stream_wait(stream))? {
-                return Err(crate::stream::lost_fence());
+                // The slab was not aligned, or another thread has taken the arena's part of the place.
+                Ok(None) if slab_len == self.len && plan.place.is_none() && self.align > GRAIN => {
+                    return Ok(None);
+                }
+                Ok(None) => {}
+                found => return found,
             }
         }
-        Ok(())
     }
+
+    /// Maps the pages that `place` lacks and `extra` bytes more, and hands it out. `ticket` on the
+    /// request's stream covers the plan's `waits`. After an error, nothing has changed.
+    fn fill(
+        &self,
+        stock: &mut Stock,
+        sources: &mut Sources,
+        (plan, place): (&Plan, Span),
+        (room, extra): (Room, u64),
+        (waits, ticket): (Waits, u64),
+    ) -> Result<Option<Found>> {
+        let mut new = plan.targets.clone();
+        new.last_mut().into_iter().for_each(|last| last.len += extra);
+        stock.space.map(&new, &plan.moving, self.page_sizes(room))?;
+
+        let vacated: Vec<Waits> =
+            plan.moving.iter().map(|old| plan.waits([old], sources)).collect();
+        let mut spans = self.take_out(stock, sources, plan, place);
+        for (&old, waits) in plan.moving.iter().zip(vacated) {
+            match waits.is_empty() {
+                true => stock.space.retire(old),
+                false => stock.backlog.push(Parked { item: Freed::Vacated(old), waits }),
+            }
+        }
+        // The request has its memory. What cannot be unmapped now, a later sweep takes.
+        stock.space.sweep().unwrap_or_else(|error| self.core.driver.report(error));
+
+        if !waits.is_empty() {
+            // The wait has ordered this stream alone, so the rest of a moved page is still pending.
+            for rest in new.iter().flat_map(|span| span.without(place)) {
+                stock.backlog.push(Parked { item: Freed::Span(rest), waits: waits.clone() });
+            }
+            return Ok(self.hand_out_exactly(place).map(|block| (block, ticket)));
+        }
+        if self.zone == Zone::Small && !sources.is_tight {
+            new.iter().for_each(|&span| stock.add_finished(span));
+            return Ok(self.take_finished(stock, Zone::Small));
+        }
+        if !sources.is_tight {
+            self.take_short_holes(stock, place);
+        }
+        spans.extend(new.into_iter().map(|span| (span, 0)));
+        Ok(self.hand_out(stock, &spans, Some(place)))
+    }
+
+    /// A large block brings the whole slab to its arena, and small blocks share it with other streams.
+    fn take_new_slab(&self, stock: &mut Stock, len: u64) -> Result<Option<Found>> {
+        let slab = stock.space.add_slab(self.zone, len)?;
+        let place = slab.fit(self.len, self.align);
+        if self.zone == Zone::Small || place.is_none() {
+            stock.add_finished(slab);
+            return Ok(self.take_finished(stock, self.zone));
+        }
+        Ok(self.hand_out(stock, &[(slab, 0)], place))
+    }
+
+    /// Makes the request's stream wait for the prompt fences of `waits`, and returns the ticket on
+    /// that stream that then covers them.
+    fn order_after(&self, waits: &Waits) -> Result<u64> {
+        let stream = self.stream();
+        if waits.come_before(stream) {
+            return Ok(waits.ticket_on(stream));
+        }
+        for ticket in waits.tickets.iter().filter(|ticket| !ticket.is_on(stream)) {
+            if !ticket.stream_wait(stream.name.handle, Timing::Prompt)? {
+                return Err(lost_fence());
+            }
+        }
+        Ok(stream.now())
+    }
+
+    /// Removes `place` and the moving pages from the finished and pending memory. Returns the parts
+    /// of `place` that were finished.
+    fn take_out(
+        &self,
+        stock: &mut Stock,
+        sources: &mut Sources,
+        plan: &Plan,
+        place: Span,
+    ) -> Vec<(Span, u64)> {
+        let (mut finished, mut cuts) = (Vec::new(), Vec::new());
+        for piece in plan.within(place) {
+            match piece.source {
+                Source::Finished => finished.push((piece.span, 0)),
+                Source::Pending(at) => cuts.push((at, piece.span)),
+                Source::Own | Source::Unmapped => {}
+            }
+        }
+        finished.iter().for_each(|&(span, _)| stock.remove_finished(span));
+        for &unit in &plan.moving {
+            let before = cuts.len();
+            cuts.extend(plan.within(unit).filter_map(|piece| match piece.source {
+                Source::Pending(at) => Some((at, piece.span)),
+                _ => None,
+            }));
+            let pending: Vec<Span> = cuts[before..].iter().map(|&(_, span)| span).collect();
+            subtract(unit, &pending).into_iter().for_each(|span| stock.remove_finished(span));
+        }
+        cuts.sort_unstable();
+        for cuts in cuts.chunk_by(|a, b| a.0 == b.0).rev() {
+            let (Parked { item, waits }, rank) = sources.pending.swap_remove(cuts[0].0);
+            let holes: Vec<Span> = cuts.iter().map(|&(_, span)| span).collect();
+            for rest in item.span().into_iter().flat_map(|span| subtract(span, &holes)) {
+                sources
+                    .pending
+                    .push((Parked { item: Freed::Span(rest), waits: waits.clone() }, rank));
+            }
+        }
+        finished
+    }
+
+    /// For pass-through: a slab that ends where the request does, unless it needs more alignment.
+    pub fn own_slab(&mut self, stock: &mut Stock) -> Result<Option<Found>> {
+        stock.release_finished(0)?;
+        let exact = self.size + self.align - GRAIN;
+        if stock.held() + align_up(exact, GRAIN) > self.measure_room(stock)?.hard {
+            return Ok(None);
+        }
+        let slab = match stock.space.add_slab(self.zone, exact) {
+            Err(error) if error.is_refusal() => return Ok(None),
+            slab => slab?,
+        };
+        let span = Span::new(align_up(slab.start, self.align), self.len);
+        slab.without(span).for_each(|padding| stock.add_finished(padding));
+        Ok(Some((Block { span, node: DETACHED }, 0)))
+    }
+}
+
+/// The parts of `span` that lie outside `holes`, which are sorted and inside it.
+fn subtract(span: Span, holes: &[Span]) -> Vec<Span> {
+    let starts = std::iter::once(span.start).chain(holes.iter().map(|hole| hole.end()));
+    let ends = holes.iter().map(|hole| hole.start).chain([span.end()]);
+    starts
+        .zip(ends)
+        .filter(|(start, end)| start < end)
+        .map(|(start, end)| Span::between(start, end))
+        .collect()
 }

@@ -9,7 +9,7 @@ use super::strategies::Run;
 use crate::Strategy;
 use crate::error::Result;
 use crate::placement::align_up;
-use crate::slab::SLAB_UNIT;
+use crate::space::PAGE;
 
 /// The default strategy is the fastest, so another must hold this much less to be chosen.
 const WORTHWHILE_PERCENT: u64 = 5;
@@ -98,7 +98,7 @@ impl Trials<'_> {
 
     fn limit(&self) -> Result<Choice> {
         let live = self.simulator.trace.peak_live_bytes;
-        let limits = LIMITS.map(|percent| align_up(live * percent / 100, SLAB_UNIT));
+        let limits = LIMITS.map(|percent| align_up(live * percent / 100, PAGE));
         let mut tight = limits.into_iter().filter(|&limit| limit < self.held);
         let found = tight.find_map(|limit| self.with_size("limit", limit).ok());
         found.map_or_else(|| self.with_size("limit", self.held), Ok)

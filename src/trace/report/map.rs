@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::{Block, stream_name};
 use crate::placement::{Span, align_up};
-use crate::slab::SLAB_UNIT;
+use crate::space::PAGE;
 use crate::trace::read::Trace;
 
 const MOST_DRAWN: usize = 20_000;
@@ -91,8 +91,8 @@ impl Map {
 fn closed_up(spans: impl Iterator<Item = Span>) -> Vec<(u64, u64)> {
     let mut ends = BTreeMap::new();
     for span in spans {
-        let end = ends.entry(span.start - span.start % SLAB_UNIT).or_insert(0);
-        *end = align_up(span.end(), SLAB_UNIT).max(*end);
+        let end = ends.entry(span.start - span.start % PAGE).or_insert(0);
+        *end = align_up(span.end(), PAGE).max(*end);
     }
     let (mut ranges, mut reached, mut used) = (Vec::new(), 0, 0);
     for (start, end) in ends {
@@ -151,7 +151,7 @@ mod tests {
 
     #[test]
     fn unused_pages_are_closed_up() {
-        let page = SLAB_UNIT;
+        let page = PAGE;
         let spans = [(90 * page + 512, 1), (7 * page, 3 * page), (8 * page, 1), (10 * page, 1)];
         let ranges = closed_up(spans.into_iter().map(|(start, len)| Span::new(start, len)));
         assert_eq!(ranges, [(7 * page, 0), (90 * page, 4 * page)]);

@@ -15,7 +15,7 @@ use crate::{Builder, Stats};
 
 /// A long trace gets fewer passes, so that a replay makes about this many allocations at most.
 const ALLOCATIONS_IN_REPLAY: u64 = 1_000_000;
-/// The pool's search visits every stream, so this many of them count as one more allocation.
+/// A request at the limit visits many streams, so this many of them count as one more allocation.
 const STREAMS_IN_ALLOCATION: u64 = 8;
 const MOST_PASSES: u64 = 6;
 /// Progress is told, and the clock is read, once in this many allocations.

@@ -87,10 +87,9 @@ export! {
     cuStreamQuery(stream: usize) |cu| {
         let on = cu.on(stream)?;
         cu.forbid_beside_captures()?;
-        if !cu.model.is_capturing(on)? && cu.model.is_busy(on)? {
+        if !cu.model.query_stream(on)? {
             return Err(Failure::NOT_READY);
         }
-        cu.model.synchronize_stream(on)?;
     };
     cuStreamWaitEvent(stream: usize, event: usize, _flags: u32) |cu| {
         let on = cu.queue_on(stream)?;

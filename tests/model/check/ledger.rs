@@ -93,6 +93,8 @@ pub struct Ledger {
     /// The live blocks, by address.
     live: BTreeMap<u64, Extent>,
     frees: Vec<Free>,
+    /// The streams that the pool has leased without their id. It cannot tell whose such a fence is.
+    pub blurred: Vec<u64>,
 }
 
 impl Ledger {
@@ -139,6 +141,9 @@ impl Ledger {
 
     /// Takes note of one of the pool's fences.
     pub fn fenced(&mut self, fence: &Fence) {
+        if matches!(fence.scope, Scope::Stream(stream) if self.blurred.contains(&stream)) {
+            return;
+        }
         for free in &mut self.frees {
             if free.unfenced.iter().any(|tie| tie.is_in(fence.scope)) {
                 free.unfenced.retain(|tie| !tie.is_in(fence.scope));

@@ -153,6 +153,16 @@ impl Oracle {
         assert!(holds || !self.rules.no_needless_wait, "rule 2: {problem}, with {:?}", self.setup);
     }
 
+    /// Notes that the pool leases a created stream while it captures, and so cannot ask for its id.
+    pub fn blur(&mut self, stream: u64) {
+        self.ledger.blurred.push(stream);
+    }
+
+    /// Notes that the program will queue no more work on `stream`.
+    pub fn abandon(&self, stream: u64) {
+        self.watch(|watch| watch.abandoned.push(stream));
+    }
+
     /// A call in which the program itself asks for a wait.
     pub fn may_wait<T>(&mut self, call: impl FnOnce() -> T) -> T {
         self.observe(Phase::Pool, call).0
@@ -165,8 +175,12 @@ impl Oracle {
         result
     }
 
-    /// Synchronising the context is wrong even when it is idle, since that destroys captures.
-    pub fn trim<T>(&mut self, call: impl FnOnce() -> T) -> T {
+    /// Synchronising the context is wrong even when it is idle, since that destroys captures. Only a
+    /// program whose statistics show tied blocks has to put up with it.
+    pub fn trim<T>(&mut self, is_tied: bool, call: impl FnOnce() -> T) -> T {
+        if is_tied {
+            return self.may_wait(call);
+        }
         let count = |sim: &Sim| sim.model().calls.get("cuCtxSynchronize").copied();
         let (before, result) = (count(&self.sim), self.never_waits("trimming", call));
         let is_same = count(&self.sim) == before;
@@ -222,9 +236,10 @@ impl Oracle {
         assert!(
             !(self.rules.served_at_once && promised) || (result.is_ok() && waits.is_empty()),
             "rule 3a: {request:?} and the busy pages need {needed} of {room} bytes, but it made the \
-             waits {waits:?} and met the error {:?}, with {:?}",
+             waits {waits:?} and met the error {:?}, with {:?}\n{:#}",
             result.as_ref().err().map(Error::to_string),
-            self.setup
+            self.setup,
+            subject.snapshot()
         );
         if is_last_resort {
             let is_short = after_waits + self.budget() > self.setup.hard_room();

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use cuslab::model::{Hold, Owned, Sim, SimPool, SimStream, Users};
-use cuslab::{Error, Stats};
+use cuslab::model::{EarlierOwners, Hold, Owned, Sim, SimPool, SimStream, Timing, Tuning, Users};
+use cuslab::{Error, Snapshot, Stats};
 
 use super::setup::Setup;
 
@@ -14,56 +14,56 @@ pub struct Subject(SimPool);
 pub struct Lease(Hold<SimStream>);
 
 /// A block that holds a lease of its stream, as a buffer does.
-pub struct Block(Owned<SimStream>);
+pub struct Block(Owned<SimStream>, Users);
 
 impl Block {
+    fn new(owned: Owned<SimStream>) -> Self {
+        Self(owned, Users::default())
+    }
+
     pub fn address(&self) -> u64 {
         self.0.address()
     }
 }
 
 impl Subject {
-    /// The pool has one tuning in each build, so `setup.tiny_tuning` changes nothing.
     pub fn new(sim: &Arc<Sim>, setup: &Setup) -> Result<Self, Error> {
-        SimPool::new(sim, setup.memory, setup.settings()).map(Self)
+        let tuning = if setup.tiny_tuning { Tuning::tiny() } else { Tuning::default() };
+        SimPool::tuned(sim, setup.memory, setup.settings(), tuning).map(Self)
     }
 
     pub fn lease(&self, stream: &SimStream) -> Lease {
         Lease(self.0.lease(stream))
     }
 
-    /// A new lease of the stream that this one's handle means on the calling thread.
-    pub fn renew(&self, lease: &Lease) -> Lease {
-        Lease(lease.0.renew(None))
-    }
-
     pub fn alloc(&self, lease: &Lease, size: u64, align: u64) -> Result<Block, Error> {
-        lease.0.alloc(size, align).map(Block)
+        lease.0.alloc(size, align).map(Block::new)
     }
 
     /// Allocates pinned memory, which is on no stream. `stream` only takes the errors of its drop.
     pub fn alloc_on_host(&self, stream: &SimStream, size: u64, align: u64) -> Result<Block, Error> {
-        Hold::host(&self.0.core, stream.clone()).alloc(size, align).map(Block)
+        Hold::host(&self.0.core, stream.clone()).alloc(size, align).map(Block::new)
     }
 
     /// Makes `stream` wait for the block's earlier owners alone, and says whether that was possible.
     pub fn order_first_use(&self, block: &Block, stream: &SimStream) -> Result<bool, Error> {
-        let Some(ticket) = block.0.earlier_owners() else {
-            return Ok(false);
-        };
-        ticket.fence(&self.0.core.driver, None)?;
-        ticket.wait_with(|event| event.stream_wait(stream.handle()))
+        match block.0.earlier_owners() {
+            EarlierOwners::Finished => Ok(true),
+            EarlierOwners::InCapture => Ok(false),
+            EarlierOwners::Before(ticket) => {
+                ticket.fence(Timing::Late, None)?;
+                ticket.stream_wait(stream.handle(), Timing::Late)
+            }
+        }
     }
 
-    /// Frees the block behind its own stream and those of `readers`.
-    pub fn free(&self, mut block: Block, readers: Vec<Lease>) -> Result<(), Error> {
-        if readers.is_empty() {
-            return Ok(());
-        }
-        let lanes = readers.iter().map(|reader| &reader.0.lane).collect();
-        let captured =
-            readers.iter().map(|Lease(hold)| hold.payload.is_capturing().then_some(hold.name));
-        block.0.free(Users { lanes, captured: captured.collect(), ..Users::default() })
+    pub fn record(&self, block: &mut Block, stream: &SimStream) -> Result<(), Error> {
+        self.0.record(&mut block.1, stream)
+    }
+
+    /// Frees the block behind its own stream and the recorded ones.
+    pub fn free(&self, Block(mut owned, users): Block) -> Result<(), Error> {
+        if users.is_empty() { Ok(()) } else { owned.free(users) }
     }
 
     pub fn alloc_raw(&self, stream: &SimStream, size: u64, align: u64) -> Result<u64, Error> {
@@ -79,9 +79,9 @@ impl Subject {
         self.0.core.free_raw(address, stream.handle())
     }
 
-    /// Frees behind `stream` and the recorded streams. Waiting for one more stream is safe.
+    /// Frees behind `stream` and the recorded streams.
     pub fn free_async(&self, address: u64, stream: &SimStream) -> Result<(), Error> {
-        self.free_raw(address, stream)
+        self.0.core.free_raw_async(address, stream.handle())
     }
 
     pub fn trim(&self) -> Result<u64, Error> {
@@ -92,14 +92,18 @@ impl Subject {
         self.0.core.stats()
     }
 
+    pub fn snapshot(&self) -> Snapshot {
+        self.0.core.snapshot()
+    }
+
     /// Takes a snapshot, runs the pool's validators, and returns the statistics.
     pub fn validate(&self) -> Stats {
         self.0.core.validate()
     }
 
     /// How often the pool has waited on a fence that no free recorded. This is read around every
-    /// allocation. The pool does not count these waits.
+    /// allocation.
     pub fn last_resorts(&self) -> u64 {
-        0
+        self.0.core.last_resort_waits()
     }
 }

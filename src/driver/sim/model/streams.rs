@@ -338,7 +338,7 @@ impl Model {
             None => {
                 let clock = self.queued(id);
                 self.note_fence(Scope::Stream(id), &clock);
-                Event::After(clock, self.phase())
+                Event::After(clock, self.phase(id))
             }
         };
         self.events.insert(event, state);

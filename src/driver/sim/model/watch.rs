@@ -63,11 +63,18 @@ pub struct Watch {
     pub fences: Vec<Fence>,
     /// The work that the pool's own queries and waits have shown to be finished.
     pub proven: Clock,
+    /// The streams that the program has let go of. No work can follow a fence on one, so the fence is
+    /// as good as one from any later free.
+    pub abandoned: Vec<u64>,
 }
 
 impl Model {
-    pub(super) fn phase(&self) -> Phase {
-        self.watch.as_ref().map_or(Phase::Program, |watch| watch.phase)
+    /// The phase that a record on the stream `id` counts for.
+    pub(super) fn phase(&self, id: u64) -> Phase {
+        self.watch.as_ref().map_or(Phase::Program, |watch| match watch.phase {
+            Phase::Pool if watch.abandoned.contains(&id) => Phase::Free,
+            phase => phase,
+        })
     }
 
     fn watch_of_pool(&mut self) -> Option<&mut Watch> {

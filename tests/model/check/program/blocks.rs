@@ -30,7 +30,6 @@ pub struct Live {
     /// Recorded right after the first write.
     written: usize,
     readers: Vec<User>,
-    leases: Vec<Lease>,
     /// An event after each read that the pool was not told of.
     hidden_reads: Vec<usize>,
     capture: Option<u64>,
@@ -42,9 +41,18 @@ impl Program {
         User { id, handle: stream.handle(), leased, identified }
     }
 
+    fn note_lease(&mut self, user: User) {
+        if user.leased && !user.identified && user.handle != Handle::PER_THREAD {
+            self.oracle.blur(user.id);
+        }
+    }
+
     /// The program's lease of a stream, which it makes if it has none.
     fn lease(&mut self, on: usize) -> (Lease, User) {
         let user = self.user(&self.streams[on].stream, true);
+        if self.streams[on].lease.is_none() {
+            self.note_lease(user);
+        }
         let Stream { stream, lease } = &mut self.streams[on];
         let (lease, identified) = lease.get_or_insert_with(|| {
             (self.oracle.never_waits("a new lease", || self.subject.lease(stream)), user.identified)
@@ -72,7 +80,7 @@ impl Program {
         if let Err(error @ Error::OutOfMemory(_)) = &result {
             assert!(!self.must_fit(request), "{error} with {:?}", self.setup);
         }
-        let Some((address, owned)) = self.tolerate(result) else {
+        let Some((address, mut owned)) = self.tolerate(result) else {
             return false;
         };
         assert_eq!(address % align.max(256), 0);
@@ -84,9 +92,9 @@ impl Program {
             self.sim.model().host_access(Touch::write(address, size));
         }
         let written = self.sim.model().create_event();
-        let other = (owned.as_ref().filter(|_| capture.is_none()))
+        let other = (owned.as_mut().filter(|_| capture.is_none()))
             .and_then(|owned| self.first_writer(owned, which));
-        let (leases, readers) = other.map(|other| self.lease(other)).into_iter().unzip();
+        let readers = Vec::from_iter(other.map(|on| self.user(&self.streams[on].stream, true)));
         if self.setup.memory != Memory::Pinned {
             let writer = &self.streams[other.unwrap_or(on)].stream;
             writer.write(address, size);
@@ -99,7 +107,6 @@ impl Program {
             home,
             written,
             readers,
-            leases,
             hidden_reads: Vec::new(),
             capture,
         });
@@ -108,12 +115,15 @@ impl Program {
     }
 
     /// Sometimes gives another stream, which has waited for the block's earlier owners alone.
-    fn first_writer(&mut self, block: &Block, which: u8) -> Option<usize> {
+    fn first_writer(&mut self, block: &mut Block, which: u8) -> Option<usize> {
         let on = usize::from(which / 2 % 16);
-        let stream =
-            &self.streams.get(on).filter(|other| on > 1 && !other.stream.is_capturing())?.stream;
-        let waited = self.oracle.may_wait(|| self.subject.order_first_use(block, stream));
-        self.tolerate(waited)?.then_some(on)
+        let other = self.streams.get(on).filter(|other| on > 1 && !other.stream.is_capturing())?;
+        let stream = other.stream.clone();
+        let waited = self.oracle.may_wait(|| self.subject.order_first_use(block, &stream));
+        self.tolerate(waited)?.then_some(())?;
+        let recorded =
+            self.oracle.never_waits("recording a stream", || self.subject.record(block, &stream));
+        self.tolerate(recorded).map(|()| on)
     }
 
     /// Whether the pool could have waited for enough memory, by a count that errs towards no.
@@ -144,20 +154,17 @@ impl Program {
             return self.blocks[at].hidden_reads.push(event);
         }
         let user = self.user(&stream, !is_raw);
+        self.note_lease(user);
         self.blocks[at].readers.push(user);
-        if is_raw {
-            self.summary.unfenced = true;
-            let record = || self.subject.record_stream(address, &stream);
-            let recorded = self.oracle.never_waits("recording a stream", record);
-            if self.tolerate(recorded).is_none() {
-                return;
-            }
-        } else {
-            let (lease, _) = self.lease(on);
-            let lease = self.oracle.never_waits("a new lease", || self.subject.renew(&lease));
-            self.blocks[at].leases.push(lease);
+        self.summary.unfenced |= is_raw;
+        let record = || match &mut self.blocks[at].owned {
+            Some(owned) => self.subject.record(owned, &stream),
+            None => self.subject.record_stream(address, &stream),
+        };
+        let recorded = self.oracle.never_waits("recording a stream", record);
+        if self.tolerate(recorded).is_some() {
+            stream.read(address, size);
         }
-        stream.read(address, size);
     }
 
     /// The place of the block's stream in the program's list, if the program can still name it.
@@ -184,7 +191,7 @@ impl Program {
         }
 
         let (ties, graphs) = self.ties(&block, stream, is_async);
-        let Live { address, owned, home, leases, .. } = block;
+        let Live { address, owned, home, .. } = block;
         let is_at_home = capture.is_none() && home.is_some_and(|home| home.id == self.id(stream));
         self.summary.unfenced |= owned.is_none() && !is_at_home;
         let subject = &self.subject;
@@ -193,7 +200,7 @@ impl Program {
             false => subject.free_raw(address, stream),
         };
         let result = self.oracle.free(address, &ties, graphs, || match owned {
-            Some(owned) => subject.free(owned, leases),
+            Some(owned) => subject.free(owned),
             // A failed call may or may not have taken the block.
             None => free_raw().inspect_err(|_| drop(free_raw())),
         });
@@ -236,14 +243,13 @@ impl Program {
         (ties, graphs)
     }
 
-    /// Whether a lease that knows the stream's id keeps it alive.
+    /// Whether a lease that knows the stream's id keeps it alive. The pool may let go of a stream that
+    /// only reads, once the program has.
     fn is_leased(&self, id: u64) -> bool {
-        let mut users =
-            self.blocks.iter().flat_map(|block| block.home.iter().chain(&block.readers));
+        let own = self.streams.iter().find(|other| self.id(&other.stream) == id);
+        let readers = self.blocks.iter().flat_map(|block| &block.readers).filter(|_| own.is_some());
+        let mut users = self.blocks.iter().flat_map(|block| &block.home).chain(readers);
         users.any(|user| user.id == id && user.leased && user.identified)
-            || self
-                .streams
-                .iter()
-                .any(|other| matches!(other.lease, Some((_, true))) && self.id(&other.stream) == id)
+            || own.is_some_and(|own| matches!(own.lease, Some((_, true))))
     }
 }

@@ -147,12 +147,14 @@ impl Program {
             }
             (53..=55, _) if on > 1 && !stream.is_capturing() => {
                 self.drop_lease(on);
+                self.oracle.abandon(self.id(&stream));
                 self.streams.remove(on);
             }
             (56, _) => self.drop_lease(on),
             (57..=58, _) => self.switch_thread(which),
             (59, _) => {
-                let trimmed = self.oracle.trim(|| self.subject.trim());
+                let is_tied = self.subject.stats().tied_bytes > 0;
+                let trimmed = self.oracle.trim(is_tied, || self.subject.trim());
                 self.tolerate(trimmed);
             }
             (60..=61, _) if self.setup.memory == Memory::Device => self.capture(on, which),

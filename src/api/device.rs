@@ -1,0 +1,142 @@
+//! The buffer of device memory.
+
+use std::marker::PhantomData;
+
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{CudaContext, DeviceRepr};
+
+use super::view::{readable, writable};
+use super::{StreamPool, View, ViewMut};
+use crate::bridge::{Memory, Slot};
+use crate::error::Result;
+use crate::sync::{Arc, OnceLock};
+
+/// Device memory from a [`Pool`](crate::Pool): cuslab's `CudaSlice`.
+///
+/// It works as a kernel argument and wherever cudarc takes a `DevicePtr` or `DevicePtrMut`. Dropping
+/// it returns at once. The block is then reused only behind the work that used it.
+///
+/// A buffer from before a graph capture must outlive the graph that uses it. While cudarc orders
+/// streams, a capture cannot wait for the events of a buffer that was used outside it, as with a
+/// `CudaSlice`. An allocation on a stream that is not in the capture counts as such a use.
+///
+/// Pool memory never becomes a `CudaSlice`, which would send it to the driver's free:
+/// ```compile_fail,E0277
+/// fn free(buffer: cuslab::Buffer<f32>) -> cudarc::driver::CudaSlice<f32> {
+///     buffer.into()
+/// }
+/// ```
+/// A view cannot outlive its buffer, and two mutable views cannot overlap:
+/// ```compile_fail,E0505
+/// fn dangle(buffer: cuslab::Buffer<f32>) -> usize {
+///     let view = buffer.as_view();
+///     drop(buffer);
+///     view.len()
+/// }
+/// ```
+/// ```compile_fail,E0499
+/// fn alias(mut buffer: cuslab::Buffer<f32>) -> usize {
+///     let (a, b) = (buffer.slice_mut(0..2), buffer.slice_mut(1..3));
+///     a.len() + b.len()
+/// }
+/// ```
+/// A shared view cannot be written, and a buffer cannot be dropped before the launch that names it:
+/// ```compile_fail,E0277
+/// fn write(buffer: &cuslab::Buffer<f32>) {
+///     let _ = buffer.stream().memset_zeros(&mut buffer.as_view());
+/// }
+/// ```
+/// ```compile_fail,E0505
+/// use cudarc::driver::*;
+/// fn early(stream: &CudaStream, kernel: &CudaFunction, buffer: cuslab::Buffer<f32>) {
+///     let mut launch = stream.launch_builder(kernel);
+///     launch.arg(&buffer);
+///     drop(buffer);
+///     let _ = unsafe { launch.launch(LaunchConfig::for_num_elems(1)) };
+/// }
+/// ```
+/// Safe code cannot read what a block's last owner left:
+/// ```compile_fail,E0133
+/// fn peek(gpu: &cuslab::StreamPool) {
+///     let _ = gpu.alloc::<f32>(1);
+/// }
+/// ```
+pub struct Buffer<T> {
+    pub(super) memory: Memory,
+    /// A kernel argument points here.
+    address: u64,
+    len: usize,
+    slot: OnceLock<Box<Slot>>,
+    elements: PhantomData<fn(T) -> T>,
+}
+
+impl<T> Buffer<T> {
+    #[inline(always)]
+    pub(super) fn new(memory: Memory, len: usize) -> Self {
+        Self {
+            address: memory.address(),
+            memory,
+            len,
+            slot: OnceLock::new(),
+            elements: PhantomData,
+        }
+    }
+
+    /// The context of the buffer's stream.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        self.stream().context()
+    }
+
+    /// The ordinal of the buffer's device.
+    pub fn ordinal(&self) -> usize {
+        self.context().ordinal()
+    }
+
+    /// Allocates a copy from the same pool, on the same stream.
+    #[track_caller]
+    pub fn try_clone(&self) -> Result<Self>
+    where
+        T: DeviceRepr,
+    {
+        StreamPool(self.memory.hold().clone()).clone_dtod(self)
+    }
+
+    /// Gives up the buffer for its address, which [`Pool::free_raw`](crate::Pool::free_raw) or
+    /// [`StreamPool::from_raw`] takes back. It must never go to the driver's free.
+    ///
+    /// The buffer's stream first waits for cudarc's events, or the host does where it cannot. If
+    /// that fails, the buffer is freed.
+    pub fn into_raw(self) -> Result<CUdeviceptr> {
+        self.memory.into_raw()
+    }
+
+    /// `len` bytes from byte `start`, both in bounds.
+    pub(super) fn bytes_mut(&mut self, start: usize, len: usize) -> ViewMut<'_, u8> {
+        View::new(&self.memory, self.address + start as u64, len).exclusive()
+    }
+
+    #[inline(always)]
+    pub(super) fn parts(&self) -> (&Memory, &u64, usize) {
+        (&self.memory, &self.address, self.len)
+    }
+
+    pub(super) fn slot(&self) -> &Slot {
+        self.slot.get_or_init(Box::default)
+    }
+
+    #[inline(always)]
+    pub(super) fn parts_mut<'s>(
+        &'s mut self,
+    ) -> (&'s Memory, &'s u64, impl FnOnce() -> &'s mut Slot) {
+        let Self { memory, address, slot, .. } = self;
+        memory.reunite();
+        let filled = |slot: &'s mut OnceLock<Box<Slot>>| {
+            slot.get_or_init(Box::default);
+            &mut **slot.get_mut().expect("it was just initialised")
+        };
+        (memory, address, move || filled(slot))
+    }
+}
+
+readable!(Buffer, parts);
+writable!(Buffer, parts);

@@ -1,0 +1,211 @@
+//! Managed memory, which both the host and kernels can touch.
+
+use std::ffi::c_void;
+use std::fmt;
+use std::ptr::NonNull;
+
+use cudarc::driver::{CudaContext, CudaStream, DeviceRepr, ValidAsZeroBits};
+
+use super::view::{readable, writable};
+use super::{AnyPool, Buffer, StreamPool, View, ViewMut};
+use crate::bridge::{Memory, Slot};
+use crate::driver::{self, Handle, Scope, library, refuse_if_forked};
+use crate::error::Result;
+use crate::pool::{Builder, Stats};
+use crate::sync::{Arc, AtomicBool, Ordering};
+
+/// A pool of managed memory. A block is handed out only once all work on it has finished, and no
+/// two blocks share a host page.
+#[derive(Clone)]
+pub struct ManagedPool(AnyPool);
+
+impl Builder {
+    /// Builds a pool of managed memory. The device must allow the host and kernels to use such
+    /// memory at the same time, which Windows and some Tegra devices do not.
+    pub fn build_managed(self, context: &Arc<CudaContext>) -> Result<ManagedPool> {
+        AnyPool::new(context, driver::Memory::Managed, self, None).map(ManagedPool)
+    }
+}
+
+impl ManagedPool {
+    /// A pool with the default settings. See [`Builder::build_managed`].
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        Builder::default().build_managed(context)
+    }
+
+    /// Allocates `len` elements for use on the host and on `stream`.
+    ///
+    /// # Safety
+    /// The contents are whatever the block last held. Write them before reading them.
+    #[track_caller]
+    pub unsafe fn alloc<T: DeviceRepr>(
+        &self,
+        stream: &Arc<CudaStream>,
+        len: usize,
+    ) -> Result<ManagedBuffer<T>> {
+        // SAFETY: the caller's promise is the same.
+        let buffer = unsafe { StreamPool(self.0.lease(stream)).alloc(len) }?;
+        Ok(ManagedBuffer { buffer, read: AtomicBool::new(false), written: AtomicBool::new(false) })
+    }
+
+    /// Allocates `len` elements and zeroes them on the host.
+    #[track_caller]
+    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        stream: &Arc<CudaStream>,
+        len: usize,
+    ) -> Result<ManagedBuffer<T>> {
+        // SAFETY: the block is new, so no work touches it, and all of it is written here.
+        unsafe {
+            self.alloc::<T>(stream, len).inspect(|buffer| buffer.host_pointer().write_bytes(0, len))
+        }
+    }
+
+    /// Allocates a copy of `src`, made on the host.
+    #[track_caller]
+    pub fn clone_from_slice<T: DeviceRepr + Copy>(
+        &self,
+        stream: &Arc<CudaStream>,
+        src: &[T],
+    ) -> Result<ManagedBuffer<T>> {
+        // SAFETY: as in `alloc_zeros`.
+        unsafe {
+            self.alloc::<T>(stream, src.len())
+                .inspect(|buffer| buffer.host_pointer().copy_from(src.as_ptr(), src.len()))
+        }
+    }
+
+    /// See [`Pool::trim`](crate::Pool::trim).
+    pub fn trim(&self) -> Result<usize> {
+        self.0.core.trim().map(|bytes| bytes as usize)
+    }
+
+    /// The pool's counts.
+    pub fn stats(&self) -> Stats {
+        self.0.core.stats()
+    }
+}
+
+impl fmt::Debug for ManagedPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("ManagedPool").field(&self.0.core.settings).finish()
+    }
+}
+
+/// Managed memory from a [`ManagedPool`]. On the device it works like a [`Buffer`].
+///
+/// Host access waits only if device work that conflicts with it may have been queued, and then for
+/// all that is on the streams that used the buffer. It cannot see the launch of a graph, so
+/// synchronise after one.
+///
+/// While the host has the elements, no kernel can be given them to write:
+/// ```compile_fail,E0502
+/// fn race(mut buffer: cuslab::ManagedBuffer<f32>) -> Result<f32, cuslab::Error> {
+///     let stream = buffer.stream().clone();
+///     let elements = buffer.as_slice()?;
+///     stream.memset_zeros(&mut buffer)?;
+///     Ok(elements[0])
+/// }
+/// ```
+pub struct ManagedBuffer<T> {
+    buffer: Buffer<T>,
+    /// Whether the device may be using it. Cleared only under `&mut self`, when no launch is being built.
+    read: AtomicBool,
+    /// Whether the device may be writing it. Set only under `&mut self`.
+    written: AtomicBool,
+}
+
+/// A pointer to `T`s at a host address, which is 0 if they take no memory.
+pub(super) fn host_pointer<T>(address: u64) -> *mut T {
+    NonNull::new(std::ptr::with_exposed_provenance_mut(address as usize))
+        .unwrap_or(NonNull::dangling())
+        .as_ptr()
+}
+
+impl<T> ManagedBuffer<T> {
+    fn host_pointer(&self) -> *mut T {
+        host_pointer(self.buffer.memory.address())
+    }
+
+    /// Starts moving the pages to the device, on the buffer's stream, and returns at once.
+    pub fn prefetch_to_device(&self) -> Result<()> {
+        self.prefetch(self.buffer.context().cu_device())
+    }
+
+    /// Starts moving the pages to the host, on the buffer's stream, and returns at once.
+    pub fn prefetch_to_host(&self) -> Result<()> {
+        const HOST: i32 = -1;
+        self.prefetch(HOST)
+    }
+
+    fn prefetch(&self, device: i32) -> Result<()> {
+        unsafe extern "C" fn nothing(_: *mut c_void) {}
+        refuse_if_forked()?;
+        if self.num_bytes() == 0 {
+            return Ok(());
+        }
+        // On another thread, the per-thread handle is another stream.
+        self.record_stream(self.stream())?;
+        let (cu, stream) = (library()?, Handle::new(self.stream().cu_stream()).0);
+        // SAFETY: the buffer keeps its context, stream and range alive, and its free waits for the stream.
+        unsafe {
+            let _scope = Scope::enter(cu, self.buffer.context().cu_ctx() as usize)?;
+            // On an idle stream the driver prefetches inside the call. Behind other work it cannot.
+            cu.launch_host_function(stream, nothing, std::ptr::null_mut())?;
+            cu.prefetch(self.buffer.memory.address(), self.num_bytes(), device, stream)
+        }
+    }
+
+    fn parts(&self) -> (&Memory, &u64, usize) {
+        self.buffer.parts()
+    }
+
+    fn for_reading(&self) -> (&Memory, &u64, usize) {
+        self.read.store(true, Ordering::Relaxed);
+        self.buffer.parts()
+    }
+
+    fn slot(&self) -> &Slot {
+        self.buffer.slot()
+    }
+
+    fn parts_mut<'s>(&'s mut self) -> (&'s Memory, &'s u64, impl FnOnce() -> &'s mut Slot) {
+        self.read.store(true, Ordering::Relaxed);
+        self.written.store(true, Ordering::Relaxed);
+        self.buffer.parts_mut()
+    }
+}
+
+impl<T: DeviceRepr> ManagedBuffer<T> {
+    /// The elements, once the device work that may write them has finished.
+    pub fn as_slice(&self) -> Result<&[T]>
+    where
+        T: Sync,
+    {
+        refuse_if_forked()?;
+        if self.written.load(Ordering::Acquire) {
+            self.buffer.memory.finish()?;
+            self.written.store(false, Ordering::Release);
+        }
+        // SAFETY: the elements are initialised, every write has finished, and another needs `&mut self`.
+        Ok(unsafe { std::slice::from_raw_parts(self.host_pointer(), self.len()) })
+    }
+
+    /// The elements, once all device work on them has finished.
+    pub fn as_mut_slice(&mut self) -> Result<&mut [T]>
+    where
+        T: Send,
+    {
+        refuse_if_forked()?;
+        if self.read.load(Ordering::Relaxed) {
+            self.buffer.memory.finish()?;
+            self.read.store(false, Ordering::Relaxed);
+            self.written.store(false, Ordering::Relaxed);
+        }
+        // SAFETY: the elements are initialised, all work has finished, and more needs a borrow of `self`.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.host_pointer(), self.len()) })
+    }
+}
+
+readable!(ManagedBuffer, for_reading);
+writable!(ManagedBuffer, for_reading);

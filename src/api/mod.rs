@@ -1,0 +1,66 @@
+//! The public pools, and typed buffers that implement cudarc's traits.
+
+mod device;
+mod heap;
+mod managed;
+mod pinned;
+mod pool;
+mod stream_pool;
+mod view;
+
+pub use device::Buffer;
+pub use heap::DeviceHeap;
+pub use managed::{ManagedBuffer, ManagedPool};
+pub use pinned::{PinnedBuffer, PinnedPool};
+pub use pool::Pool;
+pub use stream_pool::StreamPool;
+pub use view::{View, ViewMut};
+
+use cudarc::driver::{CudaContext, CudaStream};
+
+use crate::bridge::{Common, Home};
+use crate::driver::{Cuda, Handle, Memory, Quiet};
+use crate::error::{Error, Result};
+use crate::order::foreign_stream;
+use crate::pool::{Builder, Core, Hold};
+use crate::sync::Arc;
+
+/// A pool of any kind of memory.
+#[derive(Clone)]
+struct AnyPool {
+    core: Quiet<Arc<Core>>,
+    common: Quiet<Arc<Common>>,
+}
+
+impl AnyPool {
+    fn new(
+        context: &Arc<CudaContext>,
+        memory: Memory,
+        settings: Builder,
+        zeros: Option<PinnedBuffer<u8>>,
+    ) -> Result<Self> {
+        let core = Core::new(Arc::new(Cuda::new(context)?), memory, settings)?;
+        let common = Common::new(context, zeros.map(|zeros| Box::new(zeros) as _))?;
+        Ok(Self { core: Quiet::new(core, context), common: Quiet::new(Arc::new(common), context) })
+    }
+
+    fn lease(&self, stream: &Arc<CudaStream>) -> Hold<Home> {
+        let home = Home::new(stream, &self.common);
+        if stream.context() != &self.common.context {
+            return Hold::refusing(&self.core, home, foreign_stream());
+        }
+        Hold::new(&self.core, Handle::new(stream.cu_stream()), home, None)
+    }
+}
+
+/// The size of `len` elements.
+#[inline(always)]
+fn byte_count<T>(len: usize) -> Result<u64> {
+    #[cold]
+    fn overflow(len: usize, size: usize) -> Error {
+        Error::InvalidArgument(format!("the size of {len} elements of {size} bytes overflows"))
+    }
+    len.checked_mul(size_of::<T>())
+        .map(|bytes| bytes as u64)
+        .ok_or_else(|| overflow(len, size_of::<T>()))
+}

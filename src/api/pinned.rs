@@ -1,0 +1,238 @@
+//! Pinned host memory, which copies read and write while the host goes on.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use cudarc::driver::{
+    CudaContext, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, HostSlice, SyncOnDrop,
+    ValidAsZeroBits,
+};
+
+use super::managed::host_pointer;
+use super::{AnyPool, byte_count};
+use crate::bridge::{Access, Home, HostMemory};
+use crate::driver::Memory;
+use crate::error::{Error, Result};
+use crate::pool::{Builder, Hold, Stats};
+use crate::sync::Arc;
+
+/// A pool of pinned host memory. A block is handed out only once all copies of it have finished.
+#[derive(Clone)]
+pub struct PinnedPool(Hold<Home>);
+
+impl Builder {
+    /// Builds a pool of pinned host memory, for copies on the streams of `context`.
+    pub fn build_pinned(self, context: &Arc<CudaContext>) -> Result<PinnedPool> {
+        let pool = AnyPool::new(context, Memory::Pinned, self, None)?;
+        Ok(PinnedPool(Hold::host(&pool.core, Home::new(&context.default_stream(), &pool.common))))
+    }
+}
+
+impl PinnedPool {
+    /// A pool with the default settings.
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        Builder::default().build_pinned(context)
+    }
+
+    /// Allocates `len` elements.
+    ///
+    /// # Safety
+    /// The contents are whatever the block last held. Write them before reading them.
+    #[track_caller]
+    pub unsafe fn alloc<T: DeviceRepr>(&self, len: usize) -> Result<PinnedBuffer<T>> {
+        let memory = HostMemory::alloc(&self.0, byte_count::<T>(len)?, align_of::<T>() as u64)?;
+        Ok(PinnedBuffer { memory, len, elements: PhantomData })
+    }
+
+    /// Allocates `len` zeroed elements.
+    #[track_caller]
+    pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        len: usize,
+    ) -> Result<PinnedBuffer<T>> {
+        // SAFETY: the block is new, so no copy touches it, and all of it is written here.
+        unsafe { self.alloc::<T>(len).inspect(|buffer| buffer.pointer().write_bytes(0, len)) }
+    }
+
+    /// Allocates a copy of `src`.
+    #[track_caller]
+    pub fn clone_from_slice<T: DeviceRepr + Copy>(&self, src: &[T]) -> Result<PinnedBuffer<T>> {
+        // SAFETY: as in `alloc_zeros`.
+        unsafe {
+            self.alloc::<T>(src.len())
+                .inspect(|buffer| buffer.pointer().copy_from(src.as_ptr(), src.len()))
+        }
+    }
+
+    /// Uploads `src` through a pinned block, and so does not wait for the stream.
+    /// Inside a graph capture it is an error, since the block would not outlive the graph.
+    #[track_caller]
+    pub fn upload<T: DeviceRepr + Copy>(
+        &self,
+        stream: &Arc<CudaStream>,
+        src: &[T],
+        dst: &mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        let staged = self.clone_from_slice(src)?;
+        if staged.memory.key_of(stream)?.is_none() {
+            return Err(Error::InvalidArgument(
+                "an upload cannot be staged inside a graph capture".into(),
+            ));
+        }
+        staged.copy_to_device(stream, dst)
+    }
+
+    /// See [`Pool::trim`](crate::Pool::trim).
+    pub fn trim(&self) -> Result<usize> {
+        self.0.core.trim().map(|bytes| bytes as usize)
+    }
+
+    /// The pool's counts.
+    pub fn stats(&self) -> Stats {
+        self.0.core.stats()
+    }
+}
+
+impl fmt::Debug for PinnedPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("PinnedPool").field(&self.0.core.settings).finish()
+    }
+}
+
+/// Pinned host memory from a [`PinnedPool`].
+///
+/// Its own copies return at once, host access waits for those copies alone, and dropping it waits
+/// only if it is the last that keeps its pool alive. It is also a `HostSlice` for cudarc's copies,
+/// which then wait for their stream.
+///
+/// Give cudarc's copies the buffer itself. A plain slice from [`as_slice`](Self::as_slice) or
+/// [`as_mut_slice`](Self::as_mut_slice) hides the copy from the pool, and cudarc does not wait for it
+/// either, as with its own `PinnedHostSlice`. Synchronise the stream after such a copy.
+///
+/// A copy inside a graph capture is not tracked. Keep the buffer while the graph lives, and
+/// synchronise between a launch and host access.
+///
+/// While the host has the elements, no copy can write them:
+/// ```compile_fail,E0502
+/// fn race(mut host: cuslab::PinnedBuffer<f32>, device: &cuslab::Buffer<f32>) -> Result<f32, cuslab::Error> {
+///     let elements = host.as_slice()?;
+///     host.copy_from_device(device.stream(), device)?;
+///     Ok(elements[0])
+/// }
+/// ```
+pub struct PinnedBuffer<T> {
+    memory: HostMemory,
+    len: usize,
+    elements: PhantomData<T>,
+}
+
+impl<T> PinnedBuffer<T> {
+    /// The number of elements.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no elements.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The size in bytes.
+    pub fn num_bytes(&self) -> usize {
+        self.len * size_of::<T>()
+    }
+
+    /// The elements, once the copies that write them have finished.
+    pub fn as_slice(&self) -> Result<&[T]> {
+        self.memory.finish(Access::Read)?;
+        // SAFETY: the elements are initialised, every write has finished, and another needs `&mut self`.
+        Ok(unsafe { std::slice::from_raw_parts(self.pointer(), self.len) })
+    }
+
+    /// The elements, once all copies have finished.
+    pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+        self.memory.finish(Access::Write)?;
+        // SAFETY: the elements are initialised, all copies have finished, and more need a borrow of `self`.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.pointer(), self.len) })
+    }
+
+    /// Queues a copy of all elements to the start of `dst`, and returns at once.
+    pub fn copy_to_device(
+        &self,
+        stream: &Arc<CudaStream>,
+        dst: &mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        self.copy_prefix_to(stream, self.len, dst)
+    }
+
+    /// `len` is at most the buffer's.
+    pub(super) fn copy_prefix_to(
+        &self,
+        stream: &Arc<CudaStream>,
+        len: usize,
+        dst: &mut impl DevicePtrMut<T>,
+    ) -> Result<()> {
+        check_fit(len, dst.len())?;
+        let (to, _record) = dst.device_ptr_mut(stream);
+        // SAFETY: both sides hold `len` elements, and `dst` has ordered the stream.
+        unsafe { self.memory.copy(stream, Access::Read, to, len * size_of::<T>()) }
+    }
+
+    /// Queues a copy of `src` to the first elements, and returns at once.
+    pub fn copy_from_device(
+        &mut self,
+        stream: &Arc<CudaStream>,
+        src: &impl DevicePtr<T>,
+    ) -> Result<()> {
+        check_fit(src.len(), self.len)?;
+        let (from, _record) = src.device_ptr(stream);
+        // SAFETY: both sides hold `src`'s elements, it has ordered the stream, and `self` is exclusive.
+        unsafe { self.memory.copy(stream, Access::Write, from, src.num_bytes()) }
+    }
+
+    fn pointer(&self) -> *mut T {
+        host_pointer(self.memory.address())
+    }
+}
+
+fn check_fit(source: usize, destination: usize) -> Result<()> {
+    if source > destination {
+        return Err(Error::InvalidArgument(format!(
+            "{source} elements do not fit into {destination}"
+        )));
+    }
+    Ok(())
+}
+
+/// If the earlier copies cannot be waited for, nothing is copied, and cudarc's next call fails.
+impl<T> HostSlice<T> for PinnedBuffer<T> {
+    fn len(&self) -> usize {
+        self.len
+    }
+
+    unsafe fn stream_synced_slice<'a>(
+        &'a self,
+        stream: &'a CudaStream,
+    ) -> (&'a [T], SyncOnDrop<'a>) {
+        let elements =
+            self.as_slice().map_err(|error| stream.context().record_err::<()>(Err(error.into())));
+        (elements.unwrap_or_default(), self.memory.guard(stream))
+    }
+
+    unsafe fn stream_synced_mut_slice<'a>(
+        &'a mut self,
+        stream: &'a CudaStream,
+    ) -> (&'a mut [T], SyncOnDrop<'a>) {
+        let elements = self.as_mut_slice().map(std::ptr::from_mut);
+        let elements =
+            elements.map_err(|error| stream.context().record_err::<()>(Err(error.into())));
+        // SAFETY: `self` stays borrowed, and the guard does not touch the elements.
+        (elements.map_or(&mut [], |elements| unsafe { &mut *elements }), self.memory.guard(stream))
+    }
+}
+
+impl<T> fmt::Debug for PinnedBuffer<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "PinnedBuffer {{ address: {:#x}, len: {} }}", self.memory.address(), self.len)
+    }
+}

@@ -1,0 +1,187 @@
+//! The pool of device memory.
+
+use std::fmt;
+
+use cudarc::driver::sys::{CUdeviceptr, CUlimit, CUstream};
+use cudarc::driver::{CudaContext, CudaStream};
+
+use super::{AnyPool, PinnedPool, StreamPool};
+use crate::driver::{Handle, Memory, keeping_context, open_context, refuse_if_forked};
+use crate::error::{Holders, Result};
+use crate::pool::{Builder, Snapshot, Stats, Zeroing};
+use crate::sync::Arc;
+
+/// Enough that a copy from it takes far longer than queueing the copy does.
+const ZEROS: usize = 8 << 20;
+
+/// A pool of device memory in one CUDA context.
+///
+/// Clones share the pool. Its memory goes back to the driver when the last clone, handle and buffer
+/// are gone; that last drop waits for the work on the memory.
+#[derive(Clone)]
+pub struct Pool(pub(super) AnyPool);
+
+impl Builder {
+    /// Builds a pool of device memory in `context`.
+    pub fn build(self, context: &Arc<CudaContext>) -> Result<Pool> {
+        refuse_if_forked()?;
+        if let Some(count) = self.child_launches {
+            keeping_context(|| {
+                context.set_limit(CUlimit::CU_LIMIT_DEV_RUNTIME_PENDING_LAUNCH_COUNT, count)
+            })?;
+        }
+        let zeros = (self.zeroing == Zeroing::CopyEngine)
+            .then(|| PinnedPool::new(context)?.alloc_zeros(ZEROS));
+        AnyPool::new(context, Memory::Device, self, zeros.transpose()?).map(Pool)
+    }
+
+    /// Builds a pool of device memory in the primary context of device `ordinal`, and makes that
+    /// context current. Without a CUDA driver this is an error, where cudarc would panic.
+    ///
+    /// Make streams from [`Pool::context`]. cudarc decides for each `CudaContext` value whether it
+    /// orders streams, and a kernel argument follows that of its buffer's stream.
+    pub fn open(self, ordinal: usize) -> Result<Pool> {
+        self.build(&open_context(ordinal)?)
+    }
+}
+
+impl Pool {
+    /// A pool with the default settings.
+    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
+        Self::builder().build(context)
+    }
+
+    /// A pool with the default settings on device `ordinal`. See [`Builder::open`].
+    pub fn open(ordinal: usize) -> Result<Self> {
+        Self::builder().open(ordinal)
+    }
+
+    /// The default settings, to change.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    /// The pool's context.
+    pub fn context(&self) -> &Arc<CudaContext> {
+        &self.0.common.context
+    }
+
+    /// The handle that allocates on `stream`. Keep it: making one costs more than an allocation.
+    ///
+    /// If the stream belongs to another context, the handle's allocations fail.
+    pub fn on(&self, stream: &Arc<CudaStream>) -> StreamPool {
+        StreamPool(self.0.lease(stream))
+    }
+
+    /// Returns every wholly free page or slab to the driver, and says how many bytes that was.
+    ///
+    /// It polls the streams, so memory that was freed behind unfinished work stays: synchronise first
+    /// to get that too. What a [raw stream](Self::alloc_raw) has freed within its allowance stays
+    /// until a call names that stream. The driver itself waits for running kernels when it frees a
+    /// fixed slab.
+    ///
+    /// It waits for the whole context only while [`Stats::tied_bytes`] is above zero, which takes raw
+    /// calls or a failure of the driver. [`Builder::fence_every_free`] rules that out.
+    pub fn trim(&self) -> Result<usize> {
+        self.0.core.trim().map(|bytes| bytes as usize)
+    }
+
+    /// Lets the device of `peer` read and write the pool's present and future memory.
+    ///
+    /// Give each of its streams to [`record_stream`](crate::Buffer::record_stream) before a kernel
+    /// there uses a buffer. As with a `CudaSlice`, that launch fails while cudarc orders the streams
+    /// of both contexts, so turn off the peer's event tracking. The pool keeps `peer` alive.
+    ///
+    /// # Errors
+    /// It fails if the devices cannot reach each other, and for a second context of the same device
+    /// if the pool has fixed slabs.
+    pub fn share_with(&self, peer: &Arc<CudaContext>) -> Result<()> {
+        refuse_if_forked()?;
+        self.0.common.peer(peer).map_or(Ok(()), |peer| self.0.core.share_with(peer))
+    }
+
+    /// The pool's counts. It visits every free range, so it is not for a hot loop.
+    pub fn stats(&self) -> Stats {
+        self.0.core.stats()
+    }
+
+    /// The counts of each stream, and a map of the slabs.
+    pub fn snapshot(&self) -> Snapshot {
+        self.0.core.snapshot()
+    }
+
+    /// Who holds the live bytes: a leak report. Empty unless [`Builder::track`] is on.
+    pub fn holders(&self) -> Holders {
+        self.0.core.holders()
+    }
+
+    /// Returns the first overrun or recording failure since the last call. With
+    /// [`Builder::guards`], it first waits until all freed blocks have been checked.
+    pub fn check(&self) -> Result<()> {
+        self.0.core.check()
+    }
+
+    /// Allocates `bytes` for work on `stream`, aligned to `align` or the pool's alignment, whichever
+    /// is larger. No bytes give address 0.
+    ///
+    /// # Safety
+    /// `stream` must be alive during the call, and no other thread may start to capture it then.
+    /// Work on another stream may touch the block only after waiting for `stream`.
+    #[inline(always)]
+    #[track_caller]
+    pub unsafe fn alloc_raw(
+        &self,
+        bytes: usize,
+        align: usize,
+        stream: CUstream,
+    ) -> Result<CUdeviceptr> {
+        self.0.core.alloc_raw(bytes as u64, align as u64, Handle::new(stream))
+    }
+
+    /// Frees a block from [`Self::alloc_raw`] or [`Buffer::into_raw`](crate::Buffer::into_raw)
+    /// behind the work that is now on `stream`, on the stream that allocated it, and on those given
+    /// to [`Self::record_stream_raw`]. Address 0 is ignored.
+    ///
+    /// A freed, foreign or interior address is an error that changes nothing. After a driver error
+    /// the block is freed or lost, and must not be freed again.
+    ///
+    /// # Safety
+    /// `stream` is as for [`Self::alloc_raw`]. No other work may touch the block, now or later.
+    #[inline(always)]
+    pub unsafe fn free_raw(&self, address: CUdeviceptr, stream: CUstream) -> Result<()> {
+        self.0.core.free_raw(address, Handle::new(stream))
+    }
+
+    /// Frees a raw block as `cuMemFreeAsync` does: behind the work that is now on `stream`, and on the
+    /// streams given to [`Self::record_stream_raw`]. Unlike [`Self::free_raw`], it does not wait for the
+    /// stream that allocated the block, which may be gone. Errors are as for that function.
+    ///
+    /// # Safety
+    /// `stream` is as for [`Self::alloc_raw`]. The block's allocation, and all work on it that is not
+    /// on a recorded stream, must be ordered before this point of `stream`.
+    #[inline(always)]
+    pub unsafe fn free_raw_async(&self, address: CUdeviceptr, stream: CUstream) -> Result<()> {
+        self.0.core.free_raw_async(address, Handle::new(stream))
+    }
+
+    /// Makes a raw block's free also wait for the work that is on `stream` by then.
+    ///
+    /// # Safety
+    /// `stream` is as for [`Self::alloc_raw`].
+    pub unsafe fn record_stream_raw(&self, address: CUdeviceptr, stream: CUstream) -> Result<()> {
+        self.0.core.record_stream_raw(address, Handle::new(stream))
+    }
+
+    pub(crate) fn covers(&self, address: CUdeviceptr) -> bool {
+        self.0.core.covers(address)
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Pool")
+            .field("device", &self.context().ordinal())
+            .field("settings", &self.0.core.settings)
+            .finish()
+    }
+}

@@ -1,0 +1,297 @@
+//! Borrowed parts of a buffer, and what buffers and views have in common.
+
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+use crate::bridge::{Memory, Slot};
+
+pub(super) const OUT_OF_BOUNDS: &str = "the range is outside the buffer";
+
+/// A part of a buffer that kernels and copies may read: cuslab's `CudaView`.
+pub struct View<'a, T> {
+    memory: &'a Memory,
+    address: u64,
+    len: usize,
+    slot: Slot,
+    elements: PhantomData<fn() -> T>,
+}
+
+/// A part of a buffer that kernels and copies may write: cuslab's `CudaViewMut`.
+pub struct ViewMut<'a, T> {
+    view: View<'a, T>,
+    elements: PhantomData<fn(T)>,
+}
+
+impl<'a, T> View<'a, T> {
+    pub(super) fn new(memory: &'a Memory, address: u64, len: usize) -> Self {
+        Self { memory, address, len, slot: Slot::default(), elements: PhantomData }
+    }
+
+    /// The caller must have the range to itself.
+    pub(super) fn exclusive(self) -> ViewMut<'a, T> {
+        ViewMut { view: self, elements: PhantomData }
+    }
+
+    /// The caller must have the range to itself.
+    pub(super) fn exclusive_halves(self, mid: usize) -> Option<(ViewMut<'a, T>, ViewMut<'a, T>)> {
+        self.memory.divide();
+        self.try_split_at(mid).map(|(front, back)| (front.exclusive(), back.exclusive()))
+    }
+
+    /// The elements in `range`, or `None` if it is out of bounds.
+    pub fn try_slice(&self, range: impl RangeBounds<usize>) -> Option<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.checked_add(1)?,
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.checked_add(1)?,
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        let address = || self.address + (start * size_of::<T>()) as u64;
+        (start <= end && end <= self.len).then(|| Self::new(self.memory, address(), end - start))
+    }
+
+    /// The elements in `range`. Like indexing, it panics if that is out of bounds.
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
+        self.try_slice(range).expect(OUT_OF_BOUNDS)
+    }
+
+    /// The elements before `mid` and the rest. Like indexing, it panics if `mid` is out of bounds.
+    #[track_caller]
+    pub fn split_at(&self, mid: usize) -> (Self, Self) {
+        self.try_split_at(mid).expect(OUT_OF_BOUNDS)
+    }
+
+    /// The elements before `mid` and the rest, or `None` if `mid` is out of bounds.
+    pub fn try_split_at(&self, mid: usize) -> Option<(Self, Self)> {
+        Some((self.try_slice(..mid)?, self.try_slice(mid..)?))
+    }
+
+    /// The first bytes as `len` elements of another type, or `None` if there are too few.
+    ///
+    /// # Safety
+    /// The bytes must be valid and aligned for `S`.
+    pub unsafe fn transmute<S>(&self, len: usize) -> Option<View<'a, S>> {
+        (len.checked_mul(size_of::<S>())? <= self.num_bytes())
+            .then(|| View::new(self.memory, self.address, len))
+    }
+
+    fn parts(&self) -> (&Memory, &u64, usize) {
+        (self.memory, &self.address, self.len)
+    }
+
+    fn slot(&self) -> &Slot {
+        &self.slot
+    }
+}
+
+impl<T> Clone for View<'_, T> {
+    fn clone(&self) -> Self {
+        Self::new(self.memory, self.address, self.len)
+    }
+}
+
+impl<T> ViewMut<'_, T> {
+    fn parts(&self) -> (&Memory, &u64, usize) {
+        self.view.parts()
+    }
+
+    fn slot(&self) -> &Slot {
+        &self.view.slot
+    }
+
+    fn parts_mut<'s>(&'s mut self) -> (&'s Memory, &'s u64, impl FnOnce() -> &'s mut Slot) {
+        let View { memory, address, slot, .. } = &mut self.view;
+        (memory, address, || slot)
+    }
+}
+
+/// Implements what reads. The type has `parts`, which gives its memory, address and length, and `slot`.
+/// `$for_reading` is `parts` for when the device is about to read.
+macro_rules! readable {
+    ($name:ident $(<$life:lifetime>)?, $for_reading:ident) => {
+        impl<T> $name<$($life,)? T> {
+            /// The number of elements.
+            #[inline]
+            pub fn len(&self) -> usize {
+                self.parts().2
+            }
+
+            /// Whether there are no elements.
+            #[inline]
+            pub fn is_empty(&self) -> bool {
+                self.len() == 0
+            }
+
+            /// The size in bytes.
+            #[inline]
+            pub fn num_bytes(&self) -> usize {
+                self.len() * size_of::<T>()
+            }
+
+            /// The stream that the buffer was allocated on.
+            #[inline]
+            pub fn stream(&self) -> &std::sync::Arc<cudarc::driver::CudaStream> {
+                self.parts().0.stream()
+            }
+
+            /// Says that work on `stream` uses the buffer. The stream waits for the block's earlier
+            /// owners, and the buffer's free waits for all that is on the stream by then.
+            ///
+            /// Kernels on other streams need this while cudarc does not order streams, or when
+            /// several of them only read. It does not order one use of the buffer after another.
+            pub fn record_stream(&self, stream: &std::sync::Arc<cudarc::driver::CudaStream>) -> $crate::error::Result<()> {
+                self.parts().0.record_stream(stream)
+            }
+        }
+
+        impl<T> cudarc::driver::DeviceSlice<T> for $name<$($life,)? T> {
+            fn len(&self) -> usize {
+                self.len()
+            }
+
+            fn stream(&self) -> &std::sync::Arc<cudarc::driver::CudaStream> {
+                self.stream()
+            }
+        }
+
+        impl<T> cudarc::driver::DevicePtr<T> for $name<$($life,)? T> {
+            #[inline]
+            fn device_ptr<'a>(&'a self, stream: &'a cudarc::driver::CudaStream) -> (u64, cudarc::driver::SyncOnDrop<'a>) {
+                let (memory, &address, _) = self.$for_reading();
+                memory.access(address, stream, $crate::bridge::Access::Read)
+            }
+        }
+
+        // SAFETY: `push` passes one device address, from a place that is borrowed until the launch.
+        unsafe impl<'a, 'b: 'a, T> cudarc::driver::PushKernelArg<&'b $name<$($life,)? T>> for cudarc::driver::LaunchArgs<'a> {
+            #[inline]
+            fn arg(&mut self, arg: &'b $name<$($life,)? T>) -> &mut Self {
+                let (memory, address, _) = arg.$for_reading();
+                memory.push(self, address, || arg.slot());
+                self
+            }
+        }
+
+        impl<T> std::fmt::Debug for $name<$($life,)? T> {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                let (_, address, len) = self.parts();
+                write!(f, "{} {{ address: {address:#x}, len: {len} }}", stringify!($name))
+            }
+        }
+    };
+}
+
+/// Implements what writes, and views. The type also has `parts_mut`, which gives its slot.
+macro_rules! writable {
+    ($name:ident $(<$life:lifetime>)?, $for_reading:ident) => {
+        impl<T> $name<$($life,)? T> {
+            /// A view of all elements.
+            pub fn as_view(&self) -> View<'_, T> {
+                let (memory, &address, len) = self.$for_reading();
+                View::new(memory, address, len)
+            }
+
+            /// A mutable view of all elements.
+            pub fn as_view_mut(&mut self) -> ViewMut<'_, T> {
+                self.whole().exclusive()
+            }
+
+            fn whole(&mut self) -> View<'_, T> {
+                let len = self.len();
+                let (memory, &address, _) = self.parts_mut();
+                View::new(memory, address, len)
+            }
+
+            /// The elements in `range`. Like indexing, it panics if that is out of bounds.
+            #[track_caller]
+            pub fn slice(&self, range: impl std::ops::RangeBounds<usize>) -> View<'_, T> {
+                self.as_view().slice(range)
+            }
+
+            /// The elements in `range`. Like indexing, it panics if that is out of bounds.
+            #[track_caller]
+            pub fn slice_mut(&mut self, range: impl std::ops::RangeBounds<usize>) -> ViewMut<'_, T> {
+                self.whole().slice(range).exclusive()
+            }
+
+            /// The elements before `mid` and the rest. Like indexing, it panics if `mid` is out of bounds.
+            #[track_caller]
+            pub fn split_at(&self, mid: usize) -> (View<'_, T>, View<'_, T>) {
+                self.as_view().split_at(mid)
+            }
+
+            /// The elements before `mid` and the rest. Like indexing, it panics if `mid` is out of bounds.
+            #[track_caller]
+            pub fn split_at_mut(&mut self, mid: usize) -> (ViewMut<'_, T>, ViewMut<'_, T>) {
+                self.try_split_at_mut(mid).expect(super::view::OUT_OF_BOUNDS)
+            }
+
+            /// The elements in `range`, or `None` if it is out of bounds.
+            pub fn try_slice(&self, range: impl std::ops::RangeBounds<usize>) -> Option<View<'_, T>> {
+                self.as_view().try_slice(range)
+            }
+
+            /// The elements in `range`, or `None` if it is out of bounds.
+            pub fn try_slice_mut(&mut self, range: impl std::ops::RangeBounds<usize>) -> Option<ViewMut<'_, T>> {
+                self.whole().try_slice(range).map(View::exclusive)
+            }
+
+            /// The elements before `mid` and the rest, or `None` if `mid` is out of bounds.
+            pub fn try_split_at(&self, mid: usize) -> Option<(View<'_, T>, View<'_, T>)> {
+                self.as_view().try_split_at(mid)
+            }
+
+            /// The elements before `mid` and the rest, or `None` if `mid` is out of bounds.
+            pub fn try_split_at_mut(&mut self, mid: usize) -> Option<(ViewMut<'_, T>, ViewMut<'_, T>)> {
+                self.whole().exclusive_halves(mid)
+            }
+
+            /// The first bytes as `len` elements of another type, or `None` if there are too few.
+            ///
+            /// # Safety
+            /// The bytes must be valid and aligned for `S`.
+            pub unsafe fn transmute<S>(&self, len: usize) -> Option<View<'_, S>> {
+                // SAFETY: the caller's promise is the same.
+                unsafe { self.as_view().transmute(len) }
+            }
+
+            /// The first bytes as `len` elements of another type, or `None` if there are too few.
+            ///
+            /// # Safety
+            /// The bytes must be valid and aligned for `S`, and what is written must be valid for `T`.
+            pub unsafe fn transmute_mut<S>(&mut self, len: usize) -> Option<ViewMut<'_, S>> {
+                // SAFETY: the caller's promise includes this one.
+                unsafe { self.whole().transmute(len) }.map(View::exclusive)
+            }
+        }
+
+        impl<T> cudarc::driver::DevicePtrMut<T> for $name<$($life,)? T> {
+            #[inline]
+            fn device_ptr_mut<'a>(&'a mut self, stream: &'a cudarc::driver::CudaStream) -> (u64, cudarc::driver::SyncOnDrop<'a>) {
+                let (memory, &address, _) = self.parts_mut();
+                memory.access(address, stream, $crate::bridge::Access::Write)
+            }
+        }
+
+        // SAFETY: `push_mut` passes one device address, from a place that is borrowed until the launch.
+        unsafe impl<'a, 'b: 'a, T> cudarc::driver::PushKernelArg<&'b mut $name<$($life,)? T>> for cudarc::driver::LaunchArgs<'a> {
+            #[inline]
+            fn arg(&mut self, arg: &'b mut $name<$($life,)? T>) -> &mut Self {
+                let (memory, address, slot) = arg.parts_mut();
+                memory.push_mut(self, address, slot);
+                self
+            }
+        }
+    };
+}
+
+pub(super) use {readable, writable};
+
+readable!(View<'_>, parts);
+readable!(ViewMut<'_>, parts);
+writable!(ViewMut<'_>, parts);

@@ -1,0 +1,57 @@
+//! Keeps a recorded `CudaStream` alive, and tells when the program has let go of it.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use cudarc::driver::CudaStream;
+
+use crate::driver::Quiet;
+use crate::order::Keeper;
+use crate::sync::{Arc, Weak};
+
+/// All pools share one for each `Arc<CudaStream>`, so that they count as one reference to it.
+struct StreamKeeper {
+    stream: Mutex<Quiet<Arc<CudaStream>>>,
+    /// The stream's address, which no other stream can have while this keeps it.
+    address: usize,
+    is_owner: bool,
+}
+
+fn keepers() -> MutexGuard<'static, BTreeMap<usize, Weak<StreamKeeper>>> {
+    static KEEPERS: Mutex<BTreeMap<usize, Weak<StreamKeeper>>> = Mutex::new(BTreeMap::new());
+    KEEPERS.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub fn keeper_of(stream: &Arc<CudaStream>) -> Arc<dyn Keeper> {
+    let (mut keepers, address) = (keepers(), Arc::as_ptr(stream).addr());
+    if let Some(known) = keepers.get(&address).and_then(Weak::upgrade) {
+        return known;
+    }
+    // cudarc shows this field nowhere else. If it were missed, the stream would only be kept longer.
+    let is_owner = format!("{stream:?}").ends_with("owned: true }");
+    let stream = Mutex::new(Quiet::new(stream.clone(), stream.context()));
+    let keeper = Arc::new(StreamKeeper { stream, address, is_owner });
+    keepers.insert(address, Arc::downgrade(&keeper));
+    keeper
+}
+
+impl Keeper for StreamKeeper {
+    fn is_owner(&self) -> bool {
+        self.is_owner
+    }
+
+    fn is_abandoned(self: Arc<Self>) -> bool {
+        let mut stream = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
+        self.is_owner && Arc::get_mut(&mut stream).is_some()
+    }
+}
+
+impl Drop for StreamKeeper {
+    fn drop(&mut self) {
+        // Another thread may have made a new keeper of the same stream already.
+        let mut keepers = keepers();
+        if keepers.get(&self.address).is_some_and(|known| known.strong_count() == 0) {
+            keepers.remove(&self.address);
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! A buffer's block, and the ordering of the streams that use it.
+//!
+//! A buffer that stays on its own stream while cudarc orders nothing takes only the inlined paths of
+//! this file. Otherwise [`first_use`] orders a stream after the block's earlier owners, [`uses`]
+//! orders and notes each use, and [`release`] hands all of them to the free.
+
+mod first_use;
+mod release;
+mod uses;
+
+use std::mem::ManuallyDrop;
+
+use cudarc::driver::{CudaStream, CudaView, CudaViewMut, LaunchArgs, PushKernelArg, SyncOnDrop};
+
+use super::home::Home;
+use super::sharing::Sharing;
+use super::tracker::{Access, Tracker};
+use crate::driver::{Driver, forked};
+use crate::error::Result;
+use crate::order::Users;
+use crate::pool::{Hold, Owned, Payload};
+use crate::sync::{Arc, AtomicBool, AtomicU8, OnceLock, Ordering};
+
+/// Where the view that stands for a kernel argument lives until the launch.
+#[derive(Default)]
+pub struct Slot {
+    shared: OnceLock<CudaView<'static, u8>>,
+    exclusive: Option<CudaViewMut<'static, u8>>,
+}
+
+/// A buffer can move to another block until its address is first given out. It leaves `Unseen` once.
+#[repr(u8)]
+enum Place {
+    Unseen,
+    Original,
+    Replaced,
+}
+
+pub struct Memory {
+    owned: Owned<Home>,
+    /// A [`Place`].
+    place: AtomicU8,
+    align_log2: u8,
+    /// Whether cudarc was ordering streams at the allocation.
+    born_ordered: bool,
+    /// Whether it may be split into mutable views, whose writers run side by side.
+    divided: AtomicBool,
+    /// The drop takes it, if it is set.
+    sharing: ManuallyDrop<OnceLock<Box<Sharing>>>,
+}
+
+impl Memory {
+    #[inline(always)]
+    #[track_caller]
+    pub fn alloc(hold: &Hold<Home>, size: u64, align: u64) -> Result<Self> {
+        let born_ordered = hold.payload.is_ordered();
+        Ok(Self::new(hold.alloc(size, align)?, Place::Unseen, align, born_ordered))
+    }
+
+    #[inline(always)]
+    fn new(owned: Owned<Home>, place: Place, align: u64, born_ordered: bool) -> Self {
+        Self {
+            owned,
+            place: AtomicU8::new(place as u8),
+            align_log2: align.trailing_zeros() as u8,
+            born_ordered,
+            divided: AtomicBool::new(false),
+            sharing: ManuallyDrop::default(),
+        }
+    }
+
+    /// For a raw block, with the other streams that have used it.
+    pub fn adopted(owned: Owned<Home>, users: Users) -> Self {
+        let born_ordered = owned.hold().payload.is_ordered();
+        let memory = Self::new(owned, Place::Original, 1, born_ordered);
+        if !users.is_empty() {
+            memory.sharing().state.lock().users = users;
+        }
+        memory
+    }
+
+    /// The address of the original block. Views count from it even if the buffer has moved.
+    #[inline(always)]
+    pub fn address(&self) -> u64 {
+        self.owned.address()
+    }
+
+    #[inline(always)]
+    pub fn hold(&self) -> &Hold<Home> {
+        self.owned.hold()
+    }
+
+    #[inline(always)]
+    pub fn stream(&self) -> &Arc<CudaStream> {
+        &self.hold().payload.stream
+    }
+
+    fn driver(&self) -> &dyn Driver {
+        &*self.hold().core.driver
+    }
+
+    fn sharing(&self) -> &Sharing {
+        self.sharing.get_or_init(|| Box::new(Sharing::new(&self.hold().payload)))
+    }
+
+    #[inline(always)]
+    fn is_ordered(&self) -> bool {
+        self.hold().payload.is_ordered()
+    }
+
+    #[inline(always)]
+    fn is_home(&self, stream: &CudaStream) -> bool {
+        stream == &**self.stream() && self.hold().is_here()
+    }
+
+    /// Notes that two writers may now use the block side by side.
+    pub fn divide(&self) {
+        self.divided.store(true, Ordering::Relaxed);
+    }
+
+    /// Notes that no view is left, which the exclusive borrow proves.
+    #[inline(always)]
+    pub fn reunite(&mut self) {
+        self.divided.store(false, Ordering::Relaxed);
+    }
+
+    /// Fixes the buffer at `place` unless it has a place already. Returns whether it is there.
+    #[inline(always)]
+    fn fix_at(&self, place: Place) -> bool {
+        let (unseen, place, order) = (Place::Unseen as u8, place as u8, Ordering::Relaxed);
+        self.place.load(order) == place
+            || self
+                .place
+                .compare_exchange(unseen, place, order, order)
+                .err()
+                .is_none_or(|now| now == place)
+    }
+
+    /// Where the byte that was at `address` in the original block is, for good.
+    fn locate(&self, address: u64) -> u64 {
+        if self.fix_at(Place::Original) {
+            return address;
+        }
+        let moved = self.sharing().state.lock().replacement.as_ref().map(Owned::address);
+        moved.map_or(address, |start| start + (address - self.address()))
+    }
+
+    /// Orders `stream` for an access at `address`. Returns the address to use, and what cudarc is to
+    /// do once the access is queued.
+    #[inline]
+    pub fn access<'a>(
+        &'a self,
+        address: u64,
+        stream: &'a CudaStream,
+        access: Access,
+    ) -> (u64, SyncOnDrop<'a>) {
+        if forked() || (!self.is_ordered() && self.is_home(stream) && self.fix_at(Place::Original))
+        {
+            return (address, SyncOnDrop::Sync(None));
+        }
+        let guard =
+            self.order(stream, access).unwrap_or_else(|error| self.order_on_host(stream, error));
+        (self.locate(address), guard)
+    }
+
+    /// The tracker for a kernel argument. If this fails, cudarc returns the error from the launch.
+    #[inline]
+    fn tracker(&self, access: Access) -> Option<&Tracker> {
+        if forked() || (!self.is_ordered() && self.hold().is_here() && self.fix_at(Place::Original))
+        {
+            return None;
+        }
+        self.prepare_launch(access).map_err(|error| self.hold().payload.report(error)).ok()?
+    }
+
+    /// Passes `address`, which lies in the original block, as an argument that the kernel reads.
+    #[inline]
+    pub fn push<'a>(
+        &'a self,
+        args: &mut LaunchArgs<'a>,
+        address: &'a u64,
+        slot: impl FnOnce() -> &'a Slot,
+    ) {
+        match self.tracker(Access::Read) {
+            Some(tracker) => {
+                // SAFETY: the view is used only through borrows of `self`, which keeps the tracker.
+                let view = || unsafe { tracker.view(self.locate(*address)) };
+                args.arg(slot().shared.get_or_init(view))
+            }
+            None => args.arg(address),
+        };
+    }
+
+    /// Passes `address`, which lies in the original block, as an argument that the kernel may write.
+    #[inline]
+    pub fn push_mut<'a>(
+        &'a self,
+        args: &mut LaunchArgs<'a>,
+        address: &'a u64,
+        slot: impl FnOnce() -> &'a mut Slot,
+    ) {
+        match self.tracker(Access::Write) {
+            Some(tracker) => {
+                // SAFETY: as in `push`.
+                let view = unsafe { tracker.view_mut(self.locate(*address)) };
+                args.arg(slot().exclusive.insert(view))
+            }
+            None => args.arg(address),
+        };
+    }
+}
+
+impl Drop for Memory {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.sharing.get().is_some() {
+            self.drop_shared();
+        }
+    }
+}

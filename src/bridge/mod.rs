@@ -1,0 +1,24 @@
+//! How cudarc's events and errors map onto [`order`](crate::order).
+//!
+//! All reliance on cudarc's inner workings is in this module, and `Cargo.toml` admits only the
+//! versions of cudarc that the tests have covered. It relies on these facts:
+//!
+//! - A kernel argument is ordered only through the read and write events of a slice, and only while
+//!   the launching stream's `CudaContext` value has an extra stream and tracks events. See [`tracker`].
+//! - Any other use gets a guard, whose drop records an event or synchronises. cudarc skips that while
+//!   the `CudaContext` value keeps an error, and keeps the guard's own error there. See [`shadow`].
+//! - A `CudaStream` destroys its handle only if it owns it. See [`keeper`].
+
+mod home;
+mod host_memory;
+mod keeper;
+mod marks;
+mod memory;
+mod shadow;
+mod sharing;
+mod tracker;
+
+pub use home::{Common, Home};
+pub use host_memory::HostMemory;
+pub use memory::{Memory, Slot};
+pub use tracker::Access;

@@ -1,0 +1,43 @@
+//! Who may still touch freed bytes. This layer knows streams, fences and the budget, and nothing of
+//! offsets or pages. `docs/design.md` states the three rules that it serves.
+//!
+//! # The protocol
+//!
+//! A *fence* is a recorded CUDA event, and each [`Stream`] numbers its own. A [`Ticket`] is the number
+//! of a stream's next fence, read after some work was queued, so every fence with that number or a
+//! higher one comes after the work. The ticket has *finished* once such a fence is known to be
+//! complete.
+//!
+//! A free draws a ticket on each stream that may have used the block: its own, and its other
+//! [`Users`]. The tickets, and any [`Gate`]s, are the block's [`Waits`].
+//!
+//! - **Rule 1.** A block goes to another owner only when its waits have finished, or when the new
+//!   owner's stream comes after each ticket: because it is the same stream, or because it was made
+//!   to wait for the ticket's fence.
+//! - **Rule 2.** A fence that is recorded in a free is [`Timing::Prompt`], and a request may wait for
+//!   it. Any other is [`Timing::Late`]: unrelated work may lie between the free and the fence, so a
+//!   request only polls it, until the last resort.
+//! - **Rule 3.** A request must be served at once while it fits in 97% of the room. So a free records
+//!   a prompt fence on each stream that it may use, unless the block waits for its own stream alone and
+//!   fits in that stream's [`Allowance`]. The allowances add up to the [`Budget`] at most, so only that
+//!   much finished memory can be hidden behind later work.
+
+mod backlog;
+mod budget;
+mod capture;
+mod fences;
+mod identity;
+mod stream;
+mod streams;
+mod users;
+mod waits;
+
+pub use backlog::{Backlog, Parked};
+pub use budget::{Allowance, Budget};
+pub use capture::{Capture, Captures};
+pub use fences::{Effort, Timing};
+pub use identity::{Key, Name};
+pub use stream::{Lease, Stream};
+pub use streams::{Streams, foreign_stream};
+pub use users::{Keeper, Users};
+pub use waits::{Gate, Ticket, Waits, lost_fence};

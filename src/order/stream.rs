@@ -1,0 +1,328 @@
+//! What the pool knows of one stream: how far its work has come, and whether it may be fenced.
+
+use super::fences::{Effort, Fence, Fences, Timing};
+use super::identity::{Key, Name};
+use crate::driver::{Driver, Handle, Peer};
+use crate::error::Result;
+use crate::sync::{Arc, AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
+
+/// What all streams of a pool have in common.
+pub struct Common {
+    pub driver: Arc<dyn Driver>,
+    pub fences_before_poll: usize,
+    /// How many fences have been recorded.
+    pub fences: AtomicU64,
+}
+
+/// Two values may stand for one real stream, which costs only memory. One never stands for two.
+pub struct Stream {
+    /// No other stream of the pool has had this number.
+    pub serial: u64,
+    pub key: Key,
+    pub name: Name,
+    /// Its context, unless that is the pool's.
+    pub peer: Option<Peer>,
+    common: Arc<Common>,
+    /// These five are written under the lock of `timeline`, and read without it. The first is the
+    /// number of the next fence.
+    next: AtomicU64,
+    /// Every ticket up to this one has finished.
+    finished: AtomicU64,
+    /// Every ticket up to this one has finished or has a prompt fence.
+    settled: AtomicU64,
+    /// Whether a fence was needed and could not be recorded.
+    owes_fence: AtomicBool,
+    leases: AtomicUsize,
+    timeline: Mutex<Timeline>,
+}
+
+struct Timeline {
+    fences: Fences,
+    recorded: u64,
+    /// The stream polls itself when it has this many fences.
+    poll_at: usize,
+}
+
+impl Stream {
+    pub(super) fn new(
+        common: &Arc<Common>,
+        serial: u64,
+        (key, name, peer): (Key, Name, Option<Peer>),
+    ) -> Arc<Self> {
+        let poll_at = common.fences_before_poll;
+        let timeline = Timeline { fences: Fences::default(), recorded: 0, poll_at };
+        Arc::new(Self {
+            serial,
+            key,
+            name,
+            peer,
+            common: common.clone(),
+            // Ticket 0 stands for no work, and the host never has any.
+            next: AtomicU64::new(u64::from(key != Key::Host)),
+            finished: AtomicU64::new(0),
+            settled: AtomicU64::new(0),
+            owes_fence: AtomicBool::new(false),
+            leases: AtomicUsize::new(0),
+            timeline: Mutex::new(timeline),
+        })
+    }
+
+    fn driver(&self) -> &dyn Driver {
+        &*self.common.driver
+    }
+
+    /// The ticket for all work that is on the stream now.
+    ///
+    /// A fence takes its number before it is recorded. So if that fence is ahead of the caller's
+    /// work on the stream, the driver's own lock has made the next number visible to the caller.
+    #[inline(always)]
+    pub fn now(&self) -> u64 {
+        self.next.load(Ordering::Relaxed)
+    }
+
+    #[inline(always)]
+    pub fn has_finished(&self, ticket: u64) -> bool {
+        ticket <= self.finished()
+    }
+
+    /// The last ticket that is known to have finished.
+    pub fn finished(&self) -> u64 {
+        self.finished.load(Ordering::Acquire)
+    }
+
+    /// Whether `ticket` has finished or has a prompt fence, and so uses none of the budget.
+    pub fn is_settled(&self, ticket: u64) -> bool {
+        ticket <= self.settled.load(Ordering::Relaxed)
+    }
+
+    /// Whether freed memory is waiting for the next call that names this stream.
+    #[inline(always)]
+    pub fn owes_fence(&self) -> bool {
+        self.owes_fence.load(Ordering::Relaxed)
+    }
+
+    pub fn fences_recorded(&self) -> u64 {
+        self.timeline.lock().recorded
+    }
+
+    /// Whether any thread may record a fence on it.
+    pub fn is_reachable(&self) -> bool {
+        self.key == Key::Null || (self.name.handle != Handle::PER_THREAD && self.is_leased())
+    }
+
+    /// Whether polling it again can tell anything new.
+    pub fn is_worth_polling(&self) -> bool {
+        self.is_implicit() || self.is_leased() || self.timeline.lock().fences.len() > 0
+    }
+
+    pub fn is_leased(&self) -> bool {
+        self.leases.load(Ordering::Relaxed) > 0
+    }
+
+    /// Whether it is leased, and so can be asked, and is capturing now.
+    pub(super) fn is_known_to_capture(&self) -> Result<Option<bool>> {
+        // The last lease cannot end while this lock is held.
+        let _timeline = self.timeline.lock();
+        let can_ask = self.is_leased() && self.is_created();
+        can_ask.then(|| self.driver().is_capturing(self.name.handle)).transpose()
+    }
+
+    fn is_created(&self) -> bool {
+        matches!(self.key, Key::Created(_) | Key::Unknown)
+    }
+
+    /// Whether this is the pool's null stream or a per-thread stream.
+    pub(super) fn is_implicit(&self) -> bool {
+        matches!(self.key, Key::Null | Key::Thread(_)) && self.peer.is_none()
+    }
+
+    /// Makes sure that `ticket` has finished or has a fence, which must be prompt if `timing` is.
+    /// `named` says that the current call names this stream, which proves that it is alive.
+    ///
+    /// Returns false if the stream cannot be used now. It then owes the fence.
+    pub fn fence(&self, ticket: u64, timing: Timing, named: bool) -> Result<bool> {
+        let timeline = &mut *self.timeline.lock();
+        if self.is_covered(timeline, ticket, timing) {
+            return Ok(true);
+        }
+        let is_usable = match self.key {
+            Key::Host | Key::Null => true,
+            Key::Thread(_) => self.name.is_here(self.driver()),
+            Key::Created(_) | Key::Unknown => named || self.is_leased(),
+        };
+        // A successful record clears this again.
+        self.owes_fence.store(true, Ordering::Relaxed);
+        Ok(is_usable && self.record(timeline, self.name.handle, timing)?)
+    }
+
+    /// Records the fence that the stream owes, if it owes one. The current call names the stream.
+    pub fn pay_fence(&self) -> Result<()> {
+        match self.key {
+            _ if !self.owes_fence() => {}
+            // A poll reaches the null stream without an event, which would hold up other streams.
+            Key::Null => self.owes_fence.store(false, Ordering::Relaxed),
+            _ => _ = self.fence(self.now(), Timing::Late, true)?,
+        }
+        Ok(())
+    }
+
+    /// As [`Self::fence`], but it reaches another thread's per-thread stream through the null stream.
+    /// That makes all per-thread streams wait for each other, so it is a last resort.
+    pub fn force_fence(&self, ticket: u64, named: bool) -> Result<bool> {
+        if self.fence(ticket, Timing::Late, named)? {
+            return Ok(true);
+        }
+        Ok(self.is_implicit()
+            && self.record(&mut self.timeline.lock(), Handle::NULL, Timing::Late)?)
+    }
+
+    fn is_covered(&self, timeline: &Timeline, ticket: u64, timing: Timing) -> bool {
+        self.is_settled(ticket)
+            || (timing == Timing::Late && timeline.fences.covering(ticket).next().is_some())
+    }
+
+    /// Returns false if `handle` is capturing. An event in a capture is no fence.
+    fn record(&self, timeline: &mut Timeline, handle: Handle, timing: Timing) -> Result<bool> {
+        let driver = self.driver();
+        if self.peer.is_none() && driver.is_capturing(handle)? {
+            return Ok(false);
+        }
+        let event = timeline.fences.unused_event(&self.common.driver)?;
+        let number = self.take_number(timeline);
+        let is_fence = match self.peer {
+            Some(peer) => driver.record_on_peer(event.raw, handle, peer)?,
+            // Another thread may have begun to capture the stream since the first look.
+            None => {
+                driver.record(event.raw, handle)?;
+                handle == Handle::NULL || !driver.is_capturing(handle)?
+            }
+        };
+        if !is_fence {
+            return Ok(false);
+        }
+        let serial = self.common.fences.fetch_add(1, Ordering::Relaxed);
+        timeline.fences.push(Fence { number, serial, timing, event });
+        timeline.recorded += 1;
+        self.owes_fence.store(false, Ordering::Relaxed);
+        if timing == Timing::Prompt {
+            self.settled.store(number, Ordering::Relaxed);
+        }
+        if timeline.fences.len() >= timeline.poll_at {
+            self.poll_fences(timeline, Effort::Quick)?;
+            timeline.poll_at = timeline.fences.len() + self.common.fences_before_poll;
+        }
+        Ok(true)
+    }
+
+    fn take_number(&self, _locked: &mut Timeline) -> u64 {
+        let number = self.now();
+        self.next.store(number + 1, Ordering::Relaxed);
+        number
+    }
+
+    /// Learns how far the stream has come, without waiting and without holding up any stream.
+    /// Returns whether `ticket` has finished. If it has no fence, this records a late one where possible.
+    pub fn poll(&self, ticket: u64, effort: Effort, named: bool) -> Result<bool> {
+        if self.has_finished(ticket) {
+            return Ok(true);
+        }
+        // An event on the null stream would make the blocking streams wait for each other, and
+        // another thread's per-thread stream cannot be named. A query covers both kinds.
+        let by_query =
+            self.is_implicit() && (self.key == Key::Null || !self.name.is_here(self.driver()));
+        if !by_query {
+            self.fence(ticket, Timing::Late, named)?;
+        }
+        let timeline = &mut *self.timeline.lock();
+        if by_query
+            && !self.is_covered(timeline, ticket, Timing::Late)
+            && !self.driver().is_capturing(Handle::NULL)?
+        {
+            let number = self.take_number(timeline);
+            if self.driver().are_blocking_streams_idle()? {
+                self.finish_locked(timeline, number);
+            }
+        }
+        self.poll_fences(timeline, effort)?;
+        Ok(self.has_finished(ticket))
+    }
+
+    fn poll_fences(&self, timeline: &mut Timeline, effort: Effort) -> Result<()> {
+        match timeline.fences.last_complete(effort) {
+            Ok(number) => self.finish_locked(timeline, number.unwrap_or(0)),
+            Err(error) => {
+                // A fence was dropped, so its tickets may have none now.
+                self.settled.store(self.finished.load(Ordering::Relaxed), Ordering::Relaxed);
+                self.owes_fence.store(true, Ordering::Relaxed);
+                return Err(error);
+            }
+        }
+        Ok(())
+    }
+
+    /// The earliest unfinished fence that covers `ticket`, and is prompt if `timing` is.
+    pub(super) fn fence_after(&self, ticket: u64, timing: Timing) -> Option<Fence> {
+        let timeline = self.timeline.lock();
+        let mut fences = timeline.fences.covering(ticket);
+        fences.find(|fence| timing == Timing::Late || fence.timing == Timing::Prompt).cloned()
+    }
+
+    /// Takes a number for a wait that begins after this call and covers the whole stream. When the
+    /// wait has ended, the number goes to [`Self::finish`].
+    pub(super) fn begin_wait(&self) -> u64 {
+        self.take_number(&mut self.timeline.lock())
+    }
+
+    /// Notes that every ticket up to `number` has finished.
+    pub(super) fn finish(&self, number: u64) {
+        self.finish_locked(&mut self.timeline.lock(), number);
+    }
+
+    fn finish_locked(&self, timeline: &mut Timeline, number: u64) {
+        if !self.has_finished(number) {
+            timeline.fences.finish(number);
+            self.finished.store(number, Ordering::Release);
+            self.settled.fetch_max(number, Ordering::Relaxed);
+        }
+    }
+}
+
+/// The promise of its holder to keep a stream alive, which lets any thread fence the stream.
+pub struct Lease {
+    stream: Arc<Stream>,
+    has_ended: bool,
+}
+
+impl Lease {
+    pub fn new(stream: &Arc<Stream>) -> Self {
+        let _timeline = stream.timeline.lock();
+        stream.leases.fetch_add(1, Ordering::Relaxed);
+        Self { stream: stream.clone(), has_ended: false }
+    }
+
+    /// Ends the lease. A created stream may be destroyed after its last one, so that one records the
+    /// fence that `last_free` or any other ticket still needs.
+    pub fn end(&mut self, last_free: u64) -> Result<()> {
+        if std::mem::replace(&mut self.has_ended, true) {
+            return Ok(());
+        }
+        let stream = &*self.stream;
+        let timeline = &mut *stream.timeline.lock();
+        let is_last = stream.leases.fetch_sub(1, Ordering::Relaxed) == 1;
+        if stream.is_created() && !stream.is_covered(timeline, last_free, Timing::Late) {
+            stream.owes_fence.store(true, Ordering::Relaxed);
+        }
+        if is_last && stream.is_created() && stream.owes_fence() {
+            stream.record(timeline, stream.name.handle, Timing::Late)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // Without this fence the memory stays pending, and a request that then runs short meets the
+        // driver's error itself.
+        let _ = self.end(0);
+    }
+}

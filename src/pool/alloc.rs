@@ -1,0 +1,138 @@
+//! The allocations that leave the warm path: those that miss their arena, and detached blocks.
+
+use cudarc::driver::sys::CUresult;
+
+use super::arena::{DETACHED, Pin};
+use super::core::{Core, Detached};
+use super::guard::Guarded;
+use super::observer::Origin;
+use super::search::{Found, search};
+use super::stock::Freed;
+use crate::driver::Memory;
+use crate::error::{Error, Result};
+use crate::order::{Name, Parked, Waits};
+use crate::placement::{Block, GRAIN, Span, align_up};
+use crate::space::{TOO_LARGE, Zone, address};
+
+/// The ticket of a block whose earlier owner is in the same capture.
+pub const REUSED_IN_CAPTURE: u64 = u64::MAX;
+
+/// What a request may be served with.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Needs {
+    /// Memory whose earlier work comes before the work of the arena's stream.
+    Ordered,
+    /// Memory that no work can touch.
+    Finished,
+    /// Memory for the graph that the stream is capturing.
+    Captured,
+}
+
+pub struct Request<'a> {
+    /// Not zero.
+    pub size: u64,
+    pub align: u64,
+    /// It counts the block as its own.
+    pub arena: &'a Pin,
+    pub stream: Name,
+    pub needs: Needs,
+    pub origin: Origin,
+}
+
+impl Core {
+    pub(super) fn alloc(&self, request: Request) -> Result<Found> {
+        // A buffer that asks for finished memory holds its own lock, and can do without.
+        let callback =
+            self.settings.on_out_of_memory.as_ref().filter(|_| request.needs != Needs::Finished);
+        let result = loop {
+            let result = self.place(&request);
+            match (&result, callback) {
+                (Err(Error::OutOfMemory(details)), Some(callback)) if callback(details) => {}
+                _ => break result,
+            }
+        };
+        if let Some(observer) = &self.observer {
+            let address = result.as_ref().ok().map(|(block, _)| address(block.span.start));
+            observer.allocated(address, request.size, request.stream, request.origin);
+        }
+        result
+    }
+
+    fn place(&self, request: &Request) -> Result<Found> {
+        let Request { size, arena, .. } = *request;
+        let Some((len, align)) = self.shape(size, request.align) else {
+            return Err(self.out_of_memory(&mut self.stock(), size, TOO_LARGE));
+        };
+        let is_detached = request.needs != Needs::Ordered
+            || self.is_for_host(arena.stream.key)
+            || self.settings.isolates_blocks();
+        let found = if is_detached {
+            let (span, ticket) = self.place_detached(request, len, align)?;
+            self.arenas.set_owner(span, &arena.arena);
+            (Block { span, node: DETACHED }, ticket)
+        } else {
+            if let Some(taken) = arena.lock().take(size, len, align) {
+                return Ok(taken);
+            }
+            search(self, arena, size, len, align)?
+        };
+        let (thread, tally) = (self.driver.thread(), &mut arena.lock().tally);
+        tally.allocated(size);
+        (tally.misses, tally.thread) = (tally.misses + 1, thread);
+        Ok(found)
+    }
+
+    fn place_detached(&self, request: &Request, len: u64, align: u64) -> Result<(Span, u64)> {
+        let len = if self.memory == Memory::Managed { align_up(len, self.align) } else { len };
+        let (mut ticket, pass_through) = (0, self.settings.pass_through);
+        let (span, detail) = if request.needs == Needs::Captured {
+            let invalidated = CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED as u32;
+            let (capture, info) = (self.captures.on(&*self.driver, request.stream)?)
+                .ok_or_else(|| Error::driver("cuStreamGetCaptureInfo", invalidated))?;
+            // What the host wrote to a reused block, the graph's earlier nodes would overwrite.
+            let reused = match self.memory == Memory::Device && !pass_through {
+                true => {
+                    capture.reuse(&*self.driver, (request.stream, &info.frontier), len, align)?
+                }
+                false => None,
+            };
+            ticket = reused.map_or(0, |_| REUSED_IN_CAPTURE);
+            let span = reused.map_or_else(|| self.finished_span(request.size, len, align), Ok)?;
+            (span, Some(Detached::Captured(capture, request.stream)))
+        } else if self.settings.guards && !pass_through {
+            let guarded = self.place_guarded(request, len, align)?;
+            (Span::new(guarded.inner.start, len), Some(Detached::Guarded(Box::new(guarded))))
+        } else {
+            (self.finished_span(request.size, len, align)?, None)
+        };
+        self.detached.lock().extend(detail.map(|detail| (span.start, detail)));
+        Ok((span, ticket))
+    }
+
+    fn place_guarded(&self, request: &Request, len: u64, align: u64) -> Result<Guarded> {
+        // Check the earlier frees now, so that an overrun is reported near its cause.
+        self.poll_whole_backlog(&mut self.stock(), Some(&request.arena.stream))?;
+        let outer = self.finished_span(request.size, align + len + self.align, align)?;
+        let inner = Span::new(outer.start + align, request.size);
+        let guarded = Guarded { outer, inner, origin: request.origin.clone() };
+        guarded.paint(&*self.driver).map(|()| guarded).inspect_err(|_| {
+            self.inbox.push(Parked { item: Freed::Span(outer), waits: Waits::default() });
+        })
+    }
+
+    /// Memory that no work can touch, and that no heap keeps a record of.
+    pub(super) fn finished_span(&self, size: u64, len: u64, align: u64) -> Result<Span> {
+        let host = &self.arenas.host;
+        if self.settings.pass_through {
+            return Ok(search(self, host, size, align_up(size, GRAIN), align)?.0.span);
+        }
+        let zone = Zone::for_len(len);
+        let at_hand = host.lock().shelf(zone).alloc(len, align);
+        let block = match at_hand {
+            Some(block) => block,
+            None => search(self, host, size, len, align)?.0,
+        };
+        host.lock().shelf(zone).forget(block);
+        Ok(block.span)
+    }
+}

@@ -1,0 +1,243 @@
+//! The warm path for a block that is freed by its drop, and that comes from a [`Hold`].
+
+use std::mem::ManuallyDrop;
+use std::panic::Location;
+
+use super::alloc::{Needs, REUSED_IN_CAPTURE, Request};
+use super::arena::{ArenaState, DETACHED};
+use super::builder::check_align;
+use super::free::Release;
+use super::hold::{Hold, Payload};
+use super::observer::Origin;
+use super::raw_blocks::RawBlock;
+use crate::driver::{Handle, forked};
+use crate::error::{Error, Result};
+use crate::order::{Ticket, Users};
+use crate::placement::{Block, Span};
+use crate::space::address;
+use crate::sync::{Arc, SpinGuard};
+
+/// The parts of an [`Owned`].
+type Grant<P> = (ManuallyDrop<Hold<P>>, Block, u64);
+
+impl<P: Payload> Hold<P> {
+    #[inline(always)]
+    #[track_caller]
+    pub fn alloc(&self, size: u64, align: u64) -> Result<Owned<P>> {
+        // Both ways end in plain numbers. Were they to share a place in memory, the processor would
+        // stall on each copy of it, which doubles the cost of the warm one.
+        let (hold, block, ticket) = match self.alloc_warm(size, align) {
+            Some(warm) => warm,
+            None => self.alloc_slowly(size, align, Location::caller())?,
+        };
+        Ok(Owned { hold, block, size, ticket })
+    }
+
+    #[inline(always)]
+    fn alloc_warm(&self, size: u64, align: u64) -> Option<Grant<P>> {
+        let (len, align) =
+            self.core.shape(size, align).filter(|_| self.plain && !forked() && self.is_here())?;
+        if self.name.handle != Handle::NULL
+            && !self.core.driver.is_outside_capture(self.name.handle)
+        {
+            return None;
+        }
+        let mut state = self.arena.lock();
+        let (block, ticket) = state.take(size, len, align)?;
+        Some((ManuallyDrop::new(self.duplicate(&state)), block, ticket))
+    }
+
+    #[cold]
+    fn alloc_slowly(
+        &self,
+        size: u64,
+        align: u64,
+        site: &'static Location<'static>,
+    ) -> Result<Grant<P>> {
+        self.check()?;
+        check_align(align)?;
+        if !self.is_here() {
+            return self.renew(self.label.clone()).alloc_slowly(size, align, site);
+        }
+        let needs =
+            || Ok::<_, Error>(if self.is_capturing()? { Needs::Captured } else { Needs::Ordered });
+        let (block, ticket) = match size {
+            0 => (NOTHING, 0),
+            _ => self.core.alloc(self.request(size, align, needs()?, site))?,
+        };
+        Ok((ManuallyDrop::new(self.clone()), block, ticket))
+    }
+
+    fn request(
+        &self,
+        size: u64,
+        align: u64,
+        needs: Needs,
+        site: &'static Location<'static>,
+    ) -> Request<'_> {
+        let origin = Origin { site, label: self.label.clone() };
+        Request { size, align, arena: &self.arena, stream: self.name, needs, origin }
+    }
+
+    /// Takes over a raw block of this stream that has at least `size` bytes, with its other users.
+    pub fn adopt(&self, address: u64, size: u64) -> Result<(Owned<P>, Users)> {
+        self.check()?;
+        if address == 0 && size == 0 {
+            return Ok((self.alloc(0, 1)?, Users::default()));
+        }
+        // A handle that was made during a capture has an arena of its own.
+        let is_own = self.is_here() && self.arena.lock().raw_blocks.contains(address);
+        let hold = if is_own { self.clone() } else { self.renew(self.label.clone()) };
+        let mut state = hold.arena.lock();
+        let problem = match state.raw_blocks.remove(address) {
+            None => "is not a live raw block of this stream".into(),
+            Some(raw) if raw.size < size => {
+                let problem = format!("has {} bytes, not {size}", raw.size);
+                state.raw_blocks.insert_used(raw);
+                problem
+            }
+            Some(RawBlock { block, size, users }) => {
+                let hold = ManuallyDrop::new(hold.duplicate(&state));
+                // Whoever had the raw block counts as an earlier owner.
+                return Ok((Owned { hold, block, size, ticket: state.stream.now() }, users));
+            }
+        };
+        Err(Error::InvalidArgument(format!("{address:#x} {problem}")))
+    }
+}
+
+/// The block of a request for no bytes, or of one that has been freed.
+const NOTHING: Block = Block { span: Span { start: 0, len: 0 }, node: DETACHED };
+
+/// What another stream must wait for before it may touch a new block.
+pub enum EarlierOwners {
+    /// They are known to have finished.
+    Finished,
+    /// Their work lies before this ticket on the block's own stream.
+    Before(Ticket),
+    /// They are nodes of the capture that the block was allocated in.
+    InCapture,
+}
+
+/// A block that goes back to the pool when it is dropped, behind the work on its stream.
+pub struct Owned<P: Payload> {
+    hold: ManuallyDrop<Hold<P>>,
+    block: Block,
+    size: u64,
+    /// Covers the block's earlier owners.
+    ticket: u64,
+}
+
+impl<P: Payload> Owned<P> {
+    #[inline(always)]
+    pub fn hold(&self) -> &Hold<P> {
+        &self.hold
+    }
+
+    #[inline(always)]
+    pub fn address(&self) -> u64 {
+        address(self.block.span.start)
+    }
+
+    pub fn earlier_owners(&self) -> EarlierOwners {
+        match self.ticket {
+            REUSED_IN_CAPTURE => EarlierOwners::InCapture,
+            number if self.hold.stream().has_finished(number) => EarlierOwners::Finished,
+            number => EarlierOwners::Before(Ticket { stream: self.hold.stream().clone(), number }),
+        }
+    }
+
+    /// True for every block of a capture.
+    pub fn is_detached(&self) -> bool {
+        self.block.node == DETACHED
+    }
+
+    /// Another block of the same size and at least the same alignment, which has no earlier owner at work.
+    #[track_caller]
+    pub fn replacement(&self, align: u64) -> Result<Self> {
+        let request = self.hold.request(self.size, align, Needs::Finished, Location::caller());
+        let (block, ticket) = self.hold.core.alloc(request)?;
+        Ok(Self { hold: ManuallyDrop::new((*self.hold).clone()), block, size: self.size, ticket })
+    }
+
+    /// Frees the block behind `users` too, and leaves `self` empty.
+    #[cold]
+    pub fn free(&mut self, mut users: Users) -> Result<()> {
+        let (block, hold) = (std::mem::replace(&mut self.block, NOTHING), &*self.hold);
+        if block.span.len == 0 {
+            return Ok(());
+        }
+        let mut found = Ok(());
+        if !hold.is_here() {
+            // The handle means another stream on this thread, and that one may have used the block.
+            let here = hold.core.streams.find(hold.name.handle, None);
+            users.add_stream(here.as_ref().unwrap_or(&hold.core.streams.lost(None)));
+            found = here.map(drop);
+        }
+        let captured_users = (block.node == DETACHED).then(|| users.captured()).flatten();
+        let freed = hold.core.free(Release {
+            block,
+            size: self.size,
+            home: &hold.arena,
+            waits_for_home: true,
+            freed_on: None,
+            users: &users,
+            named: None,
+            stream: hold.name,
+            captured_users: captured_users.map(|names| [names, vec![hold.name]].concat()),
+        });
+        found.and(freed)
+    }
+
+    /// Makes the block a raw one, and leaves `self` empty.
+    pub fn disown(&mut self, users: Users) -> u64 {
+        match std::mem::replace(&mut self.block, NOTHING) {
+            block if block.span.len == 0 => 0,
+            block => self.hold.arena.lock().raw_blocks.insert_used(RawBlock {
+                block,
+                size: self.size,
+                users,
+            }),
+        }
+    }
+
+    /// Ends a warm free that has passed the allowance.
+    #[cold]
+    fn drop_with_fence(&mut self, state: SpinGuard<ArenaState>) {
+        let hold = &*self.hold;
+        if let Err(error) = hold.core.fence_arena(&hold.arena, state, self.block, |_| Ok(true)) {
+            hold.payload.report(error);
+        }
+        // SAFETY: only `drop` calls this, once, and does not touch `hold` afterwards.
+        unsafe { ManuallyDrop::drop(&mut self.hold) };
+    }
+
+    #[cold]
+    fn drop_slowly(&mut self) {
+        if let Err(error) = self.free(Users::default()) {
+            self.hold.payload.report(error);
+        }
+        // SAFETY: only `drop` calls this, once, and does not touch `hold` afterwards.
+        unsafe { ManuallyDrop::drop(&mut self.hold) };
+    }
+}
+
+impl<P: Payload> Drop for Owned<P> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if forked() {
+            return;
+        }
+        if !(self.hold.plain && self.block.node != DETACHED && self.hold.is_here()) {
+            return self.drop_slowly();
+        }
+        // SAFETY: the binding keeps its arena alive, and is freed only after the arena is unlocked.
+        // Nobody else can free it until then, and unlocking is the guard's last access.
+        let mut state = unsafe { &*Arc::as_ptr(&self.hold.arena.arena) }.lock();
+        if !state.put(self.block, self.size) {
+            return self.drop_with_fence(state);
+        }
+        // SAFETY: `hold` is never dropped on this path.
+        unsafe { Hold::release(self.hold.0, state) };
+    }
+}

@@ -1,0 +1,155 @@
+//! An arena's free memory for one zone: a heap, the log of its frees, and its allowance.
+
+use super::log::Log;
+use crate::order::{Allowance, Budget, Key, Stream};
+use crate::placement::{Block, Heap, Placement, Span, Strategy};
+use crate::space::PAGE;
+
+#[repr(C)]
+pub struct Shelf {
+    /// The bytes in the heap.
+    free: u64,
+    /// The warm path leaves this many of them. See `Tuning::small_spare`.
+    pub spare: u64,
+    /// In pages.
+    allowance: Allowance,
+    /// The bytes in the heap and in the live blocks that came from it.
+    owned: u64,
+    /// A free leaves at most this many pages unfenced, or as many as the shelf has live if that is
+    /// more. See `Tuning::unreachable_share`.
+    pub at_rest: u64,
+    /// While the stream's last finished ticket is this one, the heap has no finished memory.
+    sifted_at: Option<u64>,
+    /// Whether it had live blocks when it last gave up memory.
+    was_cut: bool,
+    /// Whether the arena is in the list of those that other streams poll for this zone.
+    pub is_listed: bool,
+    heap: Heap,
+    log: Log,
+}
+
+impl Shelf {
+    pub fn new(strategy: Strategy, key: Key) -> Self {
+        Self {
+            free: 0,
+            spare: 0,
+            allowance: if key == Key::Host { Allowance::unlimited() } else { Allowance::default() },
+            owned: 0,
+            at_rest: u64::MAX,
+            sifted_at: None,
+            was_cut: false,
+            is_listed: false,
+            heap: Heap::new(strategy),
+            log: Log::default(),
+        }
+    }
+
+    /// Makes an unused shelf ready for another stream, whose tickets start again.
+    pub fn reset(&mut self) {
+        (self.spare, self.allowance, self.sifted_at) = (0, Allowance::default(), None);
+        (self.log, self.at_rest, self.was_cut) = (Log::default(), u64::MAX, false);
+    }
+
+    pub fn is_unused(&self) -> bool {
+        self.owned == 0 && self.allowance.claim() == 0
+    }
+
+    #[inline(always)]
+    pub fn free_bytes(&self) -> u64 {
+        self.free
+    }
+
+    /// Whether all that it has is the holes of blocks around which other streams have taken the memory.
+    #[inline(always)]
+    pub fn is_in_pieces(&self) -> bool {
+        self.was_cut && self.free == self.owned
+    }
+
+    pub fn owned_bytes(&self) -> u64 {
+        self.owned
+    }
+
+    pub fn allowance(&self) -> &Allowance {
+        &self.allowance
+    }
+
+    /// A ticket that covers the earlier owners of all its free memory.
+    #[inline(always)]
+    pub fn ticket(&self) -> u64 {
+        self.log.latest()
+    }
+
+    /// How many pages its frees have left without a prompt fence.
+    pub fn unfenced(&self) -> u64 {
+        self.log.unfenced()
+    }
+
+    pub fn spans(&self) -> Vec<Span> {
+        self.heap.spans()
+    }
+
+    #[inline(always)]
+    pub fn alloc(&mut self, len: u64, align: u64) -> Option<Block> {
+        let block = self.heap.alloc(len, align)?;
+        self.free -= block.span.len;
+        Some(block)
+    }
+
+    pub fn claim(&mut self, span: Span) -> Option<Block> {
+        self.heap.claim(span).inspect(|block| self.free -= block.span.len)
+    }
+
+    /// Takes back one of its blocks behind the work that is on `stream` now. Returns false if that
+    /// passes the allowance or `at_rest`, and then the caller must record a fence.
+    #[inline(always)]
+    #[must_use]
+    pub fn put(&mut self, block: Block, stream: &Stream) -> bool {
+        self.free += block.span.len;
+        self.heap.free(block);
+        let unfenced = self.log.note(block.span, stream);
+        unfenced <= self.allowance.limit().min(self.at_rest.max((self.owned - self.free) / PAGE))
+    }
+
+    /// Gives up one of its live blocks.
+    pub fn forget(&mut self, block: Block) {
+        self.owned -= block.span.len;
+        self.heap.forget(block);
+    }
+
+    /// Takes over a span that only its stream's work up to `ticket` can touch. 0 means no work.
+    pub fn receive(&mut self, span: Span, ticket: u64) {
+        self.heap.add(span);
+        (self.free, self.owned, self.sifted_at) =
+            (self.free + span.len, self.owned + span.len, None);
+        if ticket != 0 {
+            self.log.insert(span, ticket);
+        }
+    }
+
+    /// Gives up its finished memory, with ticket 0. With `all`, it gives up the rest too, each part
+    /// with the ticket that it waits for.
+    pub fn surrender(&mut self, stream: &Stream, all: bool) -> Vec<(Span, u64)> {
+        // The host's frees are finished as soon as they are made.
+        let finished = stream.finished();
+        let has_news =
+            self.sifted_at.replace(finished) != Some(finished) || stream.key == Key::Host;
+        self.was_cut = self.free < self.owned;
+        if self.free == 0 || !(all || has_news) {
+            return Vec::new();
+        }
+        let mut parts = self.log.tickets_of(self.heap.drain(), finished);
+        for (span, _) in parts.extract_if(.., |&mut (_, ticket)| ticket != 0 && !all) {
+            self.heap.add(span);
+        }
+        let bytes: u64 = parts.iter().map(|(span, _)| span.len).sum();
+        (self.free, self.owned, self.spare) = (self.free - bytes, self.owned - bytes, 0);
+        parts
+    }
+
+    /// See [`Allowance::resize`].
+    pub fn resize_allowance(&mut self, budget: &Budget, pages: u64, stream: &Stream) {
+        if stream.key != Key::Host {
+            self.allowance.resize(budget, pages, stream, self.log.latest());
+        }
+    }
+}

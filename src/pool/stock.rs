@@ -1,0 +1,216 @@
+//! The memory that no arena has: finished memory, the backlog of pending memory, and the space
+//! behind both. One lock guards all of it.
+
+use super::arena::Arena;
+use super::arenas::Arenas;
+use super::guard::Guarded;
+use super::observer::Observer;
+use crate::driver::Driver;
+use crate::error::Result;
+use crate::order::{Backlog, Budget, Effort, Parked, Stream, Ticket};
+use crate::placement::{FirstFit, Placement, Span};
+use crate::space::{Space, Zone};
+use crate::sync::Arc;
+
+/// What the backlog holds, by what becomes of it when its waits are over.
+pub enum Freed {
+    /// It becomes finished memory.
+    Span(Span),
+    /// Its guards are checked first.
+    Guarded(Box<Guarded>),
+    /// The old address of a page that has moved. It is unmapped.
+    Vacated(Span),
+}
+
+impl Freed {
+    /// The memory that comes back with it.
+    pub fn span(&self) -> Option<Span> {
+        match self {
+            Self::Span(span) => Some(*span),
+            Self::Guarded(guarded) => Some(guarded.outer),
+            Self::Vacated(_) => None,
+        }
+    }
+}
+
+/// What to take from an arena.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Take {
+    Finished,
+    /// Its pending memory too, which goes to the backlog.
+    All,
+}
+
+/// The most that statistics have shown. No decision depends on these.
+#[derive(Default)]
+pub struct Shown {
+    pub live: u64,
+    pub pending: u64,
+    pub cached: u64,
+}
+
+pub struct Stock {
+    driver: Arc<dyn Driver>,
+    observer: Option<Arc<Observer>>,
+    pub space: Space,
+    finished: [FirstFit; 2],
+    pub backlog: Backlog<Freed>,
+    /// The room when it was last measured.
+    pub room: u64,
+    /// The most live bytes that a request has found.
+    pub peak_live: u64,
+    /// Arenas that requests may visit before the live bytes are summed again.
+    pub survey_credit: usize,
+    /// See `Tuning::growth_for_polls`.
+    pub grown_for_polls: u64,
+    pub shown: Shown,
+}
+
+impl Stock {
+    pub fn new(driver: Arc<dyn Driver>, observer: Option<Arc<Observer>>, space: Space) -> Self {
+        Self {
+            driver,
+            observer,
+            space,
+            finished: Default::default(),
+            backlog: Backlog::default(),
+            room: 0,
+            peak_live: 0,
+            survey_credit: 0,
+            grown_for_polls: 0,
+            shown: Shown::default(),
+        }
+    }
+
+    pub fn held(&self) -> u64 {
+        self.space.ledger().held
+    }
+
+    pub fn finished(&self, zone: Zone) -> &FirstFit {
+        &self.finished[zone as usize]
+    }
+
+    pub fn finished_bytes(&self) -> u64 {
+        self.finished.iter().map(FirstFit::bytes).sum()
+    }
+
+    /// The runs of finished memory that have at least `least` bytes.
+    pub fn finished_spans(&self, least: u64) -> Vec<Span> {
+        self.finished.iter().flat_map(|finished| finished.holes(least)).collect()
+    }
+
+    pub fn add_finished(&mut self, span: Span) {
+        self.finished[Zone::at(span.start) as usize].add(span);
+    }
+
+    pub fn remove_finished(&mut self, span: Span) {
+        let claimed = self.finished[Zone::at(span.start) as usize].claim(span);
+        debug_assert!(claimed.is_some());
+    }
+
+    /// Polls up to `count` streams of the backlog, and takes in what has nothing left to wait for.
+    pub fn poll_backlog(
+        &mut self,
+        count: usize,
+        effort: Effort,
+        named: Option<&Stream>,
+    ) -> Result<()> {
+        let mut ready = Vec::new();
+        let mut result = self.backlog.poll(count, effort, named, &mut ready);
+        for freed in ready {
+            match freed {
+                Freed::Span(span) => self.add_finished(span),
+                Freed::Vacated(span) => self.space.retire(span),
+                Freed::Guarded(guarded) => {
+                    result = result
+                        .and_then(|()| guarded.check(&*self.driver, self.observer.as_deref()));
+                    match result {
+                        Ok(()) => self.add_finished(guarded.outer),
+                        Err(_) => self.backlog.push(Parked {
+                            item: Freed::Guarded(guarded),
+                            waits: Default::default(),
+                        }),
+                    }
+                }
+            }
+        }
+        result.and_then(|()| self.space.sweep())
+    }
+
+    /// Polls the stream of `arena`, and takes memory from its shelf for `zone`. It also takes that
+    /// shelf's allowance, so that the stream's next free is fenced and can be taken too.
+    pub fn collect(
+        &mut self,
+        (arenas, budget): (&Arenas, &Budget),
+        (arena, zone): (&Arena, Zone),
+        take: Take,
+        named: Option<&Stream>,
+    ) -> Result<()> {
+        let last_free = {
+            let state = &mut *arena.lock();
+            let (shelf, stream) = state.shelf_and_stream(zone);
+            if shelf.free_bytes() == 0 && shelf.allowance().claim() == 0 {
+                return Ok(());
+            }
+            Ticket { stream: stream.clone(), number: shelf.ticket() }
+        };
+        let polled = last_free.poll(Effort::Exact, named);
+        let is_worth_polling = last_free.stream.is_worth_polling();
+
+        let mut state = arena.lock();
+        let (shelf, stream) = state.shelf_and_stream(zone);
+        let (parts, stream) = (shelf.surrender(stream, take == Take::All), stream.clone());
+        shelf.resize_allowance(budget, 0, &stream);
+        if is_worth_polling && (shelf.free_bytes() > 0 || shelf.allowance().claim() > 0) {
+            arenas.list(arena, &mut state, zone);
+        }
+        drop(state);
+        for (span, number) in parts {
+            match number {
+                0 => self.add_finished(span),
+                _ => {
+                    let waits = Ticket { stream: stream.clone(), number }.into();
+                    self.backlog.push(Parked { item: Freed::Span(span), waits });
+                }
+            }
+        }
+        polled.map(drop)
+    }
+
+    /// The slabs or pages inside `runs`. Those of the shortest runs come first, so that long runs
+    /// stay whole, and the highest first in each.
+    pub fn units_within(&self, mut runs: Vec<Span>) -> impl Iterator<Item = Span> {
+        runs.sort_by_key(|run| run.len);
+        runs.into_iter().flat_map(|run| self.space.units_within(run).rev())
+    }
+
+    /// The shortest run that can hold a whole slab or page.
+    pub fn least_unit(&self) -> u64 {
+        self.space.granularity().unwrap_or(1)
+    }
+
+    #[cfg(feature = "model")]
+    pub fn validate(&self) {
+        self.space.validate();
+        self.backlog.validate();
+    }
+
+    /// Takes a finished slab or page out of use. The space's next sweep returns it.
+    pub fn retire(&mut self, unit: Span) {
+        self.remove_finished(unit);
+        self.space.retire(unit);
+    }
+
+    /// Returns wholly finished slabs or pages to the driver, as long as `keep` bytes stay held.
+    pub fn release_finished(&mut self, keep: u64) -> Result<()> {
+        let mut spare = self.held().saturating_sub(keep);
+        let units: Vec<Span> = self.units_within(self.finished_spans(self.least_unit())).collect();
+        for unit in units {
+            if unit.len <= spare {
+                spare -= unit.len;
+                self.retire(unit);
+            }
+        }
+        self.space.sweep()
+    }
+}

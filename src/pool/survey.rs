@@ -1,0 +1,251 @@
+//! Finding out where the memory is. It asks the driver nothing, and changes nothing that a request
+//! depends on.
+
+use std::collections::HashMap;
+
+use super::arena::ArenaState;
+use super::core::Core;
+use super::stats::{Region, RegionState, Snapshot, Stats, StreamStats};
+use super::stock::Stock;
+use crate::driver::{Memory, forked};
+use crate::error::{Error, Holders, OutOfMemory, Shortage};
+use crate::order::{Key, Ticket};
+use crate::placement::{Span, merged};
+use crate::space::{Zone, address};
+use crate::sync::Ordering;
+
+fn shelved(state: &mut ArenaState) -> Vec<Span> {
+    Zone::BOTH.into_iter().flat_map(|zone| state.shelf(zone).spans()).collect()
+}
+
+fn largest(spans: Vec<Span>) -> usize {
+    merged(spans).iter().map(|span| span.len as usize).max().unwrap_or(0)
+}
+
+fn sum(spans: impl IntoIterator<Item = Span>) -> u64 {
+    spans.into_iter().map(|span| span.len).sum()
+}
+
+impl Core {
+    pub fn stats(&self) -> Stats {
+        if forked() { Stats::default() } else { self.stats_of(&mut self.stock()) }
+    }
+
+    /// Cheaper than [`Self::stats`], which visits every free span.
+    #[cfg(feature = "cli")]
+    pub fn held_bytes(&self) -> u64 {
+        self.stock().held()
+    }
+
+    pub fn last_resort_waits(&self) -> u64 {
+        self.last_resort_waits.load(Ordering::Relaxed)
+    }
+
+    pub fn holders(&self) -> Holders {
+        let observer = self.observer.as_ref().filter(|_| !forked());
+        observer.map_or_else(Holders::default, |observer| observer.holders())
+    }
+
+    fn cached_spans(&self, stock: &Stock) -> Vec<Span> {
+        let arenas = self.arenas.all().0;
+        arenas
+            .iter()
+            .flat_map(|arena| shelved(&mut arena.lock()))
+            .chain(stock.finished_spans(1))
+            .collect()
+    }
+
+    fn pending_spans(&self, stock: &Stock) -> Vec<Span> {
+        stock
+            .backlog
+            .iter()
+            .filter_map(|parked| parked.item.span())
+            .chain(self.captures.spans())
+            .collect()
+    }
+
+    fn stats_of(&self, stock: &mut Stock) -> Stats {
+        let (arenas, past) = self.arenas.all();
+        let counted: u64 = arenas.iter().map(|arena| arena.lock().tally.allocations).sum();
+        let ((live, peak_on_one), cached_spans) = (self.live_bytes(), self.cached_spans(stock));
+        let (pending, cached) = (sum(self.pending_spans(stock)), sum(cached_spans.iter().copied()));
+        let tied =
+            stock.backlog.iter().filter(|parked| parked.waits.tickets.iter().any(Ticket::is_tied));
+        let tied = sum(tied.filter_map(|parked| parked.item.span()));
+
+        let (ledger, shown) = (stock.space.ledger(), &mut stock.shown);
+        shown.live = shown.live.max(live).max(peak_on_one).max(stock.peak_live);
+        shown.pending = shown.pending.max(pending);
+        shown.cached = shown.cached.max(cached);
+        let peak_live = self.observer.as_ref().map_or(shown.live, |log| log.peak_live());
+        Stats {
+            live_bytes: live as usize,
+            peak_live_bytes: peak_live as usize,
+            pending_bytes: pending as usize,
+            peak_pending_bytes: shown.pending as usize,
+            cached_bytes: cached as usize,
+            peak_cached_bytes: shown.cached as usize,
+            held_bytes: ledger.held as usize,
+            peak_held_bytes: ledger.peak_held as usize,
+            largest_free_block: largest(cached_spans),
+            allocations: past.allocations + counted,
+            driver_allocations: ledger.allocations,
+            driver_frees: ledger.frees,
+            page_moves: ledger.moves,
+            fences: self.streams.fences(),
+            tied_bytes: tied as usize,
+            last_resort_waits: self.last_resort_waits(),
+        }
+    }
+
+    fn stream_stats(&self, stock: &Stock) -> Vec<StreamStats> {
+        let mut pending: HashMap<u64, u64> = HashMap::new();
+        for parked in stock.backlog.iter() {
+            for ticket in &parked.waits.tickets {
+                *pending.entry(ticket.stream.serial).or_default() += sum(parked.item.span());
+            }
+        }
+        let mut streams = Vec::new();
+        for arena in self.arenas.all().0 {
+            let mut state = arena.lock();
+            let (stream, cached, spans) =
+                (state.stream.clone(), state.cached(), shelved(&mut state));
+            let pending = pending.get(&stream.serial).copied().unwrap_or(0);
+            let tally = &mut state.tally;
+            tally.peak_pending = tally.peak_pending.max(pending);
+            tally.peak_cached = tally.peak_cached.max(cached);
+            tally.peak_held =
+                tally.peak_held.max(tally.peak_live).max(tally.live + pending + cached);
+            let tally = *tally;
+            drop(state);
+            let stats = Stats {
+                live_bytes: tally.live as usize,
+                peak_live_bytes: tally.peak_live as usize,
+                pending_bytes: pending as usize,
+                peak_pending_bytes: tally.peak_pending as usize,
+                cached_bytes: cached as usize,
+                peak_cached_bytes: tally.peak_cached as usize,
+                held_bytes: (tally.live + pending + cached) as usize,
+                peak_held_bytes: tally.peak_held as usize,
+                largest_free_block: largest(spans),
+                allocations: tally.allocations,
+                driver_allocations: tally.driver_allocations,
+                fences: stream.fences_recorded(),
+                ..Stats::default()
+            };
+            streams.extend(
+                (stream.key != Key::Host)
+                    .then(|| StreamStats { stream: stream.name.number(), stats }),
+            );
+        }
+        streams
+    }
+
+    /// The error for a request of `size` bytes that needs `len`.
+    pub(super) fn out_of_memory(&self, stock: &mut Stock, size: u64, len: u64) -> Error {
+        let stats = self.stats_of(stock);
+        let is_on_device = self.memory == Memory::Device;
+        let device_free = is_on_device.then(|| self.driver.free_bytes().ok()).flatten();
+        let (held, cached) = (stats.held_bytes as u64, stats.cached_bytes as u64);
+        let device = held + device_free.unwrap_or(0);
+        let by_limit =
+            self.settings.limit.is_some() && (device_free.is_none() || self.limit <= device);
+        let cause = match held.saturating_sub(cached) + len {
+            needed if by_limit && needed > self.limit => Shortage::Limit,
+            needed if needed <= held || (by_limit && held + len > self.limit) => {
+                Shortage::Fragmentation
+            }
+            _ if is_on_device => Shortage::Device,
+            _ => Shortage::Host,
+        };
+        Error::OutOfMemory(Box::new(OutOfMemory {
+            cause,
+            requested_bytes: size as usize,
+            live_bytes: stats.live_bytes,
+            pending_bytes: stats.pending_bytes,
+            cached_bytes: stats.cached_bytes,
+            held_bytes: stats.held_bytes,
+            largest_free_block: stats.largest_free_block,
+            limit: self.settings.limit,
+            device_free_bytes: device_free.map(|free| free as usize),
+            holders: self.holders(),
+        }))
+    }
+
+    /// Checks each structure, that no byte is in two places, and that the counts add up. No other
+    /// thread may be using the pool.
+    #[cfg(feature = "model")]
+    pub fn validate(&self) -> Stats {
+        self.stock().validate();
+        let (mut claimed, mut cached) = (0, 0);
+        for arena in self.arenas.all().0 {
+            let state = &mut *arena.lock();
+            assert_eq!(sum(shelved(state)), state.cached());
+            cached += state.cached();
+            claimed +=
+                Zone::BOTH.map(|zone| state.shelf(zone).allowance().claim()).iter().sum::<u64>();
+        }
+        assert_eq!(claimed, self.budget.claimed());
+        let Snapshot { stats, regions, .. } = &self.snapshot();
+        assert_eq!(cached + self.stock().finished_bytes(), stats.cached_bytes as u64);
+        let overlap =
+            regions.windows(2).find(|pair| pair[0].address + pair[0].len as u64 > pair[1].address);
+        assert!(overlap.is_none(), "two regions overlap: {overlap:?}");
+        let live: usize =
+            regions.iter().filter(|it| it.state == RegionState::Live).map(|it| it.len).sum();
+        assert!(live >= stats.live_bytes);
+        assert!(stats.live_bytes > 0 || live == 0, "bytes are lost: {:#}", self.snapshot());
+        stats.clone()
+    }
+
+    /// What the allowances have claimed of the budget, and all of it, in pages.
+    #[cfg(feature = "model")]
+    pub fn claimed_budget(&self) -> (u64, u64) {
+        (self.budget.claimed(), self.budget.total())
+    }
+
+    pub fn snapshot(&self) -> Snapshot {
+        if forked() {
+            return Snapshot::default();
+        }
+        let mut stock = self.stock();
+        let (stats, streams) = (self.stats_of(&mut stock), self.stream_stats(&stock));
+        let (pending, cached) =
+            (merged(self.pending_spans(&stock)), merged(self.cached_spans(&stock)));
+        let slabs = merged(stock.space.units().collect());
+        drop(stock);
+
+        let range = |span: Span| address(span.start)..address(span.start) + span.len;
+        let mut slabs: Vec<_> = slabs.into_iter().map(range).collect();
+        slabs.sort_by_key(|slab| slab.start);
+        let region = |state| {
+            move |span: Span| Region { address: address(span.start), len: span.len as usize, state }
+        };
+        let mut regions: Vec<Region> =
+            pending.into_iter().map(region(RegionState::Pending)).collect();
+        regions.extend(cached.into_iter().map(region(RegionState::Cached)));
+
+        // What lies between the free regions is live. Tracked blocks say where to divide it.
+        let tracked = self
+            .observer
+            .iter()
+            .flat_map(|observer| observer.blocks())
+            .map(|(start, _)| (start, 0));
+        let free = regions
+            .iter()
+            .flat_map(|free| [(free.address, -1), (free.address + free.len as u64, 1)]);
+        let mut edges: Vec<(u64, i32)> =
+            slabs.iter().flat_map(|slab| [(slab.start, 1), (slab.end, -1)]).collect();
+        edges.extend(free.chain(tracked));
+        edges.sort_unstable();
+        let mut depth = 0;
+        for pair in edges.windows(2) {
+            depth += pair[0].1;
+            if depth > 0 && pair[0].0 < pair[1].0 {
+                regions.push(region(RegionState::Live)(Span::between(pair[0].0, pair[1].0)));
+            }
+        }
+        regions.sort_by_key(|region| region.address);
+        Snapshot { stats, streams, slabs, regions }
+    }
+}

@@ -1,0 +1,122 @@
+//! What concerns a whole pool: building it, trimming, checking, sharing and dropping it.
+
+use super::arenas::Arenas;
+use super::builder::Builder;
+use super::core::Core;
+use super::observer::Observer;
+use super::stock::{Stock, Take};
+use crate::driver::{Driver, Memory, Peer, forked, refuse_if_forked};
+use crate::error::{Error, Result, warn};
+use crate::order::{Budget, Captures, Streams};
+use crate::placement::{GRAIN, align_up};
+use crate::space::{PAGE, Space, TOO_LARGE};
+use crate::sync::{Arc, AtomicU64, Mutex, Queue};
+
+impl Core {
+    pub fn new(driver: Arc<dyn Driver>, memory: Memory, settings: Builder) -> Result<Arc<Self>> {
+        settings.validate()?;
+        let properties = driver.properties();
+        if memory == Memory::Managed && !properties.concurrent_managed_access {
+            return Err(Error::Unsupported(
+                "the device lacks concurrent access to managed memory".into(),
+            ));
+        }
+        let granularity = settings.granularity(memory, properties.granularity)?;
+        let total = if memory == Memory::Device { properties.total_bytes } else { TOO_LARGE };
+        let limit = settings.limit.map_or(total, |limit| total.min(limit as u64));
+        let limit = limit - limit % granularity.unwrap_or(GRAIN);
+        let least_align = if memory == Memory::Managed { host_page() } else { GRAIN };
+        let (streams, observer) =
+            (Streams::new(driver.clone(), &settings.tuning), Observer::new(&settings)?);
+        let space = Space::new(driver.clone(), memory, granularity);
+        let core = Arc::new(Self {
+            memory,
+            align: least_align.max(settings.alignment.unwrap_or(1) as u64),
+            limit,
+            arenas: Arenas::new(settings.strategy, settings.tuning.sweep_after, &streams.host),
+            budget: Budget::new(settings.tuning.allowance_over_rest),
+            unreachable_allowance: AtomicU64::new(0),
+            stock: Mutex::new(Stock::new(driver.clone(), observer.clone(), space)),
+            inbox: Queue::new(),
+            captures: Captures::default(),
+            detached: Mutex::default(),
+            last_resort_waits: AtomicU64::new(0),
+            streams,
+            observer,
+            driver,
+            settings,
+        });
+        // A reserve above the device's memory must fail, and one just under the limit must not.
+        let reserve = align_up(TOO_LARGE.min(core.settings.reserve as u64), PAGE);
+        let reserve =
+            if core.settings.reserve as u64 <= total { reserve.min(limit) } else { reserve };
+        if reserve > 0 && !core.settings.pass_through {
+            let span = core.finished_span(0, reserve, GRAIN)?;
+            let stock = &mut *core.stock();
+            stock.add_finished(span);
+            core.collect_all(stock, Take::Finished, None)?;
+        }
+        Ok(core)
+    }
+
+    /// Returns every slab or page that is known to be wholly finished to the driver, and says how
+    /// many bytes that was. It only polls, unless a caller has tied blocks to a raw stream.
+    pub fn trim(&self) -> Result<u64> {
+        refuse_if_forked()?;
+        self.wait_for_tied_blocks()?;
+        let mut stock = self.stock();
+        let before = stock.held();
+        self.collect_all(&mut stock, Take::Finished, None)?;
+        stock.release_finished(0)?;
+        let returned = before - stock.held();
+        drop(stock);
+        self.arenas.sweep();
+        self.streams.sweep().map(|()| returned)
+    }
+
+    /// Returns the first problem that the debug settings have found since the last call.
+    pub fn check(&self) -> Result<()> {
+        refuse_if_forked()?;
+        if self.settings.guards {
+            self.wait_for_frees()?;
+        }
+        self.observer.as_ref().and_then(|observer| observer.take_problem()).map_or(Ok(()), Err)
+    }
+
+    pub fn share_with(&self, peer: Peer) -> Result<()> {
+        refuse_if_forked()?;
+        self.stock().space.share_with(peer)
+    }
+
+    /// Whether `address` lies in memory that this pool holds.
+    pub fn covers(&self, address: u64) -> bool {
+        !forked() && self.stock().space.covers(address)
+    }
+}
+
+/// Returns all memory once its work has finished. Blocks that were never freed, and those that a
+/// graph may still use, stay allocated.
+impl Drop for Core {
+    fn drop(&mut self) {
+        if let Err(error) = self.wait_for_frees().and_then(|()| self.stock().release_finished(0)) {
+            self.driver.report(error);
+        }
+        let leaks = self.holders();
+        if !leaks.is_empty() {
+            warn(format_args!("the pool was dropped with blocks that were never freed; {leaks}"));
+        }
+    }
+}
+
+/// Prefetching and advice act on whole host pages.
+fn host_page() -> u64 {
+    #[cfg(unix)]
+    {
+        unsafe extern "C" {
+            safe fn getpagesize() -> std::ffi::c_int;
+        }
+        getpagesize() as u64
+    }
+    #[cfg(not(unix))]
+    4096
+}

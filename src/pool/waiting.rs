@@ -1,0 +1,114 @@
+//! Waits of the host for pending memory. Rule 2 allows a request the prompt ones freely, and the
+//! others only as its last resort.
+
+use super::core::Core;
+use super::stock::{Stock, Take};
+use crate::driver::Handle;
+use crate::error::Result;
+use crate::order::{Gate, Stream, Ticket, Timing, Waits, lost_fence};
+use crate::sync::{Arc, Ordering};
+
+/// It borrows nothing, so a request can release the stock's lock while it waits.
+pub enum HostWait {
+    Prompt(Ticket),
+    Gate(Arc<dyn Gate>),
+    /// For a late fence, which is recorded first if there is none.
+    Late(Ticket),
+    /// For the whole contexts of these tickets' streams.
+    Contexts(Vec<Ticket>),
+}
+
+/// The waits for the prompt fences of the backlog, oldest first, and then for its gates.
+pub fn prompt_waits(stock: &Stock) -> Vec<HostWait> {
+    let waits = || stock.backlog.iter().map(|parked| &parked.waits);
+    let ranked = |ticket: &Ticket| Some((ticket.rank(Timing::Prompt)?, ticket.clone()));
+    let unfinished = waits().flat_map(|waits| &waits.tickets).filter(|it| !it.has_finished());
+    let mut tickets: Vec<(u64, Ticket)> = unfinished.filter_map(ranked).collect();
+    tickets.sort_by_key(|&(rank, _)| rank);
+    tickets.dedup_by_key(|&mut (rank, _)| rank);
+    let gates = waits().flat_map(|waits| &waits.gates).cloned().map(HostWait::Gate);
+    tickets.into_iter().map(|(_, ticket)| HostWait::Prompt(ticket)).chain(gates).collect()
+}
+
+/// The waits for what no prompt fence covers: stream by stream, and then for whole contexts.
+pub fn last_resorts(stock: &Stock) -> Vec<HostWait> {
+    let mut latest = Waits::default();
+    let tickets = stock.backlog.iter().flat_map(|parked| &parked.waits.tickets);
+    tickets.filter(|ticket| !ticket.stream.is_settled(ticket.number)).for_each(|it| latest.add(it));
+    let contexts = HostWait::Contexts(latest.tickets.clone());
+    latest.tickets.into_iter().map(HostWait::Late).chain([contexts]).collect()
+}
+
+impl Core {
+    /// Returns whether it has waited for anything. `named` is the stream that the call names.
+    fn host_wait(&self, wait: &HostWait, named: Option<&Stream>) -> Result<bool> {
+        match wait {
+            HostWait::Prompt(ticket) => {
+                Ok(!ticket.has_finished() && ticket.host_wait(Timing::Prompt)?)
+            }
+            HostWait::Gate(gate) => gate.wait(),
+            HostWait::Late(ticket) => Ok(!ticket.has_finished()
+                && ticket.force_fence(named)?
+                && ticket.host_wait(Timing::Late)?),
+            HostWait::Contexts(tickets) => {
+                let left: Vec<Ticket> =
+                    tickets.iter().filter(|it| !it.has_finished()).cloned().collect();
+                if left.is_empty() || !self.may_wait_for_context(named)? {
+                    return Ok(false);
+                }
+                self.streams.wait_for_contexts(&left).map(|()| true)
+            }
+        }
+    }
+
+    /// The same, and a last resort shows in the statistics.
+    pub(super) fn counted_wait(&self, wait: &HostWait, named: Option<&Stream>) -> Result<bool> {
+        let waited = self.host_wait(wait, named);
+        let is_last_resort = matches!(wait, HostWait::Late(_) | HostWait::Contexts(_));
+        if is_last_resort && !matches!(waited, Ok(false)) {
+            self.last_resort_waits.fetch_add(1, Ordering::Relaxed);
+        }
+        waited
+    }
+
+    /// A wait for the whole context destroys every capture in progress. It is not allowed while a
+    /// stream that the pool can ask is capturing, or a capture that it has seen may not have ended.
+    fn may_wait_for_context(&self, named: Option<&Stream>) -> Result<bool> {
+        if self.settings.fence_every_free {
+            return Ok(false);
+        }
+        Ok(self.streams.outside_captures(named)?.is_some_and(|outside| {
+            self.captures
+                .note_ended(|name| name.handle == Handle::PER_THREAD || outside.contains(&name))
+        }))
+    }
+
+    /// Blocks until `ticket` has finished. It is for the host's access to a live block.
+    pub fn finish(&self, ticket: &Ticket) -> Result<()> {
+        self.host_wait(&HostWait::Late(ticket.clone()), None)?;
+        if !ticket.has_finished() {
+            self.host_wait(&HostWait::Contexts(vec![ticket.clone()]), None)?;
+        }
+        if ticket.has_finished() { Ok(()) } else { Err(lost_fence()) }
+    }
+
+    /// Waits for the whole context if a block waits for a raw stream that could not be fenced.
+    pub(super) fn wait_for_tied_blocks(&self) -> Result<()> {
+        let mut tied = Waits::default();
+        let stock = self.stock();
+        let tickets = stock.backlog.iter().flat_map(|parked| &parked.waits.tickets);
+        tickets.filter(|ticket| ticket.is_tied()).for_each(|ticket| tied.add(ticket));
+        drop(stock);
+        self.counted_wait(&HostWait::Contexts(tied.tickets), None).map(drop)
+    }
+
+    /// Blocks until all freed memory that can finish has finished.
+    pub(super) fn wait_for_frees(&self) -> Result<()> {
+        let mut stock = self.stock();
+        self.collect_all(&mut stock, Take::All, None)?;
+        let waits = [prompt_waits(&stock), last_resorts(&stock)];
+        drop(stock);
+        waits.iter().flatten().try_for_each(|wait| self.host_wait(wait, None).map(drop))?;
+        self.poll_whole_backlog(&mut self.stock(), None)
+    }
+}

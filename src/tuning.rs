@@ -1,0 +1,121 @@
+//! Every number that the pool's policy depends on. None of them bears on rule 1, and rules 2 and 3
+//! hold for any values of all but the two shares of the room.
+
+const MIB: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Tuning {
+    /// The budget is the room divided by this. Rule 3 promises 97% of the room.
+    pub budget_share: u64,
+    /// One small block can pin a whole page. So pages above the least size may waste at most the
+    /// room divided by this, which with the budget is under the 3% that rule 3 allows.
+    pub large_page_share: u64,
+    /// A page costs the same to map whatever its size, but a larger one than this saves little.
+    pub largest_page: u64,
+
+    /// A stream gets an allowance once it has reused memory between this many fenced frees. A
+    /// short-lived stream never does, and so leaves nothing unfenced behind.
+    pub reuses_for_allowance: u32,
+    /// An allowance is at most this many times what it leaves of the budget, so that a stream that
+    /// comes later still finds some.
+    pub allowance_over_rest: u64,
+    /// Nobody can poll the unfenced frees of a raw or per-thread stream, so they make a shared pool
+    /// grow. Such a stream leaves no more large blocks unfenced than it has live, and so fences when
+    /// its work winds down. It may always leave the held bytes divided by this.
+    pub unreachable_share: u64,
+    /// A stream polls its own fences when it has this many, so that one query finishes many.
+    pub fences_before_poll: usize,
+
+    /// How many other streams a request polls before it looks at finished memory. A large block
+    /// that lands among another stream's free ranges would split them.
+    pub early_polls: usize,
+    /// How many it polls for each page by which the pool would otherwise grow. Polling then costs
+    /// about as much as the growth that it may save, however many streams there are.
+    pub polls_per_page: usize,
+    /// While the pool can grow, a stream keeps free memory up to this many times its live bytes and
+    /// its spare, within its share of the budget. Busy threads would otherwise take memory from each
+    /// other without end.
+    pub kept_over_live: u64,
+    /// A stream that has been served this often by polling other streams' frees may grow instead.
+    pub polls_before_growing: u32,
+    /// The pool grows by at most this much, and at most the budget, to poll less often.
+    pub growth_for_polls: u64,
+    /// A large block brings its arena at most this many of the finished holes that it did not fit.
+    pub short_holes: usize,
+
+    /// The most that an arena of small blocks takes at once, and that their memory grows by.
+    pub small_step: u64,
+    /// A heap of small blocks stays partly empty, like a hash table, because a full one must keep
+    /// emptying its size classes. This is the empty share in sixteenths, and its most bytes.
+    pub small_spare: (u64, u64),
+    /// The same in a pool of mostly small blocks, where emptying the classes is the main cost.
+    pub mostly_small_spare: (u64, u64),
+    /// Fixed slabs grow by a quarter of what is held, within these bounds.
+    pub slab_step: (u64, u64),
+    /// Free slabs cannot merge, so they are returned when they pass twice the peak live bytes by
+    /// this much. Sizes that grow step by step would otherwise hold the sum of the steps.
+    pub idle_slabs: u64,
+    /// Small and large blocks use each other's memory once the pool holds a quarter more than its
+    /// peak live bytes, and this much.
+    pub idle_zone: u64,
+    /// Slack never makes a pool wait to save less than this.
+    pub least_slack: u64,
+
+    /// Streams and arenas that nothing uses are swept when their number has doubled and grown by this.
+    pub sweep_after: usize,
+    /// A request that misses its arena visits this many arenas, on average, to sum the live bytes.
+    pub surveyed_arenas: usize,
+    /// Other threads can take what a request has waited for. In its last round it keeps the lock.
+    pub rounds: usize,
+}
+
+impl Default for Tuning {
+    fn default() -> Self {
+        Self {
+            budget_share: 64,
+            large_page_share: 80,
+            largest_page: 32 * MIB,
+            reuses_for_allowance: 256,
+            allowance_over_rest: 8,
+            unreachable_share: 128,
+            fences_before_poll: 32,
+            early_polls: 8,
+            polls_per_page: 32,
+            kept_over_live: 2,
+            polls_before_growing: 8,
+            growth_for_polls: 64 * MIB,
+            short_holes: 8,
+            small_step: 16 * MIB,
+            small_spare: (4, 16 * MIB),
+            mostly_small_spare: (8, 96 * MIB),
+            slab_step: (8 * MIB, 1024 * MIB),
+            idle_slabs: 64 * MIB,
+            idle_zone: 192 * MIB,
+            least_slack: 4 * MIB,
+            sweep_after: 16,
+            surveyed_arenas: 8,
+            rounds: 3,
+        }
+    }
+}
+
+impl Tuning {
+    /// Values so small that a short program reaches the rare paths.
+    #[cfg(feature = "model")]
+    pub fn tiny() -> Self {
+        Self {
+            reuses_for_allowance: 2,
+            unreachable_share: 1,
+            fences_before_poll: 2,
+            early_polls: 1,
+            polls_per_page: 1,
+            polls_before_growing: 1,
+            small_step: 2 * MIB,
+            idle_slabs: MIB,
+            idle_zone: 4 * MIB,
+            sweep_after: 1,
+            surveyed_arenas: 1,
+            ..Self::default()
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! The pool on the host model.
+
+use cuslab::model::{Hold, Memory, Owned, Sim, SimPool, SimStream, Tuning};
+use cuslab::{Builder, Error};
+
+use crate::{beside, interleave};
+
+const PAGE: u64 = 2 << 20;
+
+/// Runs `test` on a pool with room for `pages`, and then checks for races and leaks.
+fn explore(pages: u64, test: fn(SimPool)) {
+    explore_tuned(pages, Tuning::default(), test);
+}
+
+fn explore_tuned(pages: u64, tuning: Tuning, test: fn(SimPool)) {
+    interleave(move || {
+        let (sim, settings) =
+            (Sim::new(1 << 30), Builder::default().limit((pages * PAGE) as usize));
+        test(SimPool::tuned(&sim, Memory::Device, settings, tuning).unwrap());
+        let model = sim.model();
+        assert_eq!([model.violations.clone(), model.leaks()].concat(), [""; 0]);
+        assert!(sim.reported.lock().is_empty());
+    });
+}
+
+fn leased(pool: &SimPool) -> Hold<SimStream> {
+    pool.lease(&SimStream::new(&pool.sim))
+}
+
+/// Allocates and writes, unless the other thread has the memory.
+fn written(lease: &Hold<SimStream>, size: u64) -> Option<Owned<SimStream>> {
+    match lease.alloc(size, 1) {
+        Err(Error::OutOfMemory(_)) => None,
+        block => Some(block.unwrap()).inspect(|block| lease.payload.write(block.address(), size)),
+    }
+}
+
+#[test]
+fn loom_a_free_against_an_allocation_on_another_stream() {
+    explore(1, |pool| {
+        let (a, b) = (leased(&pool), leased(&pool));
+        let block = written(&a, PAGE).unwrap();
+        let last_use = move || block.hold().payload.write(block.address(), PAGE);
+        beside(last_use, || drop(written(&b, PAGE)));
+        assert!(written(&b, PAGE).is_some());
+    });
+}
+
+#[test]
+fn loom_a_free_against_an_allocation_on_the_same_stream() {
+    explore(2, |pool| {
+        let a = leased(&pool);
+        let (block, mut second) = (written(&a, PAGE).unwrap(), None);
+        beside(|| drop(block), || second = written(&a, PAGE));
+        assert_eq!(pool.core.validate().live_bytes as u64, PAGE);
+    });
+}
+
+#[test]
+fn loom_nobody_gets_the_block_of_a_paused_free_before_its_fence_exists() {
+    explore(1, |pool| {
+        let [a, reader, b] = [(); 3].map(|()| leased(&pool));
+        let mut block = written(&a, PAGE).unwrap();
+        reader.payload.wait_for(a.payload.on());
+        reader.payload.read(block.address(), PAGE);
+        let users = pool.users(&[&reader.payload]).unwrap();
+        let free = move || block.free(users);
+        beside(free, || drop(written(&b, PAGE))).unwrap();
+        assert!(written(&b, PAGE).is_some());
+    });
+}
+
+#[test]
+fn loom_a_raw_free_against_an_allocation() {
+    explore(1, |pool| {
+        let (stream, b, core) = (SimStream::new(&pool.sim), leased(&pool), pool.core.clone());
+        let address = core.alloc_raw(PAGE, 1, stream.handle()).unwrap();
+        stream.write(address, PAGE);
+        beside(move || core.free_raw(address, stream.handle()), || drop(written(&b, PAGE)))
+            .unwrap();
+        assert!(written(&b, PAGE).is_some());
+    });
+}
+
+#[test]
+fn loom_taking_from_a_cache_against_its_own_stream() {
+    for test in [|pool| steal(pool, PAGE), |pool| steal(pool, 4096)] {
+        explore(1, test);
+    }
+}
+
+fn steal(pool: SimPool, size: u64) {
+    let (a, b) = (leased(&pool), leased(&pool));
+    written(&a, size);
+    a.payload.synchronize();
+    let mut taken = None;
+    let reused = beside(move || written(&a, size).is_some(), || taken = written(&b, size));
+    assert!(reused || taken.is_some());
+}
+
+#[test]
+fn loom_growth_against_trim() {
+    explore(4, |pool| {
+        let (a, core) = (leased(&pool), pool.core.clone());
+        written(&a, PAGE);
+        a.payload.synchronize();
+        let grow = || assert!(written(&a, PAGE).is_some() && written(&a, 2 * PAGE).is_some());
+        beside(move || core.trim(), grow).unwrap();
+        pool.core.validate();
+    });
+}
+
+#[test]
+fn loom_the_last_handle_against_the_last_buffer() {
+    explore(1, |pool| {
+        let a = leased(&pool);
+        let block = written(&a, 4096).unwrap();
+        beside(|| drop(block), || drop((a, pool)));
+    });
+}
+
+#[test]
+fn loom_the_last_lease_of_a_stream_against_a_taker() {
+    explore(1, |pool| {
+        let (a, b) = (leased(&pool), leased(&pool));
+        written(&a, PAGE);
+        beside(|| drop(a), || assert!(written(&b, PAGE).is_some()));
+    });
+}
+
+/// A stream whose next free asks for an allowance, and the block for that free.
+fn about_to_earn_an_allowance(pool: &SimPool) -> Owned<SimStream> {
+    let lease = leased(pool);
+    for _ in 0..Tuning::tiny().reuses_for_allowance {
+        written(&lease, PAGE);
+    }
+    written(&lease, PAGE).unwrap()
+}
+
+#[test]
+fn loom_two_streams_ask_for_the_last_page_of_the_budget() {
+    explore_tuned(64, Tuning::tiny(), |pool| {
+        let [a, b] = [(); 2].map(|()| about_to_earn_an_allowance(&pool));
+        assert_eq!(pool.core.claimed_budget(), (0, 1));
+        let _leases = [a.hold().clone(), b.hold().clone()];
+        beside(|| drop(a), || drop(b));
+        assert_eq!(pool.core.claimed_budget(), (1, 1));
+        pool.core.validate();
+    });
+}
+
+#[test]
+fn loom_a_stream_earns_an_allowance_while_a_trim_takes_it() {
+    explore_tuned(64, Tuning::tiny(), |pool| {
+        let block = about_to_earn_an_allowance(&pool);
+        let lease = block.hold().clone();
+        beside(|| drop(block), || _ = pool.core.trim().unwrap());
+        pool.core.validate();
+        lease.payload.synchronize();
+        pool.core.trim().unwrap();
+        assert_eq!((pool.core.stats().held_bytes, pool.core.claimed_budget().0), (0, 0));
+    });
+}
+
+/// Both blocks are tied to one stream. The wait must not count for work that is queued after it.
+#[test]
+fn loom_a_free_against_a_wait_for_the_whole_context() {
+    explore(2, |pool| {
+        let ([home, reader], b) = ([(); 2].map(|()| SimStream::new(&pool.sim)), leased(&pool));
+        let [first, second] = [(); 2].map(|()| {
+            let address = pool.core.alloc_raw(PAGE, 1, home.handle()).unwrap();
+            pool.core.record_stream_raw(address, reader.handle()).unwrap();
+            address
+        });
+        let core = pool.core.clone();
+        let read_and_free = move |address| {
+            reader.read(address, PAGE);
+            core.free_raw(address, home.handle()).unwrap();
+        };
+        read_and_free(first);
+        let mut taken = None;
+        beside(move || read_and_free(second), || taken = written(&b, PAGE));
+        assert!(taken.is_some() && pool.core.last_resort_waits() > 0);
+        assert!(written(&b, PAGE).is_some());
+    });
+}

@@ -1,0 +1,155 @@
+#!/usr/bin/env python3
+"""Plant one bug at a time in a copy of the tree, and check that a test fails.
+
+With `--check`, only make sure that each bug can still be planted. Other arguments pick bugs by the
+start of their names.
+"""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).resolve().parents[1]
+COPY = ROOT / "target/planted"
+PROGRAMS = "--test model every_program"
+USERS = "--test driver users::"
+
+
+class Bug(NamedTuple):
+    name: str
+    file: str
+    right: str
+    wrong: str
+    tests: str = PROGRAMS
+
+
+BUGS = [
+    Bug(
+        "rule 1: a free forgets the other users",
+        "pool/free.rs",
+        "users.fence_into(&mut parked.waits, named)",
+        "users.fence_into(&mut Waits::default(), named)",
+    ),
+    Bug(
+        "rule 1: a stream takes pending memory without waiting",
+        "pool/search/assemble.rs",
+        "if waits.come_before(stream) {",
+        "if true {",
+    ),
+    Bug(
+        "rule 1: the old address of a page is unmapped under pending work",
+        "pool/search/assemble.rs",
+        "match waits.is_empty() {",
+        "match true {",
+    ),
+    Bug(
+        "rule 2: a fence from a poll counts as prompt",
+        "order/stream.rs",
+        "self.fence(ticket, Timing::Late, named)?;",
+        "self.fence(ticket, Timing::Prompt, named)?;",
+    ),
+    Bug(
+        "rule 2: a poll records an event on the null stream",
+        "order/stream.rs",
+        "(self.key == Key::Null || !self.name.is_here(self.driver()))",
+        "!self.name.is_here(self.driver())",
+    ),
+    Bug(
+        "rule 2: a last resort is not counted",
+        "pool/waiting.rs",
+        "HostWait::Late(_) | HostWait::Contexts(_))",
+        "HostWait::Contexts(_))",
+    ),
+    Bug(
+        "rule 3: a new stream needs no fence",
+        "pool/shelf.rs",
+        "unfenced <= self.allowance.limit()",
+        "unfenced <= (self.allowance.limit().saturating_add(8))",
+    ),
+    Bug(
+        "rule 3: an allowance ignores the budget",
+        "order/budget.rs",
+        "granted = wanted.min(available - available / (self.over_rest + 1));",
+        "granted = wanted;",
+    ),
+    Bug(
+        "rule 3: pages are as large as they can be",
+        "pool/search/room.rs",
+        "room.preferred / self.core.tuning().large_page_share",
+        "room.preferred",
+    ),
+    Bug(
+        "users: a capture waits only for a block's last user",
+        "order/capture.rs",
+        "nodes.extend(info.frontier)",
+        "nodes = info.frontier",
+        USERS,
+    ),
+    Bug(
+        "users: a pinned buffer remembers only its last upload",
+        "bridge/host_memory.rs",
+        "*kind == Access::Read && earlier.is_on(&tracked)",
+        "*kind == Access::Read",
+        USERS,
+    ),
+    Bug(
+        "users: one half of a split buffer stands for both",
+        "bridge/memory/uses.rs",
+        "access == Access::Write && !self.divided.load(Ordering::Relaxed)",
+        "access == Access::Write",
+        USERS,
+    ),
+    Bug(
+        "users: a raw block that becomes a buffer has no earlier owner",
+        "pool/owned.rs",
+        "ticket: state.stream.now()",
+        "ticket: 0",
+        USERS,
+    ),
+    Bug(
+        "users: a recycled arena keeps its counts",
+        "pool/arena.rs",
+        "(key, name, Tally::default())",
+        "(key, name, self.tally)",
+        USERS,
+    ),
+]
+
+
+def is_caught(bug: Bug) -> bool:
+    path = COPY / "src" / bug.file
+    right = path.read_text()
+    path.write_text(right.replace(bug.right, bug.wrong))
+    command = ["cargo", "test", *bug.tests.split()]
+    environment = os.environ | {"PROPTEST_MAX_SHRINK_TIME": "1"}
+    done = subprocess.run(
+        command, cwd=COPY, env=environment, capture_output=True, text=True, check=False
+    )
+    path.write_text(right)
+    if "test result:" not in done.stdout:
+        sys.exit(f"{bug.name}: the tests did not run\n{done.stderr}")
+    return done.returncode != 0
+
+
+def main() -> None:
+    for bug in BUGS:
+        if (ROOT / "src" / bug.file).read_text().count(bug.right) != 1:
+            sys.exit(f"{bug.name}: src/{bug.file} must have {bug.right!r} once")
+    if sys.argv[1:] == ["--check"]:
+        return
+    ignored = shutil.ignore_patterns("target", ".*")
+    shutil.copytree(ROOT, COPY, ignore=ignored, dirs_exist_ok=True, copy_function=shutil.copy)
+    missed = 0
+    for bug in BUGS:
+        if bug.name.startswith(tuple(sys.argv[1:]) or ""):
+            caught = is_caught(bug)
+            print(f"{'caught' if caught else 'MISSED'}  {bug.name}", flush=True)
+            missed += not caught
+    sys.exit(missed > 0)
+
+
+if __name__ == "__main__":
+    main()
