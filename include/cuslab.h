@@ -22,6 +22,8 @@ extern "C" {
 
 /* The same type as CUstream and cudaStream_t. */
 typedef struct CUstream_st* cuslab_stream_t;
+/* The same type as CUgraph and cudaGraph_t. */
+typedef struct CUgraph_st* cuslab_graph_t;
 
 /* Allocates for work on `stream`, aligned to at least 256 bytes. Work on another stream must first
  * wait for `stream`. Returns null on failure, and for no bytes. */
@@ -43,6 +45,16 @@ void cuslab_record_stream(void* pointer, cuslab_stream_t stream);
 
 /* The functions that return int give 0, or the CUresult nearest to the error. */
 
+/* Ends a capture as cuStreamEndCapture does, and lets the graph share its scratch (the blocks that the
+ * capture has both allocated and freed) with the other graphs that were ended this way on `stream`.
+ *
+ * Those graphs take turns, on whichever streams they are launched. The driver orders them only if one
+ * call of cuGraphLaunch has returned before the next begins, so threads that launch them on different
+ * streams must hold a lock around that call. Do not make them child graphs of one parent.
+ *
+ * After any error but a null `graph`, the capture has ended if it could, and *graph is null. */
+int cuslab_end_capture(cuslab_stream_t stream, cuslab_graph_t* graph);
+
 /* Returns every wholly free page to the driver. Synchronise first to include memory that was freed
  * behind unfinished work. It waits for the whole context only while tied_bytes is above zero, and
  * never with fence-every-free. */
@@ -61,6 +73,7 @@ typedef struct {
   uint64_t driver_allocations, driver_frees, page_moves, fences;
   uint64_t tied_bytes;        /* pending, behind a stream that the pool could not fence */
   uint64_t last_resort_waits; /* waits for work that may have been queued after a free */
+  uint64_t graph_bytes;       /* pending, and owned by graphs; a shared page counts once */
 } cuslab_stats_t;
 
 /* `size` is sizeof *stats, so that later versions can add fields. */

@@ -125,6 +125,8 @@ pub struct OutOfMemory {
     pub live_bytes: usize,
     /// Freed, but not yet safe to use again.
     pub pending_bytes: usize,
+    /// The pending bytes that graphs own.
+    pub graph_bytes: usize,
     /// Free inside the pool.
     pub cached_bytes: usize,
     /// Taken from the driver.
@@ -172,6 +174,9 @@ impl fmt::Display for OutOfMemory {
             bytes(self.held_bytes),
             bytes(self.largest_free_block),
         )?;
+        if self.graph_bytes > 0 {
+            write!(f, ", pending in graphs {}", bytes(self.graph_bytes))?;
+        }
         if let Some(free) = self.device_free_bytes {
             write!(f, ", free on the device {}", bytes(free))?;
         }

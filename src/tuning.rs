@@ -61,12 +61,22 @@ pub struct Tuning {
     /// Slack never makes a pool wait to save less than this.
     pub least_slack: u64,
 
+    /// A capture packs this many bytes of blocks of up to 64 KiB among the pool's others, where they
+    /// cannot be shared, before it takes pages of its own. A tiny output then costs no whole page.
+    pub packed_tiny: u64,
+    /// The same for its other small blocks, so that a small graph costs no whole page. It does not apply
+    /// on a stream whose graphs share, where a page for scratch costs nothing.
+    pub packed_small: u64,
+
     /// Streams and arenas that nothing uses are swept when their number has doubled and grown by this.
     pub sweep_after: usize,
     /// A request that misses its arena visits this many arenas, on average, to sum the live bytes.
     pub surveyed_arenas: usize,
     /// Other threads can take what a request has waited for. In its last round it keeps the lock.
     pub rounds: usize,
+    /// Before a request fails beside graphs, it pauses this often for about 0.1 ms. The news that a
+    /// graph is gone has been seen to take 0.11 ms, and a busy host may take longer.
+    pub pauses_for_graphs: usize,
 }
 
 impl Default for Tuning {
@@ -92,9 +102,12 @@ impl Default for Tuning {
             idle_slabs: 64 * MIB,
             idle_zone: 192 * MIB,
             least_slack: 4 * MIB,
+            packed_tiny: MIB / 4,
+            packed_small: MIB,
             sweep_after: 16,
             surveyed_arenas: 8,
             rounds: 3,
+            pauses_for_graphs: 10,
         }
     }
 }

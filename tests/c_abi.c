@@ -106,7 +106,7 @@ static void statistics_fit_the_callers_size(void) {
   CHECK(words[1] == 8 * MIB && words[2] == UINT64_MAX);
   CHECK(cuslab_stats(0, (cuslab_stats_t*)words, sizeof words) == 0);
   CHECK(words[offsetof(cuslab_stats_t, fences) / 8] == stats().fences && stats().fences > 0);
-  CHECK(words[sizeof words / 8 - 2] == stats().last_resort_waits && stats().last_resort_waits > 0);
+  CHECK(words[sizeof words / 8 - 3] == stats().last_resort_waits && stats().last_resort_waits > 0);
   CHECK(words[sizeof words / 8 - 1] == 0);
 }
 

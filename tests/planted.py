@@ -82,8 +82,26 @@ BUGS = [
         "room.preferred",
     ),
     Bug(
+        "graphs: the wait node is left out",
+        "order/nodes.rs",
+        "driver.add_wait_node(info.graph, event, &first)?;",
+        "",
+    ),
+    Bug(
+        "graphs: the record node is left out",
+        "order/nodes.rs",
+        "driver.add_record_node(stream, info.graph, event, &last)",
+        "Ok(())",
+    ),
+    Bug(
+        "graphs: scratch is reused on any stream of the capture",
+        "order/nodes.rs",
+        "count <= self.of(chain)",
+        "count <= self.of(chain) || true",
+    ),
+    Bug(
         "users: a capture waits only for a block's last user",
-        "order/capture.rs",
+        "pool/graphs/capture.rs",
         "nodes.extend(info.frontier)",
         "nodes = info.frontier",
         USERS,

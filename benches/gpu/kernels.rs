@@ -3,10 +3,12 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg};
+use cudarc::driver::sys::CUstreamCaptureMode;
+use cudarc::driver::{CudaContext, CudaFunction, CudaStream, LaunchConfig, PushKernelArg, result};
 use cuslab::trace::replay::{Replay, Target, median};
 use cuslab::trace::targets::DriverAllocator;
 use cuslab::{Buffer, Pool, Stats, StreamPool};
+use rand_mt::Mt64;
 
 use crate::Result;
 use crate::workloads::{recorded, row, table};
@@ -144,4 +146,44 @@ pub fn streams(context: &Arc<CudaContext>) -> Result {
     serve(context, "cuslab", Pool::new(context)?)?;
     serve(context, "cuslab, slack 0.5", Pool::builder().slack(0.5).build(context)?)?;
     serve(context, "cuMemAllocAsync", DriverAllocator::stream_ordered(context)?)
+}
+
+/// Each allocation has a kernel, and replaces a random one of 1,000 live blocks.
+pub fn capture(context: &Arc<CudaContext>) -> Result {
+    table("Milliseconds to capture, without instantiating", &["10,000", "100,000", "Ratio"]);
+    let kernel = kernel(context)?;
+    for (name, has_forks) in [("one stream", false), ("a fork and a join every 10 kernels", true)] {
+        let time = |count: u64| -> Result<f64> {
+            let (pool, main) = (Pool::new(context)?, context.new_stream()?);
+            let (mut random, mut live) = (Mt64::new(1), Vec::from_iter((0..1000).map(|_| None)));
+            main.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
+            let start = Instant::now();
+            for _ in 0..count / 10 {
+                let side = if has_forks { main.fork()? } else { main.clone() };
+                for gpu in [pool.on(&side), pool.on(&main)].iter().cycle().take(10) {
+                    let bytes = 256 + random.next_u64() % 4096;
+                    // SAFETY: nothing reads the block.
+                    let mut block = unsafe { gpu.alloc::<u8>(bytes as usize) }?;
+                    fill!(gpu.stream(), &kernel, &mut block, bytes);
+                    // A block of a forked stream is freed while that stream is still at hand.
+                    if Arc::ptr_eq(gpu.stream(), &main) {
+                        live[random.next_u64() as usize % 1000] = Some(block);
+                    }
+                }
+                main.join(&side)?;
+            }
+            let milliseconds = start.elapsed().as_secs_f64() * 1e3;
+            // SAFETY: the stream is alive, and nobody else gets the graph.
+            unsafe { result::graph::destroy(result::stream::end_capture(main.cu_stream())?) }?;
+            Ok(milliseconds)
+        };
+        let typical = |count| {
+            Ok::<_, cuslab::Error>(
+                median((0..3).map(|_| time(count)).collect::<Result<_>>()?).unwrap(),
+            )
+        };
+        let (short, long) = (typical(10_000)?, typical(100_000)?);
+        row(name, [short, long, long / short].map(|figure| format!("{figure:.1}")));
+    }
+    Ok(())
 }

@@ -1,7 +1,7 @@
 //! The safe API beside the driver's allocators, on a GPU.
 //!
 //! `cargo bench --bench gpu [-- SECTION...]`, with the sections `speed`, `threads`, `tail`,
-//! `launch` and `streams`.
+//! `launch`, `streams` and `capture`.
 
 mod idle;
 mod kernels;
@@ -18,12 +18,13 @@ type Section = fn(&Arc<CudaContext>) -> Result;
 fn main() -> Result {
     let context = cuslab::trace::targets::gpu()?;
     println!("{}", context.name()?);
-    let sections: [(&str, Section); 5] = [
+    let sections: [(&str, Section); 6] = [
         ("speed", idle::speed),
         ("threads", idle::threads),
         ("tail", idle::tail),
         ("launch", kernels::launch),
         ("streams", kernels::streams),
+        ("capture", kernels::capture),
     ];
     sections
         .iter()

@@ -15,7 +15,7 @@ class Stats(ctypes.Structure):
             *("cached_bytes", "peak_cached_bytes", "held_bytes", "peak_held_bytes"),
             *("largest_free_block", "allocations"),
             *("driver_allocations", "driver_frees", "page_moves", "fences"),
-            *("tied_bytes", "last_resort_waits"),
+            *("tied_bytes", "last_resort_waits", "graph_bytes"),
         )
     )
 

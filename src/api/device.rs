@@ -17,8 +17,7 @@ use crate::sync::{Arc, OnceLock};
 /// it returns at once. The block is then reused only behind the work that used it.
 ///
 /// A buffer from before a graph capture must outlive the graph that uses it. While cudarc orders
-/// streams, a capture cannot wait for the events of a buffer that was used outside it, as with a
-/// `CudaSlice`. An allocation on a stream that is not in the capture counts as such a use.
+/// streams, a use in a capture makes the host wait for the buffer's work from before the capture.
 ///
 /// Pool memory never becomes a `CudaSlice`, which would send it to the driver's free:
 /// ```compile_fail,E0277

@@ -1,5 +1,6 @@
 //! The public pools, and typed buffers that implement cudarc's traits.
 
+mod capture;
 mod device;
 mod heap;
 mod managed;

@@ -8,10 +8,13 @@
 //! - Any other use gets a guard, whose drop records an event or synchronises. cudarc skips that while
 //!   the `CudaContext` value keeps an error, and keeps the guard's own error there. See [`shadow`].
 //! - A `CudaStream` destroys its handle only if it owns it. See [`keeper`].
+//! - The `Debug` text of a launch begins with its stream. See [`launch`].
 
+mod captured;
 mod home;
 mod host_memory;
 mod keeper;
+mod launch;
 mod marks;
 mod memory;
 mod shadow;

@@ -5,11 +5,13 @@
 //! | Any use on the buffer's own stream | The ticket of the free |
 //! | A kernel argument, while cudarc orders streams | The tracker's read or write event |
 //! | A copy or library call on another stream | That stream's mark, or the tracker's write event |
+//! | A use in a capture | The events for captures, and afterwards the graph's lifetime |
 //! | Whatever is on a recorded stream at the free | The list of users |
 //! | A use whose guard has failed | A wait for the whole context |
 
 use cudarc::driver::CudaEvent;
 
+use super::captured::Captured;
 use super::home::Home;
 use super::marks::Marks;
 use super::shadow::Witnesses;
@@ -29,12 +31,15 @@ pub struct Sharing {
 pub struct State {
     /// Whether the tracker's write event is known to come after the block's earlier owners.
     pub is_primed: bool,
-    pub birth: Birth,
+    /// Whether the tracker's events were first recorded on the buffer's stream, so that another buffer
+    /// of that stream can have them next.
+    pub is_tracker_reusable: bool,
     /// Whether the tracker's read event has been given out to be recorded.
     pub was_read: bool,
     /// The strongest access whose mark may be later than the tracker's events.
     pub unfolded: Option<Access>,
     pub marks: Marks,
+    pub captured: Captured,
     pub witnesses: Witnesses,
     pub users: Users,
     /// The capturing streams that have waited for an earlier owner in the same capture.
@@ -43,24 +48,15 @@ pub struct State {
     pub replacement: Option<Owned<Home>>,
 }
 
-/// Where a tracker's events were first used.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Birth {
-    /// Outside any capture, on the buffer's stream. Another buffer of that stream can have them next.
-    Recorded,
-    /// In the capture with this id, which the block is from.
-    Captured(u64),
-    Elsewhere,
-}
-
 impl Sharing {
     pub fn new(home: &Home) -> Self {
         let state = State {
             is_primed: false,
-            birth: Birth::Elsewhere,
+            is_tracker_reusable: false,
             was_read: false,
             unfolded: None,
             marks: Marks::new(home.common.shadow),
+            captured: Captured::default(),
             witnesses: Witnesses::default(),
             users: Users::default(),
             joined: Vec::new(),

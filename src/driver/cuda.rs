@@ -9,9 +9,11 @@ use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 
 use super::library::{Access, Library, PageProperties, Quiet, Scope, library};
-use super::{CaptureInfo, Driver, Handle, Memory, Peer, Properties, refuse_if_forked};
+use super::{
+    CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, graphs, refuse_if_forked,
+};
 use crate::error::{Error, Result};
-use crate::sync::{Arc, AtomicBool, Ordering};
+use crate::sync::Arc;
 
 const DISABLE_TIMING: u32 = 2;
 
@@ -349,48 +351,69 @@ impl Driver for Cuda {
     }
 
     fn capture(&self, stream: Handle) -> Result<Option<CaptureInfo>> {
-        const ACTIVE: u32 = 1;
-        let (mut status, mut id, mut graph, mut nodes, mut count) = (0, 0, 0, std::ptr::null(), 0);
         // SAFETY: the trait's contract.
-        self.on(stream, |cu| unsafe {
-            cu.capture_info(stream.0, &mut status, &mut id, &mut graph, &mut nodes, &mut count)
-        })?;
-        // SAFETY: the driver's array of `count` nodes is valid until the stream is next used.
-        let frontier = || (0..count).map(|i| unsafe { *nodes.add(i) }).collect();
-        Ok((status == ACTIVE).then(|| CaptureInfo { id, graph, frontier: frontier() }))
+        self.on(stream, |cu| unsafe { graphs::capture(cu, stream, true) })
     }
 
-    fn node_parents(&self, node: usize) -> Result<Vec<usize>> {
-        // SAFETY: the first call only counts, and the second writes at most that many nodes.
-        self.call(|cu, parents: &mut Vec<usize>| unsafe {
-            let mut count = 0;
-            cu.node_parents(node, std::ptr::null_mut(), &mut count)?;
-            parents.resize(count, 0);
-            if count > 0 {
-                cu.node_parents(node, parents.as_mut_ptr(), &mut count)?;
+    fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
+        // SAFETY: the trait's contract.
+        Ok(self.on(stream, |cu| unsafe { graphs::capture(cu, stream, false) })?.map(|info| info.id))
+    }
+
+    fn abandon_capture(&self, stream: Handle) -> Result<()> {
+        let mut graph = 0;
+        // SAFETY: the trait's contract, and nobody else gets the graph.
+        self.on(stream, |cu| unsafe {
+            if capture_status(cu, stream)? {
+                cu.end_capture(stream.0, &mut graph)?;
+                cu.destroy_graph(graph)?;
             }
-            parents.truncate(count);
             Ok(())
         })
     }
 
-    fn watch_graph(&self, graph: usize, gone: Arc<AtomicBool>) -> Result<()> {
-        const NO_DESTRUCTOR_SYNC: u32 = 1;
-        const MOVE: u32 = 1;
-        unsafe extern "C" fn destroy(gone: *mut c_void) {
-            // SAFETY: the driver passes back, once, the pointer from `into_raw` below.
-            unsafe { Arc::from_raw(gone.cast::<AtomicBool>()) }.store(true, Ordering::Release);
-        }
-        // SAFETY: the graph is being captured. Our one reference to the object either moves to
-        // the graph or is released; without an object, the flag's reference is taken back.
-        self.call(|cu, object| unsafe {
-            let gone = Arc::into_raw(gone);
-            cu.create_object(object, gone.cast_mut().cast(), destroy, 1, NO_DESTRUCTOR_SYNC)
-                .inspect_err(|_| drop(Arc::from_raw(gone)))?;
-            cu.graph_retain_object(graph, *object, 1, MOVE)
-                .inspect_err(|_| drop(cu.release_object(*object, 1)))
+    fn graph_nodes(&self, graph: usize) -> Result<Vec<usize>> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, nodes| unsafe { graphs::nodes(cu, graph).map(|found| *nodes = found) })
+    }
+
+    fn node_parents(&self, node: usize) -> Result<Vec<usize>> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, nodes| unsafe { graphs::parents(cu, node).map(|found| *nodes = found) })
+    }
+
+    fn add_wait_node(&self, graph: usize, event: usize, first: &[usize]) -> Result<()> {
+        // SAFETY: the trait's contract, and both lists have as many nodes as the call is told.
+        self.call(|cu, node| unsafe {
+            cu.add_wait_node(node, graph, std::ptr::null(), 0, event)?;
+            cu.add_edges(graph, vec![*node; first.len()].as_ptr(), first.as_ptr(), first.len())
         })
         .map(drop::<usize>)
+    }
+
+    fn add_record_node(
+        &self,
+        stream: Handle,
+        graph: usize,
+        event: usize,
+        last: &[usize],
+    ) -> Result<()> {
+        const REPLACE: u32 = 1;
+        // SAFETY: as above.
+        self.call(|cu, node| unsafe {
+            cu.add_record_node(node, graph, last.as_ptr(), last.len(), event)?;
+            cu.set_frontier(stream.0, node, 1, REPLACE)
+        })
+        .map(drop::<usize>)
+    }
+
+    fn watch_graph(&self, graph: usize, ending: Arc<Ending>) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, ()| unsafe { graphs::watch(cu, graph, ending) })
+    }
+
+    fn pause(&self) {
+        std::thread::sleep(std::time::Duration::from_micros(100));
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {

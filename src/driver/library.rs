@@ -55,6 +55,9 @@ impl Access {
     }
 }
 
+/// `CUgraphEdgeData`.
+pub type EdgeData = [u8; 8];
+
 type Callback = unsafe extern "C" fn(*mut c_void);
 
 macro_rules! functions {
@@ -66,6 +69,7 @@ macro_rules! functions {
             _loaded: libloading::Library,
         }
 
+        #[expect(clippy::too_many_arguments, reason = "the driver's functions have them")]
         impl Library {
             fn resolve(loaded: libloading::Library) -> Self {
                 Self {
@@ -151,9 +155,21 @@ functions! {
     host_wait = cuEventSynchronize(event: usize);
 
     capture_info = cuStreamGetCaptureInfo_v2(
-        stream: usize, status: &mut c_uint, id: &mut u64, graph: &mut usize, nodes: &mut *const usize, count: &mut usize
+        stream: usize, status: &mut c_uint, id: &mut u64, graph: &mut usize, nodes: *mut *const usize, count: *mut usize
     );
+    capture_info_with_edges = cuStreamGetCaptureInfo_v3(
+        stream: usize, status: &mut c_uint, id: &mut u64, graph: &mut usize, nodes: *mut *const usize,
+        edges: *mut *const EdgeData, count: *mut usize
+    );
+    end_capture = cuStreamEndCapture(stream: usize, graph: *mut usize);
+    set_frontier = cuStreamUpdateCaptureDependencies(stream: usize, nodes: *const usize, count: usize, flags: c_uint);
+    destroy_graph = cuGraphDestroy(graph: usize);
+    graph_nodes = cuGraphGetNodes(graph: usize, nodes: *mut usize, count: &mut usize);
     node_parents = cuGraphNodeGetDependencies(node: usize, parents: *mut usize, count: &mut usize);
+    node_parents_with_edges = cuGraphNodeGetDependencies_v2(node: usize, parents: *mut usize, edges: *mut EdgeData, count: &mut usize);
+    add_edges = cuGraphAddDependencies(graph: usize, from: *const usize, to: *const usize, count: usize);
+    add_wait_node = cuGraphAddEventWaitNode(node: &mut usize, graph: usize, parents: *const usize, count: usize, event: usize);
+    add_record_node = cuGraphAddEventRecordNode(node: &mut usize, graph: usize, parents: *const usize, count: usize, event: usize);
     create_object = cuUserObjectCreate(
         object: &mut usize, data: *mut c_void, destroy: Callback, references: c_uint, flags: c_uint
     );

@@ -1,11 +1,14 @@
 //! All that the pool asks of CUDA, as one trait.
 
 mod cuda;
+mod ending;
+mod graphs;
 mod library;
 #[cfg(feature = "model")]
 pub mod sim;
 
 pub use cuda::{Cuda, open_context};
+pub use ending::Ending;
 pub use library::{Library, Quiet, Scope, keeping_context, library};
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -130,10 +133,28 @@ pub trait Driver: Send + Sync {
     /// capture that is in progress there.
     fn synchronize(&self, peer: Option<Peer>) -> Result<()>;
 
+    /// No other thread may be adding to the capture, since the driver lends its own list of nodes.
     fn capture(&self, stream: Handle) -> Result<Option<CaptureInfo>>;
+    /// The id alone, which any thread may ask for.
+    fn capture_id(&self, stream: Handle) -> Result<Option<u64>>;
+    /// Ends the stream's capture if it has one, and destroys the graph.
+    fn abandon_capture(&self, stream: Handle) -> Result<()>;
+    fn graph_nodes(&self, graph: usize) -> Result<Vec<usize>>;
     fn node_parents(&self, node: usize) -> Result<Vec<usize>>;
-    /// Sets `gone` once the graph and its executables are destroyed and their launches have ended.
-    fn watch_graph(&self, graph: usize, gone: Arc<crate::sync::AtomicBool>) -> Result<()>;
+    /// Makes each launch of a graph that is being captured wait for `event` before the nodes `first`.
+    fn add_wait_node(&self, graph: usize, event: usize, first: &[usize]) -> Result<()>;
+    /// Makes each launch of the graph that `stream` is capturing record `event` after the nodes `last`.
+    fn add_record_node(
+        &self,
+        stream: Handle,
+        graph: usize,
+        event: usize,
+        last: &[usize],
+    ) -> Result<()>;
+    /// Announces `ending` once the graph and its executables are destroyed and their launches have ended.
+    fn watch_graph(&self, graph: usize, ending: Arc<Ending>) -> Result<()>;
+    /// Gives the driver a moment to announce that.
+    fn pause(&self);
 
     /// These three touch memory that no stream is using, and have finished when they return.
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()>;

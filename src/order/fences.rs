@@ -33,6 +33,10 @@ pub struct Event {
 }
 
 impl Event {
+    pub fn new(driver: &Arc<dyn Driver>) -> Result<Arc<Self>> {
+        Ok(Arc::new(Self { raw: driver.create_event()?, driver: driver.clone() }))
+    }
+
     pub fn host_wait(&self) -> Result<()> {
         self.driver.host_wait(self.raw)
     }
@@ -72,8 +76,7 @@ impl Fences {
 
     /// An event that nobody else holds.
     pub fn unused_event(&mut self, driver: &Arc<dyn Driver>) -> Result<Arc<Event>> {
-        let new = || Ok(Arc::new(Event { raw: driver.create_event()?, driver: driver.clone() }));
-        self.spare.pop().map_or_else(new, Ok)
+        self.spare.pop().map_or_else(|| Event::new(driver), Ok)
     }
 
     pub fn push(&mut self, fence: Fence) {

@@ -24,9 +24,9 @@
 
 mod backlog;
 mod budget;
-mod capture;
 mod fences;
 mod identity;
+mod nodes;
 mod stream;
 mod streams;
 mod users;
@@ -34,9 +34,9 @@ mod waits;
 
 pub use backlog::{Backlog, Parked};
 pub use budget::{Allowance, Budget};
-pub use capture::{Capture, Captures};
-pub use fences::{Effort, Timing};
+pub use fences::{Effort, Event, Timing};
 pub use identity::{Key, Name};
+pub use nodes::{Nodes, Progress, take_turns};
 pub use stream::{Lease, Stream};
 pub use streams::{Streams, foreign_stream};
 pub use users::{Keeper, Users};

@@ -12,6 +12,10 @@ pub struct Common {
     pub fences_before_poll: usize,
     /// How many fences have been recorded.
     pub fences: AtomicU64,
+    /// How many queries of the null stream have begun, and the highest count at which one has found
+    /// all blocking streams idle. One query covers every per-thread stream.
+    pub queries: AtomicU64,
+    pub idle_at: AtomicU64,
 }
 
 /// Two values may stand for one real stream, which costs only memory. One never stands for two.
@@ -39,6 +43,9 @@ pub struct Stream {
 struct Timeline {
     fences: Fences,
     recorded: u64,
+    /// A number that was taken for a fence that could not be recorded, and the count of queries then.
+    /// It finishes when any later query finds the blocking streams idle.
+    unrecorded: Option<(u64, u64)>,
     /// The stream polls itself when it has this many fences.
     poll_at: usize,
 }
@@ -50,7 +57,8 @@ impl Stream {
         (key, name, peer): (Key, Name, Option<Peer>),
     ) -> Arc<Self> {
         let poll_at = common.fences_before_poll;
-        let timeline = Timeline { fences: Fences::default(), recorded: 0, poll_at };
+        let timeline =
+            Timeline { fences: Fences::default(), recorded: 0, unrecorded: None, poll_at };
         Arc::new(Self {
             serial,
             key,
@@ -152,7 +160,22 @@ impl Stream {
         };
         // A successful record clears this again.
         self.owes_fence.store(true, Ordering::Relaxed);
-        Ok(is_usable && self.record(timeline, self.name.handle, timing)?)
+        let is_fenced = is_usable && self.record(timeline, self.name.handle, timing)?;
+        if !is_fenced && self.is_implicit() {
+            self.learn_from_queries(timeline);
+            let number = self.take_number(timeline);
+            timeline.unrecorded = Some((number, self.common.queries.load(Ordering::SeqCst)));
+        }
+        Ok(is_fenced)
+    }
+
+    fn learn_from_queries(&self, timeline: &mut Timeline) {
+        let idle_at = self.common.idle_at.load(Ordering::SeqCst);
+        if let Some((number, _)) =
+            timeline.unrecorded.take_if(|&mut (_, queries)| queries < idle_at)
+        {
+            self.finish_locked(timeline, number);
+        }
     }
 
     /// Records the fence that the stream owes, if it owes one. The current call names the stream.
@@ -234,12 +257,15 @@ impl Stream {
             self.fence(ticket, Timing::Late, named)?;
         }
         let timeline = &mut *self.timeline.lock();
+        self.learn_from_queries(timeline);
         if by_query
             && !self.is_covered(timeline, ticket, Timing::Late)
             && !self.driver().is_capturing(Handle::NULL)?
         {
             let number = self.take_number(timeline);
+            let query = self.common.queries.fetch_add(1, Ordering::SeqCst) + 1;
             if self.driver().are_blocking_streams_idle()? {
+                self.common.idle_at.fetch_max(query, Ordering::SeqCst);
                 self.finish_locked(timeline, number);
             }
         }

@@ -36,7 +36,8 @@ struct Known {
 impl Streams {
     pub fn new(driver: Arc<dyn Driver>, tuning: &Tuning) -> Self {
         let fences_before_poll = tuning.fences_before_poll;
-        let common = Arc::new(Common { driver, fences_before_poll, fences: AtomicU64::new(0) });
+        let [fences, queries, idle_at] = [0; 3].map(AtomicU64::new);
+        let common = Arc::new(Common { driver, fences_before_poll, fences, queries, idle_at });
         Self {
             host: Stream::new(&common, 0, (Key::Host, Name::NONE, None)),
             common,

@@ -94,6 +94,11 @@ pub trait Gate: Send + Sync {
     fn wait(&self) -> Result<bool> {
         self.is_open()
     }
+
+    /// Whether it is the end of a graph.
+    fn is_graph(&self) -> bool {
+        false
+    }
 }
 
 #[derive(Clone, Default)]

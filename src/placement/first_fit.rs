@@ -40,6 +40,15 @@ impl FirstFit {
         self.bytes
     }
 
+    /// How many holes there are.
+    pub fn count(&self) -> usize {
+        self.nodes.len() - 1 - self.unused.len()
+    }
+
+    pub fn ending_at(&self, end: u64) -> Option<Span> {
+        self.around(end - 1)[0].filter(|hole| hole.end() == end)
+    }
+
     /// The lowest hole that fits.
     pub fn find(&self, len: u64, align: u64) -> Option<Span> {
         self.find_below(self.root, len, align)

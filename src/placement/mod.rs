@@ -105,6 +105,17 @@ pub fn merged(mut spans: Vec<Span>) -> Vec<Span> {
     spans
 }
 
+/// The parts of `span` that lie outside `holes`, which are sorted and inside it.
+pub fn subtract(span: Span, holes: &[Span]) -> Vec<Span> {
+    let starts = std::iter::once(span.start).chain(holes.iter().map(|hole| hole.end()));
+    let ends = holes.iter().map(|hole| hole.start).chain([span.end()]);
+    starts
+        .zip(ends)
+        .filter(|(start, end)| start < end)
+        .map(|(start, end)| Span::between(start, end))
+        .collect()
+}
+
 #[inline]
 pub fn align_up(value: u64, align: u64) -> u64 {
     (value + align - 1) & !(align - 1)

@@ -6,6 +6,7 @@ use std::ffi::{CString, c_char, c_int, c_void};
 use cudarc::driver::sys::CUstream;
 
 use super::{contained, global, pools};
+use crate::driver::{Handle, library, refuse_if_forked};
 use crate::error::{Error, Result, warn};
 use crate::{Pool, Stats};
 
@@ -100,6 +101,30 @@ unsafe extern "C" fn cuslab_record_stream(pointer: *mut c_void, stream: CUstream
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn cuslab_end_capture(stream: CUstream, graph: Option<&mut usize>) -> c_int {
+    status(|| {
+        refuse_if_forked()?;
+        let null = || Error::InvalidArgument("the pointer for the graph is null".into());
+        let (cu, handle, graph) = (library()?, Handle::new(stream), graph.ok_or_else(null)?);
+        // The per-thread stream is that of the current context.
+        let applies = |pool: &&Pool| {
+            handle != Handle::PER_THREAD || cu.context() == Some(pool.context().cu_ctx() as usize)
+        };
+        let shared = pools().filter(applies).try_for_each(|pool| pool.core().share_scratch(handle));
+        *graph = 0;
+        // SAFETY: the header asks for a live stream. A graph that is destroyed here is given to nobody.
+        unsafe {
+            let ended = cu.end_capture(stream as usize, graph);
+            if shared.is_err() && *graph != 0 {
+                let _ = cu.destroy_graph(std::mem::take(graph));
+            }
+            pools().filter(applies).for_each(|pool| pool.core().note_capture_ended(handle));
+            ended.and(shared)
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuslab_trim(device: c_int) -> c_int {
     status(|| pool(device)?.trim().map(drop))
 }
@@ -110,7 +135,7 @@ extern "C" fn cuslab_check(device: c_int) -> c_int {
 }
 
 /// `cuslab_stats_t`. New fields go at the end.
-fn fields(stats: &Stats) -> [u64; 16] {
+fn fields(stats: &Stats) -> [u64; 17] {
     [
         stats.live_bytes as u64,
         stats.peak_live_bytes as u64,
@@ -128,6 +153,7 @@ fn fields(stats: &Stats) -> [u64; 16] {
         stats.fences,
         stats.tied_bytes as u64,
         stats.last_resort_waits,
+        stats.graph_bytes as u64,
     ]
 }
 

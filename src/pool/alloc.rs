@@ -1,7 +1,5 @@
 //! The allocations that leave the warm path: those that miss their arena, and detached blocks.
 
-use cudarc::driver::sys::CUresult;
-
 use super::arena::{DETACHED, Pin};
 use super::core::{Core, Detached};
 use super::guard::Guarded;
@@ -13,9 +11,6 @@ use crate::error::{Error, Result};
 use crate::order::{Name, Parked, Waits};
 use crate::placement::{Block, GRAIN, Span, align_up};
 use crate::space::{TOO_LARGE, Zone, address};
-
-/// The ticket of a block whose earlier owner is in the same capture.
-pub const REUSED_IN_CAPTURE: u64 = u64::MAX;
 
 /// What a request may be served with.
 #[derive(Clone, Copy, PartialEq)]
@@ -86,19 +81,10 @@ impl Core {
         let len = if self.memory == Memory::Managed { align_up(len, self.align) } else { len };
         let (mut ticket, pass_through) = (0, self.settings.pass_through);
         let (span, detail) = if request.needs == Needs::Captured {
-            let invalidated = CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED as u32;
-            let (capture, info) = (self.captures.on(&*self.driver, request.stream)?)
-                .ok_or_else(|| Error::driver("cuStreamGetCaptureInfo", invalidated))?;
-            // What the host wrote to a reused block, the graph's earlier nodes would overwrite.
-            let reused = match self.memory == Memory::Device && !pass_through {
-                true => {
-                    capture.reuse(&*self.driver, (request.stream, &info.frontier), len, align)?
-                }
-                false => None,
-            };
-            ticket = reused.map_or(0, |_| REUSED_IN_CAPTURE);
-            let span = reused.map_or_else(|| self.finished_span(request.size, len, align), Ok)?;
-            (span, Some(Detached::Captured(capture, request.stream)))
+            let (span, detail);
+            (span, ticket, detail) =
+                self.place_captured(request.stream, (request.size, len, align))?;
+            (span, Some(detail))
         } else if self.settings.guards && !pass_through {
             let guarded = self.place_guarded(request, len, align)?;
             (Span::new(guarded.inner.start, len), Some(Detached::Guarded(Box::new(guarded))))

@@ -120,8 +120,8 @@ impl ArenaState {
     pub fn put(&mut self, block: Block, size: u64) -> bool {
         self.tally.live -= size;
         match Zone::for_len(block.span.len) {
-            Zone::Small => self.shelves[Zone::Small as usize].put(block, &self.stream),
-            Zone::Large => self.shelves[Zone::Large as usize].put(block, &self.stream),
+            Zone::Small => self.shelves[Zone::Small as usize].put(Zone::Small, block, &self.stream),
+            Zone::Large => self.shelves[Zone::Large as usize].put(Zone::Large, block, &self.stream),
         }
     }
 

@@ -5,12 +5,13 @@ use std::collections::HashMap;
 use super::arena::Arena;
 use super::arenas::Arenas;
 use super::builder::Builder;
+use super::graphs::{Capture, Captures};
 use super::guard::Guarded;
 use super::observer::Observer;
 use super::stock::{Freed, Stock, Take};
 use crate::driver::{Driver, Memory};
 use crate::error::Result;
-use crate::order::{Budget, Capture, Captures, Effort, Key, Name, Parked, Stream, Streams};
+use crate::order::{Budget, Effort, Key, Name, Parked, Stream, Streams};
 use crate::placement::{GRAIN, align_up};
 use crate::space::{TOO_LARGE, Zone};
 use crate::sync::{Arc, AtomicU64, Mutex, MutexGuard, Queue};
@@ -43,8 +44,12 @@ pub struct Core {
 
 /// What the free of a detached block has to know, if anything.
 pub enum Detached {
-    /// With the stream that allocated it.
-    Captured(Arc<Capture>, Name),
+    /// With the stream and the thread that allocated it.
+    Captured {
+        capture: Arc<Capture>,
+        stream: Name,
+        thread: u64,
+    },
     Guarded(Box<Guarded>),
 }
 
@@ -85,11 +90,6 @@ impl Core {
         }
     }
 
-    /// Takes in the scratch of the graphs that are gone.
-    pub(super) fn collect_graphs(&self, stock: &mut Stock) {
-        self.captures.take_gone().into_iter().for_each(|span| stock.add_finished(span));
-    }
-
     /// See [`Stock::collect`].
     pub(super) fn collect(
         &self,
@@ -122,7 +122,7 @@ impl Core {
         named: Option<&Stream>,
     ) -> Result<()> {
         self.receive(stock);
-        self.collect_graphs(stock);
+        self.captures.collect(stock)?;
         stock.poll_backlog(usize::MAX, Effort::Exact, named)
     }
 

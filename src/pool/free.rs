@@ -31,6 +31,8 @@ pub struct Release<'a> {
     pub users: &'a Users,
     /// The stream that the call names, which is therefore alive.
     pub named: Option<&'a Stream>,
+    /// A drop can happen on any thread, while another one is adding to the block's capture.
+    pub is_drop: bool,
     /// The stream that a trace shows for this free.
     pub stream: Name,
     /// All streams that use the block, if they are alive and began to use it inside a capture.
@@ -61,7 +63,12 @@ impl Core {
         let mut parked = Parked { item: Freed::Span(block.span), waits: Waits::default() };
         let mut result = Ok(());
         if block.node == DETACHED {
-            match self.free_detached(block.span, &mut parked, release.captured_users) {
+            match self.free_detached(
+                block.span,
+                &mut parked,
+                release.captured_users,
+                release.is_drop,
+            ) {
                 Ok(true) => return Ok(()),
                 kept => result = kept.map(drop),
             }
@@ -81,13 +88,15 @@ impl Core {
         span: Span,
         parked: &mut Parked<Freed>,
         captured_users: Option<Vec<Name>>,
+        is_drop: bool,
     ) -> Result<bool> {
         let detail = self.detached.lock().remove(&span.start);
         match detail {
-            Some(Detached::Captured(capture, origin)) => {
+            Some(Detached::Captured { capture, stream, thread }) => {
                 parked.waits.gates.push(capture.clone());
-                let users = captured_users.filter(|users| users.contains(&origin));
-                users.map_or(Ok(false), |users| capture.keep(&*self.driver, span, &users))
+                let may_ask = !is_drop || thread == self.driver.thread();
+                let users = captured_users.filter(|users| may_ask && users.contains(&stream));
+                users.map_or(Ok(false), |users| capture.keep(&*self.driver, span, users))
             }
             Some(Detached::Guarded(guarded)) => {
                 parked.item = Freed::Guarded(guarded);

@@ -143,7 +143,7 @@ impl<P: Payload> Hold<P> {
         self.name.is_here(&*self.core.driver)
     }
 
-    pub(super) fn check(&self) -> Result<()> {
+    pub fn check(&self) -> Result<()> {
         refuse_if_forked().and_then(|()| self.refusal.clone().map_or(Ok(()), Err))
     }
 

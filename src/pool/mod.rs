@@ -9,7 +9,7 @@
 //!
 //! The warm paths, in [`owned`] and [`raw`], touch one arena. A request that misses it goes to
 //! [`alloc`], and from there to the [`search`], which lists the order of attempts. [`free`] has the
-//! frees that need a fence or involve a second stream.
+//! frees that need a fence or involve a second stream, and [`graphs`] the memory of captures.
 
 mod alloc;
 mod arena;
@@ -17,6 +17,7 @@ mod arenas;
 mod builder;
 mod core;
 mod free;
+mod graphs;
 mod guard;
 mod hints;
 mod hold;

@@ -3,10 +3,11 @@
 use std::mem::ManuallyDrop;
 use std::panic::Location;
 
-use super::alloc::{Needs, REUSED_IN_CAPTURE, Request};
+use super::alloc::{Needs, Request};
 use super::arena::{ArenaState, DETACHED};
 use super::builder::check_align;
 use super::free::Release;
+use super::graphs::REUSED_IN_CAPTURE;
 use super::hold::{Hold, Payload};
 use super::observer::Origin;
 use super::raw_blocks::RawBlock;
@@ -183,6 +184,7 @@ impl<P: Payload> Owned<P> {
             freed_on: None,
             users: &users,
             named: None,
+            is_drop: true,
             stream: hold.name,
             captured_users: captured_users.map(|names| [names, vec![hold.name]].concat()),
         });

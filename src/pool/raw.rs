@@ -169,8 +169,11 @@ impl Core {
             return Ok(());
         }
         let (key, stream) = self.name_stream(handle)?;
-        let capture =
-            if key.is_none() { self.captures.on(&*self.driver, stream.name)? } else { None };
+        let capture = if key.is_none() {
+            self.captures.on(&*self.driver, self.tuning(), stream.name)?
+        } else {
+            None
+        };
         let (home, at_home, RawBlock { block, size, mut users }) =
             self.with_raw_block(address, &stream, |blocks| blocks.remove(address))?;
 
@@ -188,6 +191,7 @@ impl Core {
             freed_on: (!at_home).then_some(&stream),
             users: &users,
             named,
+            is_drop: false,
             stream: stream.name,
             captured_users,
         })?;

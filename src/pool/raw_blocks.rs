@@ -9,7 +9,7 @@ use crate::order::Users;
 use crate::placement::{Block, Span};
 use crate::space::address;
 
-const LEAST_SLOTS: usize = 64;
+const LEAST_SLOTS: usize = 256;
 /// The table doubles when one slot in this many is in use, which keeps most probes to one slot.
 const SLOTS_PER_BLOCK: usize = 4;
 
@@ -40,7 +40,10 @@ impl Slot {
 pub struct RawBlocks {
     /// None, or a power of two.
     slots: Vec<Slot>,
-    len: usize,
+    /// The logarithm of the number of slots.
+    bits: u32,
+    /// How many more blocks fit before the table doubles.
+    spare: usize,
     /// By address.
     users: BTreeMap<u64, Users>,
 }
@@ -48,7 +51,7 @@ pub struct RawBlocks {
 /// Hashes an address or a handle to a number of `bits` bits.
 #[inline(always)]
 pub fn scatter(value: u64, bits: u32) -> usize {
-    (value.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (u64::BITS - bits)) as usize
+    value.wrapping_mul(0x9e37_79b9_7f4a_7c15).wrapping_shr(u64::BITS - bits) as usize
 }
 
 impl RawBlocks {
@@ -61,7 +64,7 @@ impl RawBlocks {
     /// The slot that a search for `address` begins at.
     #[inline(always)]
     fn first_slot(&self, address: u64) -> usize {
-        scatter(address, self.slots.len().trailing_zeros())
+        scatter(address, self.bits)
     }
 
     #[inline(always)]
@@ -89,12 +92,23 @@ impl RawBlocks {
     fn grow(&mut self) {
         let slots = vec![Slot::default(); LEAST_SLOTS.max(2 * self.slots.len())];
         let old = std::mem::replace(&mut self.slots, slots);
+        self.bits = self.slots.len().ilog2();
+        self.spare += (self.slots.len() - old.len()) / SLOTS_PER_BLOCK;
         old.into_iter().filter(|slot| slot.span.start != 0).for_each(|slot| self.place(slot));
     }
 
-    /// Empties the slot `hole`, and moves up the later entries that a search would then miss.
     #[inline(always)]
-    fn vacate(&mut self, mut hole: usize) {
+    fn vacate(&mut self, at: usize) {
+        self.slots[at].span.start = 0;
+        self.spare += 1;
+        if self.slots[self.wrap(at + 1)].span.start != 0 {
+            self.close_gap(at);
+        }
+    }
+
+    /// Moves up the entries after the empty slot `hole` that a search would now miss.
+    #[inline(never)]
+    fn close_gap(&mut self, mut hole: usize) {
         let mut at = self.wrap(hole + 1);
         while self.slots[at].span.start != 0 {
             let steps = self.wrap(at.wrapping_sub(self.first_slot(self.slots[at].address())));
@@ -104,16 +118,15 @@ impl RawBlocks {
             at = self.wrap(at + 1);
         }
         self.slots[hole].span.start = 0;
-        self.len -= 1;
     }
 
     /// Adds a block that has no other user, and returns its address.
     #[inline(always)]
     pub fn insert(&mut self, Block { span, node }: Block, size: u64) -> u64 {
-        if self.len >= self.slots.len() / SLOTS_PER_BLOCK {
+        if self.spare == 0 {
             self.grow();
         }
-        self.len += 1;
+        self.spare -= 1;
         self.place(Slot { span, size, node, has_users: false });
         address(span.start)
     }

@@ -48,6 +48,9 @@ pub struct Stats {
     /// How often a request that would otherwise have failed has waited for work that may have been
     /// queued after a free, and how often a trim has waited for tied blocks. Zero for a stream.
     pub last_resort_waits: u64,
+    /// The pending bytes that graphs own: their scratch, and the other blocks of their captures that
+    /// have been freed. A page that several graphs share counts once. Zero for a stream.
+    pub graph_bytes: usize,
 }
 
 /// One stream's share of a pool.
@@ -110,10 +113,11 @@ impl fmt::Display for Stats {
             writeln!(f, "{name:<8}{:>12}   peak {:>12}", Bytes(now as u64), Bytes(peak as u64))?;
         }
         let Self { allocations, driver_allocations, driver_frees, page_moves, fences, .. } = self;
-        let [largest, tied] = [self.largest_free_block, self.tied_bytes].map(|n| Bytes(n as u64));
+        let [largest, graphs, tied] =
+            [self.largest_free_block, self.graph_bytes, self.tied_bytes].map(|n| Bytes(n as u64));
         writeln!(
             f,
-            "largest free block {largest}; tied {tied}; {} last-resort waits",
+            "largest free block {largest}; in graphs {graphs}; tied {tied}; {} last-resort waits",
             self.last_resort_waits
         )?;
         write!(

@@ -50,7 +50,7 @@ pub struct Shown {
 }
 
 pub struct Stock {
-    driver: Arc<dyn Driver>,
+    pub driver: Arc<dyn Driver>,
     observer: Option<Arc<Observer>>,
     pub space: Space,
     finished: [FirstFit; 2],

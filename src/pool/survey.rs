@@ -71,6 +71,12 @@ impl Core {
         let (pending, cached) = (sum(self.pending_spans(stock)), sum(cached_spans.iter().copied()));
         let tied =
             stock.backlog.iter().filter(|parked| parked.waits.tickets.iter().any(Ticket::is_tied));
+        let gated = stock
+            .backlog
+            .iter()
+            .filter(|parked| parked.waits.gates.iter().any(|gate| gate.is_graph()));
+        let graphs =
+            sum(gated.filter_map(|parked| parked.item.span())) + sum(self.captures.spans());
         let tied = sum(tied.filter_map(|parked| parked.item.span()));
 
         let (ledger, shown) = (stock.space.ledger(), &mut stock.shown);
@@ -93,6 +99,7 @@ impl Core {
             driver_frees: ledger.frees,
             page_moves: ledger.moves,
             fences: self.streams.fences(),
+            graph_bytes: graphs as usize,
             tied_bytes: tied as usize,
             last_resort_waits: self.last_resort_waits(),
         }
@@ -163,6 +170,7 @@ impl Core {
             requested_bytes: size as usize,
             live_bytes: stats.live_bytes,
             pending_bytes: stats.pending_bytes,
+            graph_bytes: stats.graph_bytes,
             cached_bytes: stats.cached_bytes,
             held_bytes: stats.held_bytes,
             largest_free_block: stats.largest_free_block,
@@ -212,7 +220,7 @@ impl Core {
         let (stats, streams) = (self.stats_of(&mut stock), self.stream_stats(&stock));
         let (pending, cached) =
             (merged(self.pending_spans(&stock)), merged(self.cached_spans(&stock)));
-        let slabs = merged(stock.space.units().collect());
+        let slabs = merged(stock.space.units().chain(self.captures.shared_spans()).collect());
         drop(stock);
 
         let range = |span: Span| address(span.start)..address(span.start) + span.len;

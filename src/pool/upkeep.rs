@@ -3,11 +3,12 @@
 use super::arenas::Arenas;
 use super::builder::Builder;
 use super::core::Core;
+use super::graphs::Captures;
 use super::observer::Observer;
 use super::stock::{Stock, Take};
 use crate::driver::{Driver, Memory, Peer, forked, refuse_if_forked};
 use crate::error::{Error, Result, warn};
-use crate::order::{Budget, Captures, Streams};
+use crate::order::{Budget, Streams};
 use crate::placement::{GRAIN, align_up};
 use crate::space::{PAGE, Space, TOO_LARGE};
 use crate::sync::{Arc, AtomicU64, Mutex, Queue};
@@ -94,12 +95,20 @@ impl Core {
     }
 }
 
-/// Returns all memory once its work has finished. Blocks that were never freed, and those that a
-/// graph may still use, stay allocated.
+/// Returns all memory once its work has finished. Blocks that were never freed stay allocated, and
+/// those that a graph may still use return with that graph.
 impl Drop for Core {
     fn drop(&mut self) {
         if let Err(error) = self.wait_for_frees().and_then(|()| self.stock().release_finished(0)) {
             self.driver.report(error);
+        }
+        if !self.captures.is_empty() {
+            let nothing = Space::new(self.driver.clone(), self.memory, None);
+            let stock = std::mem::replace(
+                &mut *self.stock(),
+                Stock::new(self.driver.clone(), None, nothing),
+            );
+            std::mem::take(&mut self.captures).outlive_pool(stock);
         }
         let leaks = self.holders();
         if !leaks.is_empty() {

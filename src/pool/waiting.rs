@@ -30,13 +30,19 @@ pub fn prompt_waits(stock: &Stock) -> Vec<HostWait> {
     tickets.into_iter().map(|(_, ticket)| HostWait::Prompt(ticket)).chain(gates).collect()
 }
 
-/// The waits for what no prompt fence covers: stream by stream, and then for whole contexts.
-pub fn last_resorts(stock: &Stock) -> Vec<HostWait> {
+/// For each stream of the backlog, the latest ticket that no prompt fence covers.
+fn unsettled(stock: &Stock) -> Vec<Ticket> {
     let mut latest = Waits::default();
     let tickets = stock.backlog.iter().flat_map(|parked| &parked.waits.tickets);
     tickets.filter(|ticket| !ticket.stream.is_settled(ticket.number)).for_each(|it| latest.add(it));
-    let contexts = HostWait::Contexts(latest.tickets.clone());
-    latest.tickets.into_iter().map(HostWait::Late).chain([contexts]).collect()
+    latest.tickets
+}
+
+/// The waits for what no prompt fence covers: stream by stream, and then for whole contexts.
+pub fn last_resorts(stock: &Stock) -> Vec<HostWait> {
+    let tickets = unsettled(stock);
+    let contexts = HostWait::Contexts(tickets.clone());
+    tickets.into_iter().map(HostWait::Late).chain([contexts]).collect()
 }
 
 impl Core {
@@ -94,12 +100,11 @@ impl Core {
 
     /// Waits for the whole context if a block waits for a raw stream that could not be fenced.
     pub(super) fn wait_for_tied_blocks(&self) -> Result<()> {
-        let mut tied = Waits::default();
-        let stock = self.stock();
-        let tickets = stock.backlog.iter().flat_map(|parked| &parked.waits.tickets);
-        tickets.filter(|ticket| ticket.is_tied()).for_each(|ticket| tied.add(ticket));
-        drop(stock);
-        self.counted_wait(&HostWait::Contexts(tied.tickets), None).map(drop)
+        let tickets = unsettled(&self.stock());
+        if tickets.iter().any(Ticket::is_tied) {
+            self.counted_wait(&HostWait::Contexts(tickets), None)?;
+        }
+        Ok(())
     }
 
     /// Blocks until all freed memory that can finish has finished.

@@ -4,9 +4,10 @@
 
 mod offset;
 mod pages;
+mod shared;
 
 pub use offset::{TOO_LARGE, Zone, address};
-pub use pages::PageSizes;
+pub use pages::{PageSizes, refuses_addresses};
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -65,7 +66,8 @@ pub struct Space {
     /// The units that blocks may use, by offset. A page has at most one.
     units: BTreeMap<u64, Unit>,
     zone_bytes: [u64; 2],
-    /// The old mappings of pages that have moved, by offset. Unfinished work may still use them.
+    /// By offset: the old mappings of pages that have moved, which unfinished work may still use, and
+    /// those of pages that graphs share.
     vacated: BTreeMap<u64, Unit>,
     pages: HashMap<PageId, Page>,
     /// The bytes by which pages are larger than the least size, summed.
@@ -155,6 +157,12 @@ impl Space {
         let unit = self.units.remove(&span.start)?;
         self.zone_bytes[Zone::at(span.start) as usize] -= unit.span.len;
         Some(unit)
+    }
+
+    /// Keeps a page mapped at `span`, where no block may use it any more.
+    fn vacate(&mut self, span: Span) {
+        let unit = self.delist(span);
+        self.vacated.extend(unit.map(|unit| (span.start, unit)));
     }
 
     /// Takes a fixed slab of exactly `len` bytes from the driver. It counts as whole grains.

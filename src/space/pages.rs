@@ -65,7 +65,8 @@ impl Space {
 
     /// Whether `unit` can move. Larger pages and slabs are returned to the driver instead.
     pub fn is_movable(&self, unit: Span) -> bool {
-        Some(unit.len) == self.granularity
+        let is_page = |known: &Unit| known.backing != Backed::Slab;
+        Some(unit.len) == self.granularity && self.units.get(&unit.start).is_some_and(is_page)
     }
 
     /// The size that new pages have next.
@@ -89,10 +90,7 @@ impl Space {
             let _ = self.sweep();
             return Err(error);
         }
-        for &old in moving {
-            let unit = self.delist(old);
-            self.vacated.extend(unit.map(|unit| (old.start, unit)));
-        }
+        moving.iter().for_each(|&old| self.vacate(old));
         self.ledger.moves += moving.len() as u64;
         mapped.into_iter().for_each(|unit| self.enlist(unit));
         Ok(())
@@ -122,6 +120,11 @@ impl Space {
                 rest = Span::between(span.end(), rest.end());
             }
         }
+        self.grant_access(targets)
+    }
+
+    /// Lets the pool's device and its peers use the pages at `targets`.
+    pub(super) fn grant_access(&self, targets: &[Span]) -> Result<()> {
         let own = self.driver.properties().ordinal;
         let peers = self.peers.iter().map(|peer| peer.ordinal).filter(|&ordinal| ordinal != own);
         peers.chain([own]).try_for_each(|ordinal| self.set_access(targets, ordinal))
@@ -139,7 +142,7 @@ impl Space {
         len.saturating_sub(self.driver.properties().granularity.unwrap_or(len))
     }
 
-    fn map_page(&mut self, span: Span, page: PageId) -> Result<()> {
+    pub(super) fn map_page(&mut self, span: Span, page: PageId) -> Result<()> {
         let result = self.driver.map(address(span.start), span.len, page.0);
         if result.is_ok() {
             self.unmapped[Zone::at(span.start) as usize].claim(span);
@@ -182,7 +185,7 @@ impl Space {
 }
 
 /// Whether `error` is one of those with which `cuMemAddressReserve` says no.
-fn refuses_addresses(error: &Error) -> bool {
+pub fn refuses_addresses(error: &Error) -> bool {
     error.is_refusal()
         || error.is(CUresult::CUDA_ERROR_NOT_SUPPORTED)
         || error.is(CUresult::CUDA_ERROR_NOT_PERMITTED)

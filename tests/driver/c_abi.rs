@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char, c_int};
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::CUstream;
+use cudarc::driver::sys::{CUgraph, CUstream};
 
 use crate::child::scratch;
 use crate::rig::*;
@@ -21,6 +21,7 @@ tests! {
 unsafe extern "C" {
     pub fn cuslab_malloc(size: usize, device: c_int, stream: CUstream) -> u64;
     pub fn cuslab_free(pointer: u64, size: usize, device: c_int, stream: CUstream);
+    pub fn cuslab_end_capture(stream: CUstream, graph: *mut CUgraph) -> c_int;
     fn cuslab_record_stream(pointer: u64, stream: CUstream);
     safe fn cuslab_trim(device: c_int) -> c_int;
     safe fn cuslab_last_error() -> *const c_char;

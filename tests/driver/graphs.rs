@@ -37,7 +37,7 @@ pub fn end(stream: &Stream) -> Outcome<CudaGraph> {
 
 /// The driver reports the end of a graph from a thread of its own, a little later.
 #[track_caller]
-fn assert_all_returns(rig: &Rig, pool: &Pool) -> Outcome {
+pub fn assert_all_returns(rig: &Rig, pool: &Pool) -> Outcome {
     rig.verify()?;
     let start = Instant::now();
     while pool.trim().map(|_| pool.stats().held_bytes)? > 0 {

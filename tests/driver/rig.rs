@@ -225,6 +225,16 @@ pub fn uninit(gpu: &cuslab::StreamPool, len: usize) -> Result<cuslab::Buffer<u8>
     unsafe { gpu.alloc(len) }
 }
 
+/// Waits for something that happens on another thread.
+#[track_caller]
+pub fn eventually(condition: impl Fn() -> bool) {
+    let start = std::time::Instant::now();
+    while !condition() {
+        assert!(start.elapsed().as_secs() < 10, "it has not happened");
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+}
+
 /// The context that is current on this thread, or 0.
 pub fn current_context() -> usize {
     result::ctx::get_current().unwrap().map_or(0, |context| context as usize)

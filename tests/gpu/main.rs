@@ -9,6 +9,7 @@
 
 mod capture;
 mod children;
+mod dependent;
 mod graphs;
 mod libraries;
 mod model;

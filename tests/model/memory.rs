@@ -166,3 +166,18 @@ fn a_vast_alignment_fails_and_asks_the_driver_for_no_addresses() {
         assert_eq!((calls(pool, "cuMemAddressReserve"), pool.core.stats().held_bytes), (0, 0));
     });
 }
+
+#[test]
+fn a_request_allows_for_the_late_news_that_a_graph_is_gone() {
+    each_pool(limited(8 * MIB), |pool| {
+        pool.sim.is_late.store(true, std::sync::atomic::Ordering::Relaxed);
+        let lease = leased(pool);
+        for _ in 0..3 {
+            pool.sim.model().begin_capture(lease.payload.on()).unwrap();
+            written(&lease, 6 * MIB);
+            let graph = pool.sim.model().end_capture(lease.payload.on()).unwrap();
+            pool.sim.model().destroy_graph(graph).unwrap();
+        }
+        pool.sim.catch_up();
+    });
+}

@@ -6,7 +6,7 @@
 use cudarc::driver::CudaStream;
 
 use super::{Memory, Place};
-use crate::bridge::sharing::{Birth, State};
+use crate::bridge::sharing::State;
 use crate::bridge::tracker::{Access, Tracker, wait_for};
 use crate::driver::Handle;
 use crate::error::{Error, Result};
@@ -55,6 +55,14 @@ impl Memory {
         state.replacement.is_some()
     }
 
+    /// For a use in a capture. If they cannot be fenced, the stream that launches the graph orders it.
+    pub(super) fn wait_for_earlier_owners_on_host(&self, state: &mut State) -> Result<()> {
+        match if state.is_primed { Hazard::None } else { self.hazard(state)? } {
+            Hazard::Fenced(ticket) => waited(ticket.host_wait(Timing::Late)),
+            _ => Ok(()),
+        }
+    }
+
     /// Makes `stream` wait for the earlier owners. `by_host` is for a stream that cannot wait for an
     /// event of the pool: one that is capturing, or one of another context.
     pub(super) fn admit(
@@ -99,7 +107,9 @@ impl Memory {
         let tracker = match slot.get() {
             Some(tracker) => tracker,
             None => {
-                let tracker = self.new_tracker(state, is_capturing, stream.is_some())?;
+                state.is_tracker_reusable = stream.is_some() && hold.is_here();
+                let spare = state.is_tracker_reusable.then(|| hold.payload.spares.take()).flatten();
+                let tracker = spare.map_or_else(|| Tracker::new(hold.payload.common.shadow), Ok)?;
                 slot.get_or_init(|| tracker)
             }
         };
@@ -114,7 +124,7 @@ impl Memory {
 
     /// Returns whether the earlier owners can be covered, and the stream on which to record the write
     /// event for that. There is none if they have finished. The events then stay unrecorded, like
-    /// those of a new `CudaSlice`, and a capture can wait for them.
+    /// those of a new `CudaSlice`.
     fn stream_behind_earlier_owners(
         &self,
         state: &mut State,
@@ -122,18 +132,12 @@ impl Memory {
     ) -> Result<(bool, Option<Handle>)> {
         let (hold, home) = (self.hold(), self.hold().name.handle);
         if hold.is_here() && !is_capturing {
-            // The earlier owners of a buffer that is older than cudarc's ordering have mostly finished.
-            let is_needed = match self.owned.earlier_owners() {
-                EarlierOwners::Before(ticket) if state.replacement.is_none() => {
-                    self.born_ordered || !ticket.poll(Effort::Quick, None)?
-                }
-                _ => false,
-            };
+            let is_needed = matches!(self.owned.earlier_owners(), EarlierOwners::Before(_))
+                && state.replacement.is_none();
             return Ok((true, is_needed.then_some(home)));
         }
         Ok(match self.hazard(state)? {
-            Hazard::None => (true, None),
-            Hazard::InCapture => (true, is_capturing.then_some(home)),
+            Hazard::None | Hazard::InCapture => (true, None),
             // On another thread, the buffer's handle means that thread's per-thread stream.
             Hazard::Fenced(ticket) if !self.driver().is_capturing(home)? => {
                 waited(ticket.stream_wait(home, Timing::Late))?;
@@ -145,23 +149,6 @@ impl Memory {
             }
             Hazard::Unreachable => (false, None),
         })
-    }
-
-    fn new_tracker(
-        &self,
-        state: &mut State,
-        is_capturing: bool,
-        is_recorded: bool,
-    ) -> Result<Tracker> {
-        let (hold, home) = (self.hold(), self.hold().name.handle);
-        let may_be_captured = is_capturing && home != Handle::NULL && self.owned.is_detached();
-        state.birth = match if may_be_captured { self.driver().capture(home)? } else { None } {
-            Some(capture) => Birth::Captured(capture.id),
-            None if is_recorded && hold.is_here() && !is_capturing => Birth::Recorded,
-            None => Birth::Elsewhere,
-        };
-        let spare = (state.birth == Birth::Recorded).then(|| hold.payload.spares.take()).flatten();
-        spare.map_or_else(|| Tracker::new(hold.payload.common.shadow), Ok)
     }
 }
 

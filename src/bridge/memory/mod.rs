@@ -3,8 +3,10 @@
 //! A buffer that stays on its own stream while cudarc orders nothing takes only the inlined paths of
 //! this file. Otherwise [`first_use`] orders a stream after the block's earlier owners, [`uses`]
 //! orders and notes each use, and [`release`] hands all of them to the free.
+//! [`in_capture`] has the uses that become nodes of a graph.
 
 mod first_use;
+mod in_capture;
 mod release;
 mod uses;
 
@@ -13,6 +15,8 @@ use std::mem::ManuallyDrop;
 use cudarc::driver::{CudaStream, CudaView, CudaViewMut, LaunchArgs, PushKernelArg, SyncOnDrop};
 
 use super::home::Home;
+use super::launch::stream_of;
+use super::shadow::lend;
 use super::sharing::Sharing;
 use super::tracker::{Access, Tracker};
 use crate::driver::{Driver, forked};
@@ -41,8 +45,6 @@ pub struct Memory {
     /// A [`Place`].
     place: AtomicU8,
     align_log2: u8,
-    /// Whether cudarc was ordering streams at the allocation.
-    born_ordered: bool,
     /// Whether it may be split into mutable views, whose writers run side by side.
     divided: AtomicBool,
     /// The drop takes it, if it is set.
@@ -53,17 +55,15 @@ impl Memory {
     #[inline(always)]
     #[track_caller]
     pub fn alloc(hold: &Hold<Home>, size: u64, align: u64) -> Result<Self> {
-        let born_ordered = hold.payload.is_ordered();
-        Ok(Self::new(hold.alloc(size, align)?, Place::Unseen, align, born_ordered))
+        Ok(Self::new(hold.alloc(size, align)?, Place::Unseen, align))
     }
 
     #[inline(always)]
-    fn new(owned: Owned<Home>, place: Place, align: u64, born_ordered: bool) -> Self {
+    fn new(owned: Owned<Home>, place: Place, align: u64) -> Self {
         Self {
             owned,
             place: AtomicU8::new(place as u8),
             align_log2: align.trailing_zeros() as u8,
-            born_ordered,
             divided: AtomicBool::new(false),
             sharing: ManuallyDrop::default(),
         }
@@ -71,8 +71,7 @@ impl Memory {
 
     /// For a raw block, with the other streams that have used it.
     pub fn adopted(owned: Owned<Home>, users: Users) -> Self {
-        let born_ordered = owned.hold().payload.is_ordered();
-        let memory = Self::new(owned, Place::Original, 1, born_ordered);
+        let memory = Self::new(owned, Place::Original, 1);
         if !users.is_empty() {
             memory.sharing().state.lock().users = users;
         }
@@ -163,14 +162,16 @@ impl Memory {
         (self.locate(address), guard)
     }
 
-    /// The tracker for a kernel argument. If this fails, cudarc returns the error from the launch.
+    /// The tracker for a kernel argument, and the capture that it is for. If this fails, cudarc returns the error from the launch.
     #[inline]
-    fn tracker(&self, access: Access) -> Option<&Tracker> {
+    fn tracker(&self, args: &LaunchArgs, access: Access) -> Option<(&Tracker, Option<u64>)> {
         if forked() || (!self.is_ordered() && self.hold().is_here() && self.fix_at(Place::Original))
         {
             return None;
         }
-        self.prepare_launch(access).map_err(|error| self.hold().payload.report(error)).ok()?
+        self.prepare_launch(stream_of(args), access)
+            .map_err(|error| self.hold().payload.report(error))
+            .ok()?
     }
 
     /// Passes `address`, which lies in the original block, as an argument that the kernel reads.
@@ -181,8 +182,17 @@ impl Memory {
         address: &'a u64,
         slot: impl FnOnce() -> &'a Slot,
     ) {
-        match self.tracker(Access::Read) {
-            Some(tracker) => {
+        match self.tracker(args, Access::Read) {
+            Some((_, Some(capture))) => {
+                let (located, state) = (self.locate(*address), &mut *self.sharing().state.lock());
+                // SAFETY: the events and their views last until the buffer is dropped, which the borrow prevents.
+                match state.captured.of(capture).map(|events| unsafe { lend(events.view(located)) })
+                {
+                    Some(view) => args.arg(view),
+                    None => args.arg(address),
+                }
+            }
+            Some((tracker, None)) => {
                 // SAFETY: the view is used only through borrows of `self`, which keeps the tracker.
                 let view = || unsafe { tracker.view(self.locate(*address)) };
                 args.arg(slot().shared.get_or_init(view))
@@ -199,8 +209,8 @@ impl Memory {
         address: &'a u64,
         slot: impl FnOnce() -> &'a mut Slot,
     ) {
-        match self.tracker(Access::Write) {
-            Some(tracker) => {
+        match self.tracker(args, Access::Write) {
+            Some((tracker, _)) => {
                 // SAFETY: as in `push`.
                 let view = unsafe { tracker.view_mut(self.locate(*address)) };
                 args.arg(slot().exclusive.insert(view))

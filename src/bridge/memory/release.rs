@@ -1,9 +1,9 @@
 //! Waiting for all the streams that have used a block: on the host, or at its free.
 
 use super::Memory;
-use crate::bridge::sharing::{Birth, EventGate, Sharing, State};
+use crate::bridge::sharing::{EventGate, Sharing, State};
 use crate::bridge::tracker::{Access, Tracker, wait_for};
-use crate::driver::{Handle, forked, refuse_if_forked};
+use crate::driver::{forked, refuse_if_forked};
 use crate::error::Result;
 use crate::order::{Gate, Ticket, Users, Waits, lost_fence};
 use crate::pool::Payload;
@@ -31,19 +31,11 @@ impl Memory {
 
     /// Makes the buffer's stream wait for its events, as a `CudaSlice` does when it is dropped. They
     /// may hold work even if cudarc has stopped ordering streams since. Returns false if the stream
-    /// is another thread's, or is in a capture that the events are not from.
+    /// is another thread's, or is capturing.
     fn wait_for_events(&self, tracker: &Tracker, state: &State) -> Result<bool> {
         let (stream, driver) = (self.hold().name.handle, self.driver());
-        if !self.hold().is_here() {
+        if !self.hold().is_here() || driver.is_capturing(stream)? {
             return Ok(false);
-        }
-        if driver.is_capturing(stream)? {
-            let capture = if stream == Handle::NULL { None } else { driver.capture(stream)? };
-            if !state.marks.is_empty()
-                || capture.is_none_or(|it| state.birth != Birth::Captured(it.id))
-            {
-                return Ok(false);
-            }
         }
         let read = state.was_read.then(|| tracker.event(Access::Read));
         let tracked = std::iter::once(tracker.event(Access::Write)).chain(read);
@@ -63,11 +55,15 @@ impl Memory {
         }
         let home = &self.hold().payload;
         state.note_failures(self.hold()).unwrap_or_else(|error| home.report(error));
+        if let Err(error) = self.gather_in_capture(&mut state) {
+            state.users.add_node();
+            home.report(error);
+        }
         let has_waited = |tracker: &mut Tracker| {
             self.wait_for_events(tracker, &state).map_err(|error| home.report(error)) == Ok(true)
         };
         if let Some(tracker) = tracker.take_if(has_waited) {
-            if state.birth == Birth::Recorded {
+            if state.is_tracker_reusable {
                 home.spares.keep(tracker);
             }
             return (state.users, None);

@@ -28,6 +28,11 @@ impl Memory {
             return Ok(SyncOnDrop::Sync(Some(unsafe { lend(witnesses.stream(stream)?) })));
         }
         let (state, handle) = (&mut *self.sharing().state.lock(), Handle::new(stream.cu_stream()));
+        if self.is_ordered()
+            && let Some(capture) = self.capture_on(handle)?
+        {
+            return self.order_in_capture(state, stream, capture, access);
+        }
         let tracker = self.is_ordered().then(|| self.primed_tracker(state)).transpose()?;
         if let Some(tracker) = tracker {
             wait_for(
@@ -54,9 +59,7 @@ impl Memory {
         let sole_writer =
             tracker.filter(|_| access == Access::Write && !self.divided.load(Ordering::Relaxed));
         let Some(key) = key else {
-            if sole_writer.is_none() || !stream.context().is_managing_stream_synchronization() {
-                state.users.add_node();
-            }
+            state.users.add_node();
             return Ok(like_a_slice(state));
         };
         // SAFETY: the marks and the witnesses last until the buffer is dropped, which the borrow prevents.
@@ -70,6 +73,28 @@ impl Memory {
             };
             Ok(SyncOnDrop::Record(Some((event, lend(state.witnesses.stream(stream)?)))))
         }
+    }
+
+    fn order_in_capture<'a>(
+        &'a self,
+        state: &mut State,
+        stream: &'a CudaStream,
+        capture: u64,
+        access: Access,
+    ) -> Result<SyncOnDrop<'a>> {
+        let handle = Handle::new(stream.cu_stream());
+        // SAFETY: the events last until the buffer is dropped, which the borrow prevents.
+        let tracker =
+            unsafe { lend(&self.use_in_capture(state, (handle, capture), access)?.tracker) };
+        wait_for(self.driver(), Some(handle), tracker.before(access))?;
+        // The free can rely only on the event of a write that has waited for all other uses.
+        let is_covered = access == Access::Write
+            && !self.divided.load(Ordering::Relaxed)
+            && stream.context().is_managing_stream_synchronization();
+        if !is_covered && !self.is_home(stream) {
+            state.users.add_node();
+        }
+        Ok(SyncOnDrop::Record(Some((tracker.event(access), stream))))
     }
 
     /// An access cannot be refused. So when `error` prevents its ordering, the host waits before and
@@ -106,8 +131,13 @@ impl Memory {
         streams.add_user(&mut state.users, &found, key.is_none(), || keeper_of(stream))
     }
 
-    /// Returns the tracker that a kernel argument must go through, if there is one.
-    pub(super) fn prepare_launch(&self, access: Access) -> Result<Option<&Tracker>> {
+    /// Returns the tracker that an argument of a kernel on `stream` must go through, if there is one,
+    /// with the capture that it is for.
+    pub(super) fn prepare_launch(
+        &self,
+        stream: Option<Handle>,
+        access: Access,
+    ) -> Result<Option<(&Tracker, Option<u64>)>> {
         let state = &mut *self.sharing().state.lock();
         if !self.is_ordered() {
             // The buffer's handle means this thread's stream here, so that is the likely one.
@@ -119,10 +149,17 @@ impl Memory {
                 return Ok(None);
             }
         }
+        if let Some(stream) = stream
+            && let Some(capture) = self.capture_on(stream)?
+        {
+            let events = self.use_in_capture(state, (stream, capture), access)?;
+            // SAFETY: the events last until the buffer is dropped, which the borrow prevents.
+            return Ok(Some((unsafe { lend(&events.tracker) }, Some(capture))));
+        }
         let tracker = self.primed_tracker(state)?;
         self.fold_marks(state, tracker, access)?;
         state.was_read |= access == Access::Read;
-        Ok(Some(tracker))
+        Ok(Some((tracker, None)))
     }
 
     /// A kernel waits only for the tracker's events. So the buffer's stream waits for the marks that

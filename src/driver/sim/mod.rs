@@ -4,7 +4,8 @@ pub mod model;
 
 use std::cell::Cell;
 
-use super::{CaptureInfo, Driver, Handle, Memory, Peer, Properties, this_thread};
+use super::ending::Task;
+use super::{CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, this_thread};
 use crate::error::{Error, Result};
 use crate::sync::{Arc, AtomicBool, Mutex, MutexGuard, Ordering, per_thread};
 use model::{Code, GRANULARITY, Kind, Model, On, Outcome, Touch};
@@ -18,6 +19,9 @@ pub struct Sim {
     properties: Properties,
     /// The errors that drops have reported, which cudarc would keep in its context.
     pub reported: Mutex<Vec<Error>>,
+    /// Whether the ends of the graphs that are captured from now on wait for [`Self::catch_up`].
+    pub is_late: AtomicBool,
+    late: Arc<Mutex<Vec<Task>>>,
 }
 
 impl Sim {
@@ -38,11 +42,19 @@ impl Sim {
             model: Mutex::new(Model::new(capacity)),
             properties,
             reported: Mutex::default(),
+            is_late: AtomicBool::new(false),
+            late: Arc::default(),
         })
     }
 
     pub fn model(&self) -> MutexGuard<'_, Model> {
         self.model.lock()
+    }
+
+    /// Does what the real driver and the pool do on other threads when graphs have ended.
+    pub fn catch_up(&self) {
+        let tasks = std::mem::take(&mut *self.late.lock());
+        tasks.into_iter().for_each(|task| task());
     }
 
     /// Makes the calling thread count as another one, until it is told otherwise.
@@ -205,9 +217,46 @@ impl Driver for Sim {
         self.call("cuGraphNodeGetDependencies", |model| model.node_parents(node))
     }
 
-    fn watch_graph(&self, graph: usize, gone: Arc<AtomicBool>) -> Result<()> {
-        let destructor = Box::new(move || gone.store(true, Ordering::Release));
+    fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
+        Ok(self.capture(stream)?.map(|info| info.id))
+    }
+
+    fn abandon_capture(&self, stream: Handle) -> Result<()> {
+        self.call("cuStreamEndCapture", |model| match model.is_capturing(self.on(stream))? {
+            true => model.end_capture(self.on(stream)).and_then(|graph| model.destroy_graph(graph)),
+            false => Ok(()),
+        })
+    }
+
+    fn graph_nodes(&self, graph: usize) -> Result<Vec<usize>> {
+        self.call("cuGraphGetNodes", |model| model.graph_nodes(graph as u64))
+    }
+
+    fn add_wait_node(&self, graph: usize, event: usize, first: &[usize]) -> Result<()> {
+        self.call("cuGraphAddEventWaitNode", |model| model.wait_before(graph as u64, event, first))
+    }
+
+    fn add_record_node(&self, _: Handle, graph: usize, event: usize, last: &[usize]) -> Result<()> {
+        self.call("cuGraphAddEventRecordNode", |model| {
+            model.record_after(graph as u64, event, last)
+        })
+    }
+
+    fn watch_graph(&self, graph: usize, ending: Arc<Ending>) -> Result<()> {
+        let (late, is_late) = (self.late.clone(), self.is_late.load(Ordering::Relaxed));
+        let destructor = Box::new(move || {
+            let announce = move || ending.announce();
+            let task: Option<Task> = match is_late {
+                true => Some(Box::new(move || announce().into_iter().for_each(|task| task()))),
+                false => announce(),
+            };
+            late.lock().extend(task);
+        });
         self.call("cuUserObjectCreate", |model| model.on_graph_end(graph as u64, destructor))
+    }
+
+    fn pause(&self) {
+        self.catch_up();
     }
 
     fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {

@@ -7,7 +7,7 @@ use super::request::{Found, Search};
 use super::room::Room;
 use crate::error::Result;
 use crate::order::{Parked, Timing, Waits, lost_fence};
-use crate::placement::{Block, GRAIN, Span, align_up};
+use crate::placement::{Block, GRAIN, Span, align_up, subtract};
 use crate::pool::arena::DETACHED;
 use crate::pool::stock::{Freed, Stock};
 use crate::space::Zone;
@@ -189,15 +189,4 @@ impl Search<'_> {
         slab.without(span).for_each(|padding| stock.add_finished(padding));
         Ok(Some((Block { span, node: DETACHED }, 0)))
     }
-}
-
-/// The parts of `span` that lie outside `holes`, which are sorted and inside it.
-fn subtract(span: Span, holes: &[Span]) -> Vec<Span> {
-    let starts = std::iter::once(span.start).chain(holes.iter().map(|hole| hole.end()));
-    let ends = holes.iter().map(|hole| hole.start).chain([span.end()]);
-    starts
-        .zip(ends)
-        .filter(|(start, end)| start < end)
-        .map(|(start, end)| Span::between(start, end))
-        .collect()
 }

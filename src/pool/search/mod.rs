@@ -13,11 +13,13 @@
 //! 6. Making the host wait for prompt fences, oldest first.
 //! 7. Steps 4 and 5 beyond the slack.
 //! 8. The last resorts of rule 2, which are counted: late fences, and then the whole context.
+//! 9. A short pause for the news that a graph is gone.
 //!
 //! For steps 3 to 8, [`plan`] chooses neighbouring spans and new or moved pages for the block, and
 //! [`assemble`] puts them together.
 
 mod assemble;
+mod capture;
 mod place;
 mod plan;
 mod request;
@@ -30,6 +32,7 @@ use super::core::Core;
 use crate::error::Result;
 use request::Search;
 
+pub use capture::{Growth, pages_for_capture};
 pub use request::Found;
 
 /// Finds `len` bytes for a request of `size`. The arena's stream is alive and not capturing.

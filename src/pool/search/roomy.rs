@@ -158,7 +158,7 @@ impl Search<'_> {
     fn poll_others(&mut self, stock: &mut Stock, mut arenas: usize) -> Result<Option<Found>> {
         let tuning = self.core.tuning();
         let most = tuning.polls_per_page.saturating_mul(self.len.div_ceil(PAGE) as usize);
-        self.core.collect_graphs(stock);
+        self.core.captures.collect(stock)?;
         stock.poll_backlog(tuning.early_polls, Effort::Quick, self.named())?;
         if let Some(found) = self.take_what_is_ready(stock) {
             self.arena.lock().tally.served_by_polls = self.tally.served_by_polls.saturating_add(1);
@@ -179,7 +179,7 @@ impl Search<'_> {
     }
 
     /// Takes the finished memory of the next `count` arenas in the list for `zone`.
-    fn poll_arenas(&mut self, stock: &mut Stock, zone: Zone, count: usize) -> Result<()> {
+    pub fn poll_arenas(&mut self, stock: &mut Stock, zone: Zone, count: usize) -> Result<()> {
         let (arenas, total) = (&self.core.arenas, self.core.arenas.len());
         for _ in 0..count.min(arenas.listed(zone)) {
             let Some(other) = arenas.next_listed(zone) else { break };

@@ -112,6 +112,16 @@ impl Driver {
     }
 }
 
+/// # Safety
+/// `nodes` must be null, or have room for `count`.
+unsafe fn list(found: &[usize], nodes: *mut usize, count: &mut usize) {
+    if !nodes.is_null() {
+        // SAFETY: the caller's promise.
+        unsafe { nodes.copy_from(found.as_ptr(), found.len().min(*count)) };
+    }
+    *count = found.len();
+}
+
 export! {
     cuThreadExchangeStreamCaptureMode(mode: &mut u32) |cu| {
         *mode = cu.graphs.modes.insert(this_thread(), *mode).unwrap_or(GLOBAL);
@@ -145,13 +155,30 @@ export! {
             cu.graphs.lent.insert(on.thread, frontier);
         }
     };
+    cuStreamUpdateCaptureDependencies(stream: usize, _nodes: *const usize, _count: usize, _flags: u32) |cu| {
+        let on = cu.on(stream)?;
+        cu.capture_of(on)?.ok_or(Failure::INVALID_VALUE)?;
+    };
+    cuGraphGetNodes(graph: u64, nodes: *mut usize, count: &mut usize) |cu| {
+        // SAFETY: the contract.
+        unsafe { list(&cu.model.graph_nodes(graph)?, nodes, count) };
+    };
+    // A wait node is named by its event, and gets into the model with its edges.
+    cuGraphAddEventWaitNode(node: Out<usize>, _graph: u64, _parents: *const usize, count: usize, event: usize) |_| {
+        node.set((count == 0).then_some(event).ok_or(Failure::INVALID_VALUE)?);
+    };
+    cuGraphAddDependencies(graph: u64, from: &usize, to: *const usize, count: usize) |cu| {
+        // SAFETY: the contract gives `count` nodes.
+        cu.model.wait_before(graph, *from, unsafe { std::slice::from_raw_parts(to, count) })?;
+    };
+    cuGraphAddEventRecordNode(node: Out<usize>, graph: u64, parents: *const usize, count: usize, event: usize) |cu| {
+        // SAFETY: the contract gives `count` nodes.
+        cu.model.record_after(graph, event, unsafe { std::slice::from_raw_parts(parents, count) })?;
+        node.set(event);
+    };
     cuGraphNodeGetDependencies(node: usize, parents: *mut usize, count: &mut usize) |cu| {
-        let found = cu.model.node_parents(node)?;
-        if !parents.is_null() {
-            // SAFETY: the contract gives room for `count` nodes.
-            unsafe { parents.copy_from(found.as_ptr(), found.len().min(*count)) };
-        }
-        *count = found.len();
+        // SAFETY: the contract.
+        unsafe { list(&cu.model.node_parents(node)?, parents, count) };
     };
 
     cuGraphInstantiateWithFlags(executable: Out<u64>, graph: u64, _flags: u64) |cu| {

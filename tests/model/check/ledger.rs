@@ -35,8 +35,19 @@ fn measure<'a>(ranges: impl Iterator<Item = &'a Range<u64>>, unit: u64) -> u64 {
 
 /// A block's physical bytes. The pool may round a block up, so they are known only within bounds.
 struct Extent {
+    addresses: Range<u64>,
     least: Ranges,
     most: Ranges,
+}
+
+impl Extent {
+    fn new(memory: &Memory, address: u64, size: u64) -> Self {
+        let least = memory.physical(address, size);
+        let mut most = memory.physical(address, size + size / 8 + 256);
+        let is_in_page = least.first().map(|first| Memory::is_in_page(first.start));
+        most.retain(|range| Some(Memory::is_in_page(range.start)) == is_in_page);
+        Self { addresses: address..address + size, least, most }
+    }
 }
 
 /// A stream that a free must wait for, or may.
@@ -100,17 +111,26 @@ pub struct Ledger {
 impl Ledger {
     /// The new block takes the place of the freed bytes that it reuses.
     pub fn allocated(&mut self, memory: &Memory, address: u64, size: u64) {
-        let least = memory.physical(address, size);
-        let mut most = memory.physical(address, size + size / 8 + 256);
-        most.retain(|range| Memory::is_in_page(range.start) == Memory::is_in_page(least[0].start));
+        let extent = Extent::new(memory, address, size);
         for free in &mut self.frees {
-            cut(&mut free.extent.least, &most);
+            cut(&mut free.extent.least, &extent.most);
             // Graphs may share their scratch, and each of them goes on owning it.
             if free.graphs.is_empty() {
-                cut(&mut free.extent.most, &least);
+                cut(&mut free.extent.most, &extent.least);
             }
         }
-        self.live.insert(address, Extent { least, most });
+        self.live.insert(address, extent);
+    }
+
+    /// Finds the pages that are now under the freed blocks of `graph`.
+    pub fn remapped(&mut self, memory: &Memory, graph: u64) {
+        for free in self.frees.iter_mut().filter(|free| free.graphs.contains(&graph)) {
+            let Range { start, end } = free.extent.addresses;
+            let most = Extent::new(memory, start, end - start).most;
+            if most != free.extent.most {
+                (free.extent.least, free.extent.most) = (Vec::new(), most);
+            }
+        }
     }
 
     pub fn freed(&mut self, model: &Model, address: u64, ties: &[Tie], graphs: Vec<u64>) {

@@ -188,6 +188,13 @@ impl Oracle {
         result
     }
 
+    /// The end of the capture of `graph`, which may put other pages under its scratch.
+    pub fn share<T>(&mut self, graph: u64, call: impl FnOnce() -> T) -> T {
+        let result = self.never_waits("the end of a capture", call);
+        self.ledger.remapped(&self.sim.model().memory, graph);
+        result
+    }
+
     pub fn read_statistics<T>(&mut self, call: impl FnOnce() -> T) -> T {
         let before = self.sim.model().call_count();
         let result = self.observe(Phase::Pool, call).0;

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use cuslab::model::{EarlierOwners, Hold, Owned, Sim, SimPool, SimStream, Timing, Tuning, Users};
+use cuslab::model::{
+    EarlierOwners, Handle, Hold, Owned, Sim, SimPool, SimStream, Timing, Tuning, Users,
+};
 use cuslab::{Error, Snapshot, Stats};
 
 use super::setup::Setup;
@@ -82,6 +84,15 @@ impl Subject {
     /// Frees behind `stream` and the recorded streams.
     pub fn free_async(&self, address: u64, stream: &SimStream) -> Result<(), Error> {
         self.0.core.free_raw_async(address, stream.handle())
+    }
+
+    /// Is called right before the capture on the stream `handle` ends.
+    pub fn share_scratch(&self, handle: usize) -> Result<(), Error> {
+        self.0.core.share_scratch(Handle(handle))
+    }
+
+    pub fn note_capture_ended(&self, handle: usize) {
+        self.0.core.note_capture_ended(Handle(handle));
     }
 
     pub fn trim(&self) -> Result<u64, Error> {

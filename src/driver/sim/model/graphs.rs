@@ -1,9 +1,9 @@
 //! The model's graph captures, graphs and their launches.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use super::{Clock, Code, Effect, Memory, Model, On, Outcome, Touch};
+use super::{Clock, Code, Effect, Memory, Model, On, Outcome, Touch, join};
 
 /// A node is named by its graph's id above its index.
 const INDEX_BITS: u32 = 24;
@@ -31,8 +31,41 @@ pub struct Graph {
     nodes: Vec<Node>,
     /// The graph itself and its executables.
     references: usize,
-    last_launch: Clock,
+    /// The last launch of each executable, by its number. One that has none has no entry.
+    launches: BTreeMap<usize, Clock>,
+    /// The event that its wait node waits for, and the nodes that depend on that node.
+    wait: Option<(usize, BTreeSet<usize>)>,
+    /// The event that its record node records, and the nodes that that node depends on.
+    record: Option<(usize, BTreeSet<usize>)>,
     destructors: Vec<Box<dyn FnOnce() + Send>>,
+}
+
+impl Graph {
+    fn all_launches(&self) -> Clock {
+        let mut all = Clock::new();
+        self.launches.values().for_each(|launch| join(&mut all, launch));
+        all
+    }
+
+    /// The event of the wait node, if that comes before every other node.
+    fn event_before_all(&self) -> Option<usize> {
+        let (event, first) = self.wait.as_ref()?;
+        let is_after = |(index, node): (usize, &Node)| {
+            first.contains(&index) || !node.ancestors.is_disjoint(first)
+        };
+        self.nodes.iter().enumerate().all(is_after).then_some(*event)
+    }
+
+    /// The event of the record node, if that comes after every other node.
+    fn event_after_all(&self) -> Option<usize> {
+        let (event, last) = self.record.as_ref()?;
+        let before = last.iter().flat_map(|&index| &self.nodes[index].ancestors).chain(last);
+        (before.collect::<BTreeSet<_>>().len() == self.nodes.len()).then_some(*event)
+    }
+}
+
+fn indices(nodes: &[usize]) -> BTreeSet<usize> {
+    nodes.iter().map(|node| node % (1 << INDEX_BITS)).collect()
 }
 
 impl Model {
@@ -46,6 +79,15 @@ impl Model {
     /// How many graphs are alive or still running.
     pub fn graph_count(&self) -> usize {
         self.graphs.len()
+    }
+
+    pub fn graph_ids(&self) -> BTreeSet<u64> {
+        self.graphs.keys().copied().collect()
+    }
+
+    /// Counts the graph itself and its executables.
+    pub fn graph_references(&self, id: u64) -> usize {
+        self.graphs.get(&id).map_or(0, |graph| graph.references)
     }
 
     /// Whether this graph is alive or still running.
@@ -148,6 +190,21 @@ impl Model {
         nodes.push(Node { parents, ancestors, touches: touches.to_vec(), physical, effect });
     }
 
+    pub fn graph_nodes(&mut self, graph: u64) -> Outcome<Vec<usize>> {
+        let count = self.graph(graph)?.nodes.len();
+        Ok((0..count).map(|index| (graph as usize) << INDEX_BITS | index).collect())
+    }
+
+    /// Adds a node that waits for `event` as it stands at each launch, with edges to `nodes`.
+    pub fn wait_before(&mut self, graph: u64, event: usize, nodes: &[usize]) -> Outcome<()> {
+        self.graph(graph).map(|graph| graph.wait = Some((event, indices(nodes))))
+    }
+
+    /// Adds a node that records `event` in each launch, with edges from `nodes`.
+    pub fn record_after(&mut self, graph: u64, event: usize, nodes: &[usize]) -> Outcome<()> {
+        self.graph(graph).map(|graph| graph.record = Some((event, indices(nodes))))
+    }
+
     /// Runs `destructor` once nothing refers to the graph and its launches have finished.
     pub fn on_graph_end(
         &mut self,
@@ -169,30 +226,40 @@ impl Model {
         Ok(())
     }
 
-    /// Launches of one graph run one after the other, each as one operation.
     pub fn launch_graph(&mut self, id: u64, on: On) -> Outcome<()> {
+        self.launch_executable(id, 0, on)
+    }
+
+    /// Launches of one executable run one after the other, each as one operation. The caller numbers
+    /// the executables of a graph.
+    pub fn launch_executable(&mut self, id: u64, executable: usize, on: On) -> Outcome<()> {
         let graph = self.graph(id)?;
         let touches: Vec<Touch> =
             graph.nodes.iter().flat_map(|node| node.touches.clone()).collect();
         let effects: Vec<Effect> =
             graph.nodes.iter().filter_map(|node| node.effect.clone()).collect();
-        let (previous, stream) = (graph.last_launch.clone(), self.id(on)?);
+        let previous = graph.launches.get(&executable).cloned().unwrap_or_default();
+        let (wait, record) = (graph.event_before_all(), graph.event_after_all());
+        let stream = self.id(on)?;
         self.order_after(stream, &previous);
+        wait.map_or(Ok(()), |event| self.stream_wait(on, event))?;
         let all = move |memory: &mut Memory| effects.iter().for_each(|effect| effect(memory));
         self.launch(on, &touches, Some(Arc::new(all)))?;
         let clock = self.clock_of(on)?;
-        self.graph(id).map(|graph| graph.last_launch = clock)
+        record.map_or(Ok(()), |event| self.record(event, on))?;
+        self.graph(id).map(|graph| _ = graph.launches.insert(executable, clock))
     }
 
     pub(super) fn reap_graphs(&mut self) {
-        let over = |graph: &Graph| graph.references == 0 && self.has_finished(&graph.last_launch);
+        let over =
+            |graph: &Graph| graph.references == 0 && self.has_finished(&graph.all_launches());
         let ids: Vec<u64> =
             self.graphs.iter().filter(|(_, graph)| over(graph)).map(|(&id, _)| id).collect();
         for id in ids {
             if let Some(graph) =
                 self.graphs.remove(&id).filter(|graph| !graph.destructors.is_empty())
             {
-                self.learn(&graph.last_launch);
+                self.learn(&graph.all_launches());
                 graph.destructors.into_iter().for_each(|destructor| destructor());
             }
         }

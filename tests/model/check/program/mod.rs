@@ -5,6 +5,7 @@
 //! pool goes through the oracle, which checks rules 2 and 3.
 
 mod blocks;
+mod graphs;
 
 use std::sync::Arc;
 
@@ -17,6 +18,7 @@ use super::setup::Setup;
 use super::subject::{Lease, Subject};
 use super::{Step, alignment, pick, scaled_size, size};
 use blocks::Live;
+use graphs::Graph;
 
 struct Stream {
     stream: SimStream,
@@ -32,6 +34,8 @@ pub struct Summary {
     pub driver_errors: usize,
     pub out_of_memory: usize,
     pub page_moves: u64,
+    /// Captures that have ended with pages of an earlier graph.
+    pub shared_graphs: u64,
     pub reached: Reached,
     /// Whether it has left memory that only a wait for the whole context can bring back.
     unfenced: bool,
@@ -48,7 +52,7 @@ struct Program {
     allocations: u64,
     /// The capture in progress: where it began, and its graph.
     capture: Option<(On, u64)>,
-    graphs: Vec<u64>,
+    graphs: Vec<Graph>,
     summary: Summary,
 }
 
@@ -83,6 +87,15 @@ pub fn run_with(rules: Rules, strategy: Strategy, steps: &[Step], fault: Option<
         }
         Err(_) => Summary { driver_errors: 1, ..Summary::default() },
     };
+    // The last graphs outlive the pool.
+    let graphs = sim.model().graph_ids();
+    for graph in graphs {
+        while sim.model().graph_references(graph) > 0 {
+            sim.model().destroy_graph(graph).unwrap();
+        }
+        sim.model().advance_all();
+        sim.catch_up();
+    }
     Sim::pretend_thread(None);
     summary.driver_errors += sim.reported.lock().len();
     let model = sim.model();
@@ -132,6 +145,9 @@ impl Program {
         let stream = self.streams[on].stream.clone();
         match (kind % 64, block) {
             _ if kind % 128 == 126 => self.churn(on, step),
+            _ if kind % 128 == 125 && self.setup.memory == Memory::Device => {
+                self.capture_step(on, step)
+            }
             (0..=19, _) => {
                 let size = scaled_size(scale, detail, self.setup.scale);
                 self.alloc(on, size, alignment(align), which);
@@ -158,7 +174,7 @@ impl Program {
                 self.tolerate(trimmed);
             }
             (60..=61, _) if self.setup.memory == Memory::Device => self.capture(on, which),
-            (62..=63, _) => self.use_graph(&stream, which),
+            (62..=63, _) => self.use_graph(&stream, which, detail),
             _ => {}
         }
     }
@@ -244,42 +260,6 @@ impl Program {
         Sim::pretend_thread(Some(self.threads[at]));
     }
 
-    /// Begins or ends a capture. It begins with an allocation, or the pool could not know of it.
-    fn capture(&mut self, on: usize, which: u8) {
-        if self.capture.is_some() {
-            return self.end_capture();
-        }
-        let origin = self.streams[on].stream.on();
-        // A fault may hide the capture of a stream that the pool cannot ask.
-        let is_seen =
-            self.sim.model().fault.is_none() || on == 1 || self.streams[on].lease.is_some();
-        if on > 0 && is_seen {
-            self.summary.unfenced = true;
-            self.sim.model().begin_capture(origin).unwrap();
-            self.capture =
-                self.sim.model().capture_info(origin).unwrap().map(|(graph, _)| (origin, graph));
-            self.alloc(on, 4096, 1, which);
-        }
-    }
-
-    fn end_capture(&mut self) {
-        if let Some((origin, _)) = self.capture.take() {
-            self.graphs.push(self.sim.model().end_capture(origin).unwrap());
-        }
-    }
-
-    fn use_graph(&mut self, stream: &SimStream, which: u8) {
-        match pick(which, self.graphs.len()) {
-            Some(at) if which > 128 => {
-                self.sim.model().destroy_graph(self.graphs.remove(at)).unwrap()
-            }
-            Some(at) if !stream.is_capturing() => {
-                self.sim.model().launch_graph(self.graphs[at], stream.on()).unwrap()
-            }
-            _ => {}
-        }
-    }
-
     fn check_rules(&mut self) {
         assert_eq!(self.sim.model().violations, [""; 0], "{:?}", self.setup);
         self.oracle.check_budget();
@@ -309,17 +289,11 @@ impl Program {
     /// Frees everything while the device is still at work, and drops the pool.
     fn end(mut self) -> Summary {
         self.summary.calls = self.sim.model().call_count();
+        self.end_capture(false);
+        self.destroy_graphs_before_the_pool();
         self.sim.model().fault.take_if(|fault| !fault.for_good);
-        self.end_capture();
         while !self.blocks.is_empty() {
             self.free(0, &SimStream::null(&self.sim), false);
-        }
-        for graph in std::mem::take(&mut self.graphs) {
-            self.sim.model().destroy_graph(graph).unwrap();
-            self.sim.model().advance_all();
-        }
-        if self.sim.model().graph_count() > 0 {
-            self.sim.model().advance_all();
         }
         self.check_rules();
         self.check_statistics();

@@ -1,0 +1,87 @@
+//! An allocation inside a capture.
+//!
+//! Only whole pages can be shared, so a capture gets pages of its own, at addresses where it can grow
+//! in place. Its first small blocks are the exception: a graph that needs little costs no whole page.
+
+use cudarc::driver::sys::CUresult;
+
+use super::capture::{Class, State};
+use crate::driver::Memory;
+use crate::error::{Error, Result};
+use crate::order::{Name, Progress};
+use crate::placement::Span;
+use crate::pool::core::{Core, Detached};
+use crate::pool::search::{Growth, pages_for_capture};
+
+/// The ticket of a block whose earlier owner is in the same capture.
+pub const REUSED_IN_CAPTURE: u64 = u64::MAX;
+
+struct Wanted<'a> {
+    stream: Name,
+    now: &'a Progress,
+    len: u64,
+    align: u64,
+}
+
+impl Wanted<'_> {
+    fn class(&self) -> usize {
+        Class::for_len(self.len) as usize
+    }
+
+    /// Adds `fresh` to the stream's heap, and takes a block from there.
+    fn take(&self, state: &mut State, fresh: Option<Span>) -> Option<(Span, u64)> {
+        let mut heap = state.scratch[self.class()].reach(self.stream, self.now);
+        fresh.into_iter().for_each(|span| heap.add(span));
+        let (span, was_used) = heap.take(self.len, self.align)?;
+        Some((span, if was_used { REUSED_IN_CAPTURE } else { 0 }))
+    }
+
+    /// `None` if the block is to be packed among the pool's other small blocks.
+    fn growth(&self, state: &mut State) -> Option<Growth> {
+        if let Some(left) = state.may_pack[self.class()].checked_sub(self.len) {
+            state.may_pack[self.class()] = left;
+            return None;
+        }
+        let tail = state.top[self.class()].map(|top| {
+            let mut heap = state.scratch[self.class()].reach(self.stream, self.now);
+            heap.hole_before(top).unwrap_or(Span::new(top, 0))
+        });
+        Some(Growth { tail, len: self.len, align: self.align })
+    }
+}
+
+impl Core {
+    /// Returns the block, the ticket of its earlier owners, and what its free has to know.
+    pub fn place_captured(
+        &self,
+        stream: Name,
+        (size, len, align): (u64, u64, u64),
+    ) -> Result<(Span, u64, Detached)> {
+        let invalidated = CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED as u32;
+        let (capture, info) = (self.captures.on(&*self.driver, self.tuning(), stream)?)
+            .ok_or_else(|| Error::driver("cuStreamGetCaptureInfo", invalidated))?;
+        let detail =
+            Detached::Captured { capture: capture.clone(), stream, thread: self.driver.thread() };
+        // What the host wrote to a reused block, the graph's earlier nodes would overwrite.
+        if self.memory == Memory::Device && !self.settings.pass_through {
+            let mut state = capture.state.lock();
+            let now = state.nodes.progress(&*self.driver, &info.frontier)?;
+            let wanted = Wanted { stream, now: &now, len, align };
+            let mut found = wanted.take(&mut state, None);
+            while found.is_none()
+                && let Some(growth) = wanted.growth(&mut state)
+            {
+                drop(state);
+                let Some(pages) = pages_for_capture(self, size, growth)? else { break };
+                state = capture.state.lock();
+                state.top[wanted.class()] = Some(pages.end());
+                // This fails only if another thread has just taken the free end of the old pages.
+                found = wanted.take(&mut state, Some(pages));
+            }
+            if let Some((span, ticket)) = found {
+                return Ok((span, ticket, detail));
+            }
+        }
+        Ok((self.finished_span(size, len, align)?, 0, detail))
+    }
+}
