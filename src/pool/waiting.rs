@@ -5,7 +5,7 @@ use super::core::Core;
 use super::stock::{Stock, Take};
 use crate::driver::Handle;
 use crate::error::Result;
-use crate::order::{Gate, Stream, Ticket, Timing, Waits, lost_fence};
+use crate::order::{Gate, Key, Stream, Ticket, Timing, Waits, lost_fence};
 use crate::sync::{Arc, Ordering};
 
 /// It borrows nothing, so a request can release the stock's lock while it waits.
@@ -47,7 +47,7 @@ pub fn last_resorts(stock: &Stock) -> Vec<HostWait> {
 
 impl Core {
     /// Returns whether it has waited for anything. `named` is the stream that the call names.
-    fn host_wait(&self, wait: &HostWait, named: Option<&Stream>) -> Result<bool> {
+    pub(super) fn host_wait(&self, wait: &HostWait, named: Option<&Stream>) -> Result<bool> {
         match wait {
             HostWait::Prompt(ticket) => {
                 Ok(!ticket.has_finished() && ticket.host_wait(Timing::Prompt)?)
@@ -57,11 +57,17 @@ impl Core {
                 && ticket.force_fence(named)?
                 && ticket.host_wait(Timing::Late)?),
             HostWait::Contexts(tickets) => {
-                let left: Vec<Ticket> =
+                let mut left: Vec<Ticket> =
                     tickets.iter().filter(|it| !it.has_finished()).cloned().collect();
                 if left.is_empty() || !self.may_wait_for_context(named)? {
                     return Ok(false);
                 }
+                // The wait also finishes the frees that are still in arenas.
+                let streams = self.arenas.all().0.into_iter().map(|it| it.lock().stream.clone());
+                let is_covered = |stream: &Arc<Stream>| {
+                    stream.key != Key::Host && left.iter().any(|it| it.stream.peer == stream.peer)
+                };
+                left.extend(Vec::from_iter(streams.filter(is_covered).map(|it| Ticket::now(&it))));
                 self.streams.wait_for_contexts(&left).map(|()| true)
             }
         }

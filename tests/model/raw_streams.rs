@@ -147,3 +147,20 @@ fn a_recorded_stream_that_has_ended_vouches_for_no_later_stream_with_its_handle(
         written(&leased(pool), 2 * MIB);
     });
 }
+
+#[test]
+fn one_wait_for_the_context_also_finishes_the_frees_that_are_in_arenas() {
+    with_pool(Sim::new(1 << 30), limited(32 * MIB), |pool| {
+        let [gone, other] = streams(pool);
+        let [large, small] = [16 * MIB, 2 * MIB].map(|size| written_raw(pool, &gone, size));
+        let handle = gone.handle();
+        drop(gone);
+        let [heir] = streams(pool);
+        assert_eq!(heir.handle(), handle);
+        pool.core.free_raw(large, handle).unwrap();
+        pool.core.free_raw(small, other.handle()).unwrap();
+        pool.core.trim().unwrap();
+        use_once(pool, &other, 32 * MIB);
+        assert_eq!(calls(pool, "cuCtxSynchronize"), 1);
+    });
+}
