@@ -40,7 +40,7 @@ void cuslab_free(void* pointer, size_t size, int device, cuslab_stream_t stream)
 void cuslab_free_async(void* pointer, size_t size, int device, cuslab_stream_t stream);
 
 /* Makes the block's free also wait for the work that is on `stream` by then. That stream may belong
- * to another device. */
+ * to another device. A pointer outside the pools only sets the last error. */
 void cuslab_record_stream(void* pointer, cuslab_stream_t stream);
 
 /* The functions that return int give 0, or the CUresult nearest to the error. */

@@ -44,7 +44,6 @@ impl Error {
     }
 
     /// The nearest `CUresult`, as a number.
-    #[cfg(feature = "capi")]
     pub(crate) fn number(self) -> u32 {
         match self {
             Self::Driver { number, .. } => number,

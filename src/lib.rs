@@ -50,4 +50,4 @@ pub use plug::global;
 pub use pool::{Backing, Builder, Region, RegionState, Snapshot, Stats, StreamStats, Zeroing};
 
 #[doc(hidden)]
-pub use plug::interposer as __interpose;
+pub use plug::{interposer as __interpose, run as __run};

@@ -68,6 +68,15 @@ pub struct Tuning {
     /// on a stream whose graphs share, where a page for scratch costs nothing.
     pub packed_small: u64,
 
+    /// The driver makes one large allocation much faster than the pool maps its pages, so the pool wins
+    /// only by reusing them. The interposer leaves a larger `cuMemAlloc` than this to the driver, until
+    /// the program has freed one of half that size.
+    pub largest_first_plain: u64,
+    /// It leaves a stream-ordered request to the driver if the pool would have to grow for it, and it is
+    /// at least this large and at least the device's free memory divided by the next number.
+    pub least_for_driver: u64,
+    pub share_for_driver: u64,
+
     /// Streams and arenas that nothing uses are swept when their number has doubled and grown by this.
     pub sweep_after: usize,
     /// A request that misses its arena visits this many arenas, on average, to sum the live bytes.
@@ -104,6 +113,9 @@ impl Default for Tuning {
             least_slack: 4 * MIB,
             packed_tiny: MIB / 4,
             packed_small: MIB,
+            largest_first_plain: 256 * MIB,
+            least_for_driver: 4096 * MIB,
+            share_for_driver: 3,
             sweep_after: 16,
             surveyed_arenas: 8,
             rounds: 3,

@@ -1,6 +1,7 @@
 #!/bin/sh
 # Builds a crate outside the checkout against the package and against the last commit's git URL,
-# for several of cudarc's CUDA versions and link modes, and installs the command.
+# for several of cudarc's CUDA versions and link modes, and installs the command. Then it installs the
+# Python package in both ways, and runs a program under it on the stand-in libcuda.
 set -eu
 cd "$(dirname "$0")/.."
 root=$PWD
@@ -11,6 +12,7 @@ cargo package --quiet --allow-dirty --no-verify --package cuslab --target-dir "$
 tar -xf "$scratch"/package/cuslab-*.crate -C "$scratch"
 cargo build --quiet --package libcuda-stand-in --target-dir target
 ln -s "$root/target/debug/libstand_in.so" "$scratch/libcuda.so"
+ln -s "$root/target/debug/libstand_in.so" "$scratch/libcuda.so.1"
 export CARGO_TARGET_DIR="$root/target/packaging"
 
 # A repository of one commit, since cargo cannot fetch from a shallow checkout.
@@ -45,3 +47,27 @@ done
 
 cargo install --quiet --debug --git "file://$scratch/repo" cuslab --features cli --root "$scratch"
 "$scratch/bin/cuslab" replay traces/cupy-analytics.csv.gz --simulate --passes 1
+
+cc tests/takeover/ways_in.c -o "$scratch/program" -L "$scratch" -lcuda -ldl
+cd "$scratch"
+python3 -m venv venv
+venv/bin/pip install --quiet build
+export CARGO_PROFILE_RELEASE_OPT_LEVEL=0
+# This builds the wheel from the source distribution.
+venv/bin/python -m build --outdir dist repo > build.log 2>&1 || { cat build.log; exit 1; }
+for source in dist/cuslab-*.whl "git+file://$scratch/repo"; do
+    echo "the Python package from $source"
+    venv/bin/pip install --quiet --force-reinstall "$source"
+    LD_LIBRARY_PATH=$scratch venv/bin/cuslab run --summary --report page.html -- ./program 2> errors
+    grep '7 allocations' errors
+    test -s page.html
+    rm page.html
+    # `Library` loads the package's own library, or the one that the command has preloaded.
+    for prefix in "" "venv/bin/cuslab run --"; do
+        LD_LIBRARY_PATH=$scratch $prefix venv/bin/python -c '
+import cuslab
+library = cuslab.Library()
+library.malloc(1000, 0, 0)
+assert library.stats().live_bytes == 1000'
+    done
+done

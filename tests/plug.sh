@@ -6,7 +6,7 @@ target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-cargo build --package libcuda-stand-in
+cargo build --workspace --features cli
 ln -s "$target/debug/libstand_in.so" "$scratch/libcuda.so"
 ln -s "$target/debug/libstand_in.so" "$scratch/libcuda.so.1"
 
@@ -31,5 +31,12 @@ run reserve=2GiB,limit=1GiB "$scratch/c_abi" 'above the limit'
 
 # The same versions as the other tests use.
 cp Cargo.lock tests/interposed/
-LIBRARY_PATH=$scratch cargo build --manifest-path tests/interposed/Cargo.toml --target-dir "$target/interposed"
-run limit=64MiB "$target/interposed/debug/interposed"
+for features in "" linking; do
+    LIBRARY_PATH=$scratch cargo build --manifest-path tests/interposed/Cargo.toml --features "$features" \
+        --target-dir "$target/interposed"
+    run limit=64MiB "$target/interposed/debug/interposed"
+    # Under `cuslab run` the program's own copy of cuslab serves it, so there is one pool for each device.
+    run limit=64MiB,reserve=2MiB "$target/debug/cuslab" run --summary --library "$target/debug/libcuslab_preload.so" \
+        "$target/interposed/debug/interposed" 2> "$scratch/errors"
+    test "$(grep -c 'peak held' "$scratch/errors")" = 2
+done

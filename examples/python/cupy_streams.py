@@ -7,6 +7,7 @@ from pathlib import Path
 import cupy  # type: ignore[import-untyped, import-not-found, unused-ignore]
 import cuslab_cupy
 import numpy
+
 from cuslab import Library
 
 SPIN = """

@@ -172,13 +172,8 @@ impl Pool {
         self.0.core.record_stream_raw(address, Handle::new(stream))
     }
 
-    #[cfg(feature = "capi")]
     pub(crate) fn core(&self) -> &crate::pool::Core {
         &self.0.core
-    }
-
-    pub(crate) fn covers(&self, address: CUdeviceptr) -> bool {
-        self.0.core.covers(address)
     }
 }
 

@@ -4,11 +4,12 @@
 //! ranges are alive.
 
 use std::ffi::c_void;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 
-use super::library::{Access, Library, PageProperties, Quiet, Scope, library};
+use super::library::{Access, Library, PageProperties, Quiet, Scope, library, watch_for_forks};
 use super::{
     CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, graphs, refuse_if_forked,
 };
@@ -35,6 +36,7 @@ pub struct Cuda {
     library: &'static Library,
     context: Quiet<Arc<CudaContext>>,
     properties: Properties,
+    resets: AtomicU64,
 }
 
 impl Cuda {
@@ -62,7 +64,9 @@ impl Cuda {
                 Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
             )?,
         };
-        Ok(Self { library, context: Quiet::new(context.clone(), context), properties })
+        watch_for_forks();
+        let context = Quiet::new(context.clone(), context);
+        Ok(Self { library, context, properties, resets: AtomicU64::new(0) })
     }
 
     #[inline]
@@ -142,6 +146,14 @@ unsafe fn capture_status(cu: &Library, stream: Handle) -> Result<bool> {
 impl Driver for Cuda {
     fn properties(&self) -> Properties {
         self.properties
+    }
+
+    fn resets(&self) -> u64 {
+        self.resets.load(Ordering::Relaxed)
+    }
+
+    fn note_reset(&self) {
+        self.resets.fetch_add(1, Ordering::Relaxed);
     }
 
     fn free_bytes(&self) -> Result<u64> {
@@ -262,21 +274,20 @@ impl Driver for Cuda {
     }
 
     fn peer_of(&self, stream: Handle) -> Result<Option<Peer>> {
-        let (cu, mut context, mut device, mut green) = (self.library, 0, 0, 0);
+        let (cu, mut context, mut green) = (self.library, 0, 0);
         // SAFETY: the trait's contract keeps the stream, and so its context, alive.
         unsafe {
             cu.stream_context(stream.0, &mut context)?;
             if context == self.context.cu_ctx() as usize {
                 return Ok(None);
             }
-            let _scope = Scope::enter(cu, context)?;
-            cu.context_device(&mut device)?;
             // A driver that lacks the call has no green contexts.
             let _ = cu.green_context(stream.0, &mut green);
         }
         // A green context shares the primary context's events, and a wait for that covers it.
-        let is_own = green != 0 && device == self.context.cu_device() && self.context.is_primary();
-        Ok((!is_own).then_some(Peer { context, ordinal: device as usize }))
+        let ordinal = cu.device_of(context)?;
+        let is_own = green != 0 && ordinal == self.context.ordinal() && self.context.is_primary();
+        Ok((!is_own).then_some(Peer { context, ordinal }))
     }
 
     fn are_blocking_streams_idle(&self) -> Result<bool> {

@@ -30,7 +30,7 @@ impl Ending {
 
     /// Returns the task that the driver's side now has to run somewhere else.
     #[must_use]
-    pub(super) fn announce(&self) -> Option<Task> {
+    pub fn announce(&self) -> Option<Task> {
         self.has_come.store(true, Ordering::Release);
         self.task.lock().take()
     }

@@ -4,6 +4,7 @@
 //! library or a symbol is missing. These are looked up at run time under names whose signatures
 //! have been fixed since CUDA 12.0, and what is missing gives an error.
 
+use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering;
@@ -66,17 +67,17 @@ macro_rules! functions {
         /// because the driver may return a code that is no variant of `CUresult`.
         pub struct Library {
             $($method: Option<unsafe extern "C" fn($($type),*) -> u32>,)*
-            _loaded: libloading::Library,
         }
 
         #[expect(clippy::too_many_arguments, reason = "the driver's functions have them")]
         impl Library {
-            fn resolve(loaded: libloading::Library) -> Self {
+            fn resolve() -> Self {
                 Self {
                     // SAFETY: each type is the signature that cuda.h gives the symbol, and the
-                    // library stays loaded for as long as the pointers are kept.
-                    $($method: unsafe { loaded.get(stringify!($symbol)) }.ok().map(|symbol| *symbol),)*
-                    _loaded: loaded,
+                    // library is never unloaded.
+                    $($method: driver_symbol(stringify!($symbol)).map(|address| unsafe {
+                        std::mem::transmute::<usize, unsafe extern "C" fn($($type),*) -> u32>(address)
+                    }),)*
                 }
             }
 
@@ -104,11 +105,14 @@ functions! {
     version = cuDriverGetVersion(version: &mut c_int);
     attribute = cuDeviceGetAttribute(value: &mut c_int, attribute: c_uint, device: c_int);
     total_memory = cuDeviceTotalMem_v2(bytes: &mut usize, device: c_int);
+    device_count = cuDeviceGetCount(count: &mut c_int);
     memory_info = cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
 
     current_context = cuCtxGetCurrent(context: &mut usize);
     context_device = cuCtxGetDevice(device: &mut c_int);
     primary_state = cuDevicePrimaryCtxGetState(device: c_int, flags: &mut c_uint, active: &mut c_int);
+    retain_primary = cuDevicePrimaryCtxRetain(context: &mut usize, device: c_int);
+    release_primary = cuDevicePrimaryCtxRelease_v2(device: c_int);
     set_context = cuCtxSetCurrent(context: usize);
     push_context = cuCtxPushCurrent_v2(context: usize);
     pop_context = cuCtxPopCurrent_v2(context: &mut usize);
@@ -119,10 +123,14 @@ functions! {
     alloc = cuMemAlloc_v2(address: &mut u64, len: usize);
     alloc_managed = cuMemAllocManaged(address: &mut u64, len: usize, flags: c_uint);
     alloc_pinned = cuMemHostAlloc(pointer: &mut *mut c_void, len: usize, flags: c_uint);
-    alloc_async = cuMemAllocAsync(address: *mut u64, len: usize, stream: usize);
     free = cuMemFree_v2(address: u64);
     free_pinned = cuMemFreeHost(pointer: *mut c_void);
-    free_async = cuMemFreeAsync(address: u64, stream: usize);
+    address_range = cuMemGetAddressRange_v2(start: &mut u64, len: &mut usize, address: u64);
+
+    default_pool = cuDeviceGetDefaultMemPool(pool: &mut usize, device: c_int);
+    current_pool = cuDeviceGetMemPool(pool: &mut usize, device: c_int);
+    pool_attribute = cuMemPoolGetAttribute(pool: usize, attribute: c_uint, value: &mut u64);
+    trim_pool = cuMemPoolTrimTo(pool: usize, keep: usize);
 
     granularity = cuMemGetAllocationGranularity(bytes: &mut usize, properties: &PageProperties, option: c_uint);
     reserve_addresses = cuMemAddressReserve(address: &mut u64, len: usize, align: usize, hint: u64, flags: u64);
@@ -185,24 +193,81 @@ impl Library {
         // SAFETY: the call only writes `context`.
         unsafe { self.current_context(&mut context) }.ok().map(|()| context)
     }
+
+    /// The ordinal of the device of `context`, which is alive.
+    pub fn device_of(&'static self, context: usize) -> Result<usize> {
+        let mut device = 0;
+        // SAFETY: the context is alive, and the call only writes `device`.
+        unsafe {
+            let _scope = Scope::enter(self, context)?;
+            self.context_device(&mut device)?;
+        }
+        Ok(device as usize)
+    }
+
+    /// The primary context of `device`, if it is active.
+    pub fn primary_context(&self, device: c_int) -> Option<usize> {
+        let (mut context, mut active) = (0, 0);
+        // SAFETY: the calls only write their outputs, and the reference that is released is our own.
+        unsafe {
+            self.primary_state(device, &mut 0, &mut active).ok().filter(|()| active != 0)?;
+            self.retain_primary(&mut context, device)
+                .and_then(|()| self.release_primary(device))
+                .ok()?;
+        }
+        Some(context)
+    }
 }
 
 static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
 
-/// Loads the driver once.
-#[inline]
-pub fn library() -> Result<&'static Library> {
-    LIBRARY.get_or_init(load).as_ref().map_err(Clone::clone)
+const NAMES: &[&str] =
+    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
+
+thread_local!(static IS_LOOKING_UP: Cell<bool> = const { Cell::new(false) });
+
+/// Whether this thread is in [`driver_symbol`], whose `dlsym` must not find the interposer's functions.
+pub fn is_looking_up() -> bool {
+    IS_LOOKING_UP.get()
 }
 
+/// As `get_or_init`, but no thread waits for another. That one could be waiting for the dynamic
+/// loader's lock, which a caller from a library's initialiser holds.
+#[inline]
+fn first<T>(cell: &OnceLock<T>, make: impl FnOnce() -> T) -> &T {
+    cell.get().unwrap_or_else(|| {
+        let value = make();
+        cell.get_or_init(|| value)
+    })
+}
+
+/// The address of one of the driver's own functions. It loads the driver once.
+pub fn driver_symbol(name: &str) -> Option<usize> {
+    static LOADED: OnceLock<Option<libloading::Library>> = OnceLock::new();
+    let was = IS_LOOKING_UP.replace(true);
+    // SAFETY: loading runs the driver's initialisers, which any CUDA program does. A symbol is an address.
+    let address = unsafe {
+        let load = || NAMES.iter().find_map(|&name| libloading::Library::new(name).ok());
+        first(&LOADED, load).as_ref().and_then(|loaded| Some(*loaded.get::<usize>(name).ok()?))
+    };
+    IS_LOOKING_UP.set(was);
+    address
+}
+
+#[inline]
+pub fn library() -> Result<&'static Library> {
+    first(&LIBRARY, load).as_ref().map_err(Clone::clone)
+}
+
+#[cold]
 fn load() -> Result<Library> {
-    let names: &[&str] =
-        if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
-    // SAFETY: loading runs the driver's initialisers, which any CUDA program does.
-    let loaded = names.iter().find_map(|&name| unsafe { libloading::Library::new(name) }.ok());
-    let missing =
-        || Error::Unsupported(format!("no CUDA driver: {} could not be loaded", names[0]));
-    let library = Library::resolve(loaded.ok_or_else(missing)?);
+    let library = Library::resolve();
+    if library.version.is_none() {
+        return Err(Error::Unsupported(format!(
+            "no CUDA driver: {} could not be loaded",
+            NAMES[0]
+        )));
+    }
     let mut version = 0;
     // SAFETY: the call only writes `version`.
     unsafe { library.version(&mut version) }?;
@@ -212,22 +277,24 @@ fn load() -> Result<Library> {
             "cuslab needs CUDA 12.0, and the driver has {major}.{minor}"
         )));
     }
-    #[cfg(unix)]
-    watch_for_forks();
     Ok(library)
 }
 
-#[cfg(unix)]
-fn watch_for_forks() {
-    type Hook = Option<extern "C" fn()>;
-    unsafe extern "C" {
-        fn pthread_atfork(prepare: Hook, parent: Hook, child: Hook) -> c_int;
+/// A child can use CUDA if its parent had only loaded the driver, so this waits for the first pool.
+pub(super) fn watch_for_forks() {
+    #[cfg(unix)]
+    {
+        type Hook = Option<extern "C" fn()>;
+        unsafe extern "C" {
+            fn pthread_atfork(prepare: Hook, parent: Hook, child: Hook) -> c_int;
+        }
+        extern "C" fn child() {
+            super::FORKED.store(true, Ordering::Relaxed);
+        }
+        static HOOK: std::sync::Once = std::sync::Once::new();
+        // SAFETY: the hook does one atomic store, which is allowed after a fork.
+        HOOK.call_once(|| _ = unsafe { pthread_atfork(None, None, Some(child)) });
     }
-    extern "C" fn child() {
-        super::FORKED.store(true, Ordering::Relaxed);
-    }
-    // SAFETY: the hook does one atomic store, which is allowed after a fork.
-    unsafe { pthread_atfork(None, None, Some(child)) };
 }
 
 /// While it lives, a context is current on this thread. Then the caller's own is current again.

@@ -9,7 +9,7 @@ pub mod sim;
 
 pub use cuda::{Cuda, open_context};
 pub use ending::Ending;
-pub use library::{Library, Quiet, Scope, keeping_context, library};
+pub use library::{Library, Quiet, Scope, driver_symbol, is_looking_up, keeping_context, library};
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -114,6 +114,13 @@ pub trait Driver: Send + Sync {
     fn thread(&self) -> u64 {
         this_thread()
     }
+
+    /// How often the context has been reset, as far as [`Self::note_reset`] was told.
+    fn resets(&self) -> u64 {
+        0
+    }
+
+    fn note_reset(&self) {}
 
     /// Takes an error that no call can return.
     fn report(&self, error: Error) {

@@ -133,6 +133,14 @@ impl<T> Backlog<T> {
         Ok(())
     }
 
+    /// Takes out the first `wanted` entry.
+    pub fn take(&mut self, wanted: impl Fn(&Parked<T>) -> bool) -> Option<Parked<T>> {
+        let mut queues = std::iter::once(&mut self.gated).chain(self.queues.values_mut());
+        let taken = queues.find_map(|queue| queue.remove(queue.iter().position(&wanted)?));
+        self.queues.retain(|_, queue| !queue.is_empty());
+        taken
+    }
+
     /// Takes out the `wanted` entries among those that are filed under `stream`, or under any stream.
     pub fn extract(
         &mut self,

@@ -30,26 +30,40 @@ pub enum Effort {
 pub struct Event {
     driver: Arc<dyn Driver>,
     pub raw: usize,
+    /// [`Driver::resets`] when it was created.
+    resets: u64,
 }
 
 impl Event {
     pub fn new(driver: &Arc<dyn Driver>) -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { raw: driver.create_event()?, driver: driver.clone() }))
+        let (raw, resets) = (driver.create_event()?, driver.resets());
+        Ok(Arc::new(Self { raw, resets, driver: driver.clone() }))
+    }
+
+    /// False once a reset of the context has destroyed it, and ended the work before it.
+    fn exists(&self) -> bool {
+        self.resets == self.driver.resets()
+    }
+
+    fn is_complete(&self) -> Result<bool> {
+        if self.exists() { self.driver.is_complete(self.raw) } else { Ok(true) }
     }
 
     pub fn host_wait(&self) -> Result<()> {
-        self.driver.host_wait(self.raw)
+        if self.exists() { self.driver.host_wait(self.raw) } else { Ok(()) }
     }
 
     pub fn stream_wait(&self, stream: Handle) -> Result<()> {
-        self.driver.stream_wait(stream, self.raw)
+        if self.exists() { self.driver.stream_wait(stream, self.raw) } else { Ok(()) }
     }
 }
 
 impl Drop for Event {
     fn drop(&mut self) {
-        // This fails only in a broken context, which the next call that can fail reports.
-        let _ = self.driver.destroy_event(self.raw);
+        if self.exists() {
+            // This fails only in a broken context, which the next call that can fail reports.
+            let _ = self.driver.destroy_event(self.raw);
+        }
     }
 }
 
@@ -76,7 +90,7 @@ impl Fences {
 
     /// An event that nobody else holds.
     pub fn unused_event(&mut self, driver: &Arc<dyn Driver>) -> Result<Arc<Event>> {
-        self.spare.pop().map_or_else(|| Event::new(driver), Ok)
+        self.spare.pop().filter(|event| event.exists()).map_or_else(|| Event::new(driver), Ok)
     }
 
     pub fn push(&mut self, fence: Fence) {
@@ -100,8 +114,7 @@ impl Fences {
                 0 => pending.saturating_sub(stride),
                 _ => complete.midpoint(pending - 1),
             };
-            let event = &self.unfinished[at].event;
-            match event.driver.is_complete(event.raw) {
+            match self.unfinished[at].event.is_complete() {
                 Ok(true) => complete = at + 1,
                 Ok(false) => (pending, stride) = (at, 2 * stride),
                 Err(error) => {

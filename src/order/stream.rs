@@ -304,6 +304,11 @@ impl Stream {
         self.finish_locked(&mut self.timeline.lock(), number);
     }
 
+    /// Notes that all its work so far has finished.
+    pub fn finish_all(&self) {
+        self.finish(self.begin_wait());
+    }
+
     fn finish_locked(&self, timeline: &mut Timeline, number: u64) {
         if !self.has_finished(number) {
             timeline.fences.finish(number);

@@ -139,7 +139,7 @@ impl Streams {
         capturing: bool,
         keeper: impl FnOnce() -> Arc<dyn Keeper>,
     ) -> Result<()> {
-        if matches!(stream.key, Key::Thread(_)) && users.threads() >= self.sweep_after {
+        if matches!(stream.key, Key::Thread(_)) && users.other_threads(stream) >= self.sweep_after {
             // One query of the null stream covers all per-thread streams, so a long-lived block
             // need not remember every thread.
             users.add_stream(&self.create((
@@ -187,6 +187,11 @@ impl Streams {
         Ok(())
     }
 
+    /// The latest stream of each name.
+    pub fn all(&self) -> Vec<Arc<Stream>> {
+        self.known.lock().by_name.values().cloned().collect()
+    }
+
     /// Asks each stream that may be asked whether it is capturing, and returns the names of those
     /// that are not. `None` if one is. `named` is the stream that the current call names.
     pub fn outside_captures(&self, named: Option<&Stream>) -> Result<Option<Vec<Name>>> {
@@ -194,9 +199,8 @@ impl Streams {
         if self.driver().is_capturing(Handle::NULL)? {
             return Ok(None);
         }
-        let streams: Vec<Arc<Stream>> = self.known.lock().by_name.values().cloned().collect();
         let mut outside = Vec::new();
-        for stream in streams {
+        for stream in self.all() {
             let capturing = match named.is_some_and(|named| named.serial == stream.serial) {
                 true => Some(self.driver().is_capturing(stream.name.handle)?),
                 false => stream.is_known_to_capture()?,

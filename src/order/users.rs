@@ -110,11 +110,10 @@ impl Users {
         self.0.get_or_insert_default().push(user);
     }
 
-    /// How many per-thread streams it lists.
-    pub(super) fn threads(&self) -> usize {
-        let is_thread =
-            |user: &&User| matches!(user, User::Borrowed(it) if matches!(it.key, Key::Thread(_)));
-        self.iter().filter(is_thread).count()
+    /// How many per-thread streams it lists, beside `stream`.
+    pub(super) fn other_threads(&self, stream: &Stream) -> usize {
+        let is_other = |it: &Stream| matches!(it.key, Key::Thread(_)) && it.key != stream.key;
+        self.iter().filter(|user| matches!(user, User::Borrowed(it) if is_other(it))).count()
     }
 
     /// Makes the free wait for all that is on `stream` by then.

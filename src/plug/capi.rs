@@ -87,14 +87,18 @@ unsafe extern "C" fn cuslab_free_async(
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuslab_record_stream(pointer: *mut c_void, stream: CUstream) {
     let address = pointer as u64;
-    let record = || {
-        let only = pools().next().filter(|_| pools().count() == 1);
-        let foreign = || Error::InvalidArgument(format!("{address:#x} is not in a cuslab pool"));
-        let pool =
-            only.or_else(|| pools().find(|pool| pool.covers(address))).ok_or_else(foreign)?;
-        // SAFETY: the header asks the caller for what `record_stream_raw` needs.
-        unsafe { pool.record_stream_raw(address, stream) }
-    };
+    let record =
+        || {
+            refuse_if_forked()?;
+            let owner = pools().find(|pool| pool.core().is_raw_block(address));
+            match owner.or_else(|| pools().find(|pool| pool.core().covers(address))) {
+                // SAFETY: the header asks the caller for what `record_stream_raw` needs.
+                Some(pool) => unsafe { pool.record_stream_raw(address, stream) },
+                // PyTorch records streams on the tensors of other libraries too.
+                None => Ok(_ =
+                    fail(Error::InvalidArgument(format!("{address:#x} is not in a cuslab pool")))),
+            }
+        };
     if address != 0 {
         contained(record, fail_aloud);
     }

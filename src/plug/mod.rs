@@ -5,6 +5,8 @@
 mod capi;
 #[allow(missing_docs)]
 pub mod interposer;
+#[allow(missing_docs)]
+pub mod run;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -13,8 +15,10 @@ use std::sync::{Mutex, OnceLock, PoisonError};
 use crate::driver::{keeping_context, library, refuse_if_forked};
 use crate::{Builder, Error, Pool, error::Result};
 
+const MOST_DEVICES: usize = 64;
+
 /// Never dropped, so that nothing calls CUDA while the process exits.
-static POOLS: [OnceLock<Pool>; 64] = [const { OnceLock::new() }; 64];
+static POOLS: [OnceLock<Pool>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
 
 /// No pool from this one on has been built.
 static DEVICES: AtomicUsize = AtomicUsize::new(0);
@@ -50,14 +54,10 @@ fn build(ordinal: usize) -> Result<&'static Pool> {
         .and_then(str::parse);
     let mut settings: Builder =
         settings.map_err(|error| Error::InvalidArgument(format!("CUSLAB: {error}")))?;
-    if let Some(path) = settings.record.as_mut().filter(|_| ordinal > 0) {
-        let extension = path
-            .extension()
-            .map_or_else(String::new, |extension| format!(".{}", extension.display()));
-        path.set_extension(format!("{ordinal}{extension}"));
-    }
     library()?;
+    settings.record = settings.record.and_then(|path| run::recording(&path, ordinal));
     let pool = keeping_context(|| settings.open(ordinal))?;
+    run::announce(&pool);
     DEVICES.fetch_max(ordinal + 1, Ordering::Release);
     Ok(slot.get_or_init(|| pool))
 }

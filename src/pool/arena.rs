@@ -142,9 +142,14 @@ impl ArenaState {
         self.shelves.iter().map(Shelf::ticket).fold(0, u64::max)
     }
 
+    /// Whether a handle, or a request in progress, refers to it.
+    pub fn is_pinned(&self) -> bool {
+        self.pins > 0
+    }
+
     /// Whether the arena can be given to another stream.
     pub fn is_unused(&self) -> bool {
-        self.pins == 0 && self.tally.live == 0 && self.shelves.iter().all(Shelf::is_unused)
+        !self.is_pinned() && self.tally.live == 0 && self.shelves.iter().all(Shelf::is_unused)
     }
 
     /// Gives an unused arena to `stream`. It returns the stream that it had, whose drop calls the

@@ -74,6 +74,10 @@ impl Arenas {
         (all.cloned().collect(), roster.past)
     }
 
+    pub fn find(&self, stream: &Stream) -> Option<Pin> {
+        self.roster.lock().in_use.get(&stream.serial).map(pin)
+    }
+
     /// The arena of `stream`, which is made if there is none.
     pub fn of(&self, stream: &Arc<Stream>) -> Pin {
         if stream.key == Key::Host {
@@ -173,7 +177,8 @@ impl Arenas {
     /// The arena that counts the block at `address`, if a block is live there.
     pub fn owner_of(&self, address: u64) -> Option<Arc<Arena>> {
         let owners = self.owners.lock();
-        owners.range(..=address).next_back().map(|(_, (_, arena))| arena.clone())
+        let (end, arena) = owners.range(..=address).next_back()?.1;
+        (address < *end).then(|| arena.clone())
     }
 }
 

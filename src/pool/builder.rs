@@ -65,6 +65,8 @@ pub struct Builder {
     pub(crate) track: bool,
     pub(crate) guards: bool,
     pub(crate) pass_through: bool,
+    /// Whether the interposer serves `cuMemAlloc`. Only the text form can set it.
+    pub(crate) serves_plain: Option<bool>,
     pub(crate) tuning: Tuning,
 }
 
@@ -230,6 +232,10 @@ impl Builder {
             "slack" => self.slack(value.parse().map_err(not_a_share)?),
             "alignment" => self.alignment(size()?),
             "fence-every-free" => self.fence_every_free(flag()?),
+            "plain" => {
+                let serves_plain = Some(choose(value, &[("pool", true), ("driver", false)])?);
+                Self { serves_plain, ..self }
+            }
             "record" if value.is_empty() => {
                 return Err(Error::InvalidArgument("a path is needed".into()));
             }
@@ -238,8 +244,8 @@ impl Builder {
             "guards" => self.guards(flag()?),
             "pass-through" => self.pass_through(flag()?),
             _ => {
-                let keys = "strategy, backing, reserve, limit, slack, alignment, fence-every-free, record, track, \
-                            guards and pass-through";
+                let keys = "strategy, backing, reserve, limit, slack, alignment, fence-every-free, plain, record, \
+                            track, guards and pass-through";
                 return Err(Error::InvalidArgument(format!("unknown key; the keys are {keys}")));
             }
         })

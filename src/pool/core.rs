@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::order::{Budget, Effort, Key, Name, Parked, Stream, Streams};
 use crate::placement::{GRAIN, align_up};
 use crate::space::{TOO_LARGE, Zone};
-use crate::sync::{Arc, AtomicU64, Mutex, MutexGuard, Queue};
+use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, MutexGuard, Queue};
 use crate::tuning::Tuning;
 
 pub struct Core {
@@ -36,6 +36,7 @@ pub struct Core {
     /// may be mapping pages.
     pub(super) inbox: Queue<Parked<Freed>>,
     pub(super) captures: Captures,
+    pub(super) has_shared_graphs: AtomicBool,
     /// By offset.
     pub(super) detached: Mutex<HashMap<u64, Detached>>,
     pub(super) observer: Option<Arc<Observer>>,

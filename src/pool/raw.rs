@@ -6,10 +6,12 @@
 
 use std::panic::Location;
 
+use cudarc::driver::sys::CUresult::CUDA_ERROR_INVALID_VALUE;
+
 use super::alloc::{Needs, Request};
 use super::arena::{Arena, ArenaState, DETACHED};
 use super::builder::check_align;
-use super::core::Core;
+use super::core::{Core, Detached};
 use super::free::Release;
 use super::observer::Origin;
 use super::raw_blocks::{RawBlock, RawBlocks};
@@ -26,6 +28,14 @@ enum After {
     Both,
     /// The stream that the free names. The caller has ordered all uses before it.
     Named,
+    /// The same, and as with the driver, a capture can free only what a capture has allocated.
+    NamedAsDriver,
+}
+
+pub fn not_a_block(address: u64) -> Error {
+    Error::InvalidArgument(format!(
+        "{address:#x} is not a live raw block of this pool: it is freed already, foreign, or inside a block"
+    ))
 }
 
 impl Core {
@@ -99,7 +109,7 @@ impl Core {
     }
 
     /// Finds the stream that a call names. It has no key while it is capturing.
-    fn name_stream(&self, handle: Handle) -> Result<(Option<Key>, Arc<Stream>)> {
+    pub(super) fn name_stream(&self, handle: Handle) -> Result<(Option<Key>, Arc<Stream>)> {
         let key = Key::of(&*self.driver, handle)?;
         let stream = self.streams.find(handle, key)?;
         if key.is_some() {
@@ -122,16 +132,27 @@ impl Core {
             if state.name == name
                 && let Some(result) = self.free_raw_warm(arena, state, address, is_named)
             {
-                return result;
+                return result.map(drop);
             }
         }
-        self.free_raw_slowly(address, handle, After::Both)
+        self.free_raw_slowly(address, handle, After::Both).map(drop)
     }
 
     /// Frees behind the work on `handle`, which is alive and comes after all uses of the block.
     /// Address 0 is ignored.
     #[inline(always)]
     pub fn free_raw_async(&self, address: u64, handle: Handle) -> Result<()> {
+        self.free_after_named(address, handle, After::Named).map(drop)
+    }
+
+    /// The same for the interposer. Returns the block's size, or 0 for a plain block.
+    #[inline(always)]
+    pub fn free_as_driver(&self, address: u64, handle: Handle) -> Result<u64> {
+        self.free_after_named(address, handle, After::NamedAsDriver)
+    }
+
+    #[inline(always)]
+    fn free_after_named(&self, address: u64, handle: Handle, after: After) -> Result<u64> {
         if let Some(arena) =
             self.arenas.recent(Name::new(&*self.driver, handle)).filter(|_| !forked())
             && let Some(key) = Key::quickly(&*self.driver, handle)
@@ -143,10 +164,10 @@ impl Core {
                 return result;
             }
         }
-        self.free_raw_slowly(address, handle, After::Named)
+        self.free_raw_slowly(address, handle, after)
     }
 
-    /// Frees the block if it is the arena's and has no other user.
+    /// Frees the block if it is the arena's and has no other user, and returns its size.
     #[inline(always)]
     fn free_raw_warm(
         &self,
@@ -154,22 +175,25 @@ impl Core {
         mut state: SpinGuard<ArenaState>,
         address: u64,
         is_named: impl FnOnce(&Stream) -> Result<bool>,
-    ) -> Option<Result<()>> {
+    ) -> Option<Result<u64>> {
         let (block, size) = state.raw_blocks.remove_if(address, |block| block.node != DETACHED)?;
         if state.put(block, size) && !state.stream.owes_fence() {
-            return Some(Ok(()));
+            return Some(Ok(size));
         }
-        Some(self.fence_arena(arena, state, block, is_named))
+        Some(self.fence_arena(arena, state, block, is_named).map(|()| size))
     }
 
     #[cold]
-    fn free_raw_slowly(&self, address: u64, handle: Handle, after: After) -> Result<()> {
+    fn free_raw_slowly(&self, address: u64, handle: Handle, after: After) -> Result<u64> {
         refuse_if_forked()?;
         if address == 0 {
-            return Ok(());
+            return Ok(0);
         }
         let (key, stream) = self.name_stream(handle)?;
         let capture = if key.is_none() {
+            if after == After::NamedAsDriver && !self.is_captured(address, &stream)? {
+                return Err(Error::driver("cuMemFreeAsync", CUDA_ERROR_INVALID_VALUE as u32));
+            }
             self.captures.on(&*self.driver, self.tuning(), stream.name)?
         } else {
             None
@@ -195,7 +219,13 @@ impl Core {
             stream: stream.name,
             captured_users,
         })?;
-        named.map_or(Ok(()), Stream::pay_fence)
+        named.map_or(Ok(()), Stream::pay_fence)?;
+        Ok(if Arc::ptr_eq(&home, &self.arenas.host.arena) { 0 } else { size })
+    }
+
+    fn is_captured(&self, address: u64, stream: &Stream) -> Result<bool> {
+        let (.., block) = self.with_raw_block(address, stream, |blocks| blocks.get(address))?;
+        Ok(matches!(self.detached.lock().get(&block.span.start), Some(Detached::Captured { .. })))
     }
 
     /// Makes the block's free wait for all that is on the stream `handle` by then.
@@ -214,7 +244,7 @@ impl Core {
 
     /// Runs `found` on the raw blocks of the arena that counts `address`. Returns that arena,
     /// whether it is the arena of `stream`, and the result.
-    fn with_raw_block<T>(
+    pub(super) fn with_raw_block<T>(
         &self,
         address: u64,
         stream: &Stream,
@@ -227,10 +257,6 @@ impl Core {
             drop(state);
             Some((arena, at_home, result))
         };
-        self.arenas.owner_of(address).and_then(look).ok_or_else(|| {
-            Error::InvalidArgument(format!(
-                "{address:#x} is not a live raw block of this pool: it is freed already, foreign, or inside a block"
-            ))
-        })
+        self.arenas.owner_of(address).and_then(look).ok_or_else(|| not_a_block(address))
     }
 }

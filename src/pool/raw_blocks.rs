@@ -145,6 +145,26 @@ impl RawBlocks {
         self.find(address).is_some()
     }
 
+    pub fn get(&self, address: u64) -> Option<Block> {
+        self.find(address).map(|at| Block { span: self.slots[at].span, node: self.slots[at].node })
+    }
+
+    /// The address and the requested size of each block.
+    fn requests(&self) -> impl Iterator<Item = Span> {
+        let used = self.slots.iter().filter(|slot| slot.span.start != 0);
+        used.map(|slot| Span::new(slot.address(), slot.size))
+    }
+
+    pub fn addresses(&self) -> Vec<u64> {
+        self.requests().map(|request| request.start).collect()
+    }
+
+    /// The address and the requested size of the block that has a byte at `address`.
+    pub fn around(&self, address: u64) -> Option<Span> {
+        let starting = self.find(address).map(|at| Span::new(address, self.slots[at].size));
+        starting.or_else(|| self.requests().find(|it| (it.start..it.end()).contains(&address)))
+    }
+
     /// The block's other users, for the caller to add to.
     pub fn users_of(&mut self, address: u64) -> Option<&mut Users> {
         let at = self.find(address)?;

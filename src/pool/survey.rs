@@ -32,9 +32,17 @@ impl Core {
     }
 
     /// Cheaper than [`Self::stats`], which visits every free span.
-    #[cfg(feature = "cli")]
     pub fn held_bytes(&self) -> u64 {
         self.stock().held()
+    }
+
+    /// The most held bytes since [`Self::reset_recent_peak_held`].
+    pub fn recent_peak_held(&self) -> u64 {
+        self.stock().space.ledger().recent_peak
+    }
+
+    pub fn reset_recent_peak_held(&self) {
+        self.stock().space.reset_recent_peak();
     }
 
     pub fn last_resort_waits(&self) -> u64 {

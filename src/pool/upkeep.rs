@@ -11,7 +11,7 @@ use crate::error::{Error, Result, warn};
 use crate::order::{Budget, Streams};
 use crate::placement::{GRAIN, align_up};
 use crate::space::{PAGE, Space, TOO_LARGE};
-use crate::sync::{Arc, AtomicU64, Mutex, Queue};
+use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, Queue};
 
 impl Core {
     pub fn new(driver: Arc<dyn Driver>, memory: Memory, settings: Builder) -> Result<Arc<Self>> {
@@ -40,6 +40,7 @@ impl Core {
             stock: Mutex::new(Stock::new(driver.clone(), observer.clone(), space)),
             inbox: Queue::new(),
             captures: Captures::default(),
+            has_shared_graphs: AtomicBool::new(false),
             detached: Mutex::default(),
             last_resort_waits: AtomicU64::new(0),
             streams,
@@ -63,12 +64,17 @@ impl Core {
     /// Returns every slab or page that is known to be wholly finished to the driver, and says how
     /// many bytes that was. It only polls, unless a caller has tied blocks to a raw stream.
     pub fn trim(&self) -> Result<u64> {
+        self.trim_to(0)
+    }
+
+    /// The same, as long as `keep` bytes stay held.
+    pub fn trim_to(&self, keep: u64) -> Result<u64> {
         refuse_if_forked()?;
         self.wait_for_tied_blocks()?;
         let mut stock = self.stock();
         let before = stock.held();
         self.collect_all(&mut stock, Take::Finished, None)?;
-        stock.release_finished(0)?;
+        stock.release_finished(keep)?;
         let returned = before - stock.held();
         drop(stock);
         self.arenas.sweep();
@@ -87,6 +93,15 @@ impl Core {
     pub fn share_with(&self, peer: Peer) -> Result<()> {
         refuse_if_forked()?;
         self.stock().space.share_with(peer)
+    }
+
+    pub fn has_slabs(&self) -> bool {
+        self.stock().space.granularity().is_none()
+    }
+
+    /// Whether a debug setting is on.
+    pub fn is_observed(&self) -> bool {
+        self.observer.is_some()
     }
 
     /// Whether `address` lies in memory that this pool holds.

@@ -39,6 +39,8 @@ enum Backed {
 pub struct Ledger {
     pub held: u64,
     pub peak_held: u64,
+    /// A peak of the held bytes that can be reset.
+    pub recent_peak: u64,
     pub allocations: u64,
     pub frees: u64,
     pub moves: u64,
@@ -48,6 +50,7 @@ impl Ledger {
     fn took(&mut self, len: u64) {
         self.held += len;
         self.peak_held = self.peak_held.max(self.held);
+        self.recent_peak = self.recent_peak.max(self.held);
         self.allocations += 1;
     }
 
@@ -109,6 +112,14 @@ impl Space {
 
     pub fn ledger(&self) -> Ledger {
         self.ledger
+    }
+
+    pub fn reset_recent_peak(&mut self) {
+        self.ledger.recent_peak = self.ledger.held;
+    }
+
+    pub fn peers(&self) -> &[Peer] {
+        &self.peers
     }
 
     pub fn zone_bytes(&self, zone: Zone) -> u64 {

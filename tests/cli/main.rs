@@ -3,4 +3,6 @@
 mod input;
 mod replay;
 mod report;
+#[cfg(target_os = "linux")]
+mod run;
 mod support;

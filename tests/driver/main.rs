@@ -44,6 +44,7 @@ mod graphs;
 mod host;
 mod host_slices;
 mod interposed;
+mod interposed_programs;
 mod kept_errors;
 mod ordering;
 mod programs;

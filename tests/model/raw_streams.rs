@@ -1,7 +1,7 @@
 //! Raw streams in and around captures, and what a free on one may do.
 
 use cuslab::Builder;
-use cuslab::model::{Sim, SimPool, SimStream};
+use cuslab::model::{Memory, Sim, SimPool, SimStream, Tuning};
 
 use crate::support::*;
 
@@ -163,4 +163,20 @@ fn one_wait_for_the_context_also_finishes_the_frees_that_are_in_arenas() {
         use_once(pool, &other, 32 * MIB);
         assert_eq!(calls(pool, "cuCtxSynchronize"), 1);
     });
+}
+
+#[test]
+fn recording_a_per_thread_stream_again_does_not_make_the_block_wait_for_other_threads() {
+    let sim = Sim::new(1 << 30);
+    let pool = SimPool::tuned(&sim, Memory::Device, limited(4 * MIB), Tuning::tiny()).unwrap();
+    let stream_of = |thread| {
+        Sim::pretend_thread(Some(thread));
+        SimStream::per_thread(&sim)
+    };
+    let (home, busy) = (leased(&pool), stream_of(1));
+    written_raw(&pool, &busy, 2 * MIB);
+    let (mut block, user) = (written(&home, 2 * MIB), stream_of(2));
+    block.free(pool.users(&[&user, &user]).unwrap()).unwrap();
+    use_once(&pool, &home.payload, 2 * MIB);
+    assert_eq!(pool.core.stats().last_resort_waits, 0);
 }

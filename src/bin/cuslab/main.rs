@@ -4,6 +4,10 @@ mod output;
 mod progress;
 mod replay;
 mod report;
+#[cfg(target_os = "linux")]
+mod run;
+#[cfg(target_os = "linux")]
+mod supervise;
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -13,10 +17,13 @@ use clap::Parser;
 use cuslab::trace::read::Trace;
 use progress::Progress;
 
-/// Replays GPU allocation traces on the cuslab memory pool, and reports on them.
+/// Runs CUDA programs and allocation traces on the cuslab memory pool, and reports on them.
 #[derive(Parser)]
 #[command(name = "cuslab", version)]
 enum Command {
+    /// Run a CUDA program, unmodified, with its device memory from cuslab
+    #[cfg(target_os = "linux")]
+    Run(Box<run::Options>),
     /// Run a trace's requests, and print their cost and the memory held
     Replay(replay::Options),
     /// Write a page that shows where a trace's memory goes, and which settings suit it
@@ -45,6 +52,11 @@ fn read(path: &Path) -> Result<Trace, Failure> {
 
 fn main() -> ExitCode {
     let result = match Command::parse() {
+        #[cfg(target_os = "linux")]
+        Command::Run(options) => match run::run(&options) {
+            Ok(status) => return supervise::end_as(status),
+            Err(error) => Err(error),
+        },
         Command::Replay(options) => replay::run(&options),
         Command::Report(options) => report::run(&options),
     };

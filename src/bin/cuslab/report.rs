@@ -11,16 +11,18 @@ use crate::output::Output;
 use crate::progress::Progress;
 use crate::{Failure, note, read};
 
+pub const PATIENCE: u64 = 30;
+
 #[derive(clap::Args)]
 pub struct Options {
     /// An RMM-style CSV log or a PyTorch snapshot, plain or gzipped
-    trace: PathBuf,
+    pub trace: PathBuf,
     /// The page to write
     #[arg(short, long, value_name = "FILE.html")]
-    output: PathBuf,
+    pub output: PathBuf,
     /// How long to look for settings; one whose replay takes longer is left out
-    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
-    patience: u64,
+    #[arg(long, value_name = "SECONDS", default_value_t = PATIENCE)]
+    pub patience: u64,
 }
 
 pub fn run(Options { trace, output: path, patience }: &Options) -> Result<(), Failure> {

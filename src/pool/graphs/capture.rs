@@ -14,8 +14,8 @@ use crate::tuning::Tuning;
 
 pub struct Capture {
     id: u64,
-    /// The stream on which the pool first saw it.
-    origin: Name,
+    /// The stream that is ending it, or else the one on which the pool first saw it.
+    pub(super) origin: Mutex<Name>,
     ending: Arc<Ending>,
     has_ended: AtomicBool,
     pub(super) state: Mutex<State>,
@@ -140,7 +140,8 @@ impl Captures {
         let (ending, has_ended) = <(Arc<Ending>, _)>::default();
         let state = Mutex::new(State { may_pack, ..State::default() });
         driver.watch_graph(info.graph, ending.clone())?;
-        let capture = Arc::new(Capture { id: info.id, origin: stream, ending, has_ended, state });
+        let origin = Mutex::new(stream);
+        let capture = Arc::new(Capture { id: info.id, origin, ending, has_ended, state });
         captures.push(capture.clone());
         Ok(Some((capture, info)))
     }
@@ -149,10 +150,15 @@ impl Captures {
     /// Returns whether every capture is now known to have ended.
     pub fn note_ended(&self, is_outside: impl Fn(Name) -> bool) -> bool {
         let captures = self.0.lock();
-        for capture in captures.iter().filter(|capture| is_outside(capture.origin)) {
+        for capture in captures.iter().filter(|capture| is_outside(*capture.origin.lock())) {
             capture.has_ended.store(true, Ordering::Relaxed);
         }
         captures.iter().all(|it| it.has_ended.load(Ordering::Relaxed) || it.ending.has_come())
+    }
+
+    /// Takes every graph for gone.
+    pub fn end_all(&self) {
+        self.0.lock().iter().for_each(|capture| drop(capture.ending.announce()));
     }
 
     /// For each stream, the graph that maps all the shared pages.

@@ -12,6 +12,7 @@ type Outcome = Result<(), Box<dyn std::error::Error>>;
 
 unsafe extern "C" {
     safe fn stand_in_violations() -> *const c_char;
+    safe fn ways_in();
     safe fn stand_in_calls() -> *const c_char;
 }
 
@@ -72,7 +73,7 @@ fn foreign_addresses_go_to_the_driver(streams: &[Arc<CudaStream>]) -> Outcome {
     // SAFETY: no work touches the blocks, each is freed once, and cudarc takes over the context.
     let other = unsafe {
         result::free_sync(result::malloc_sync(1000)?)?;
-        assert!(driver_saw("cuMemFree_v2"));
+        assert_eq!(driver_saw("cuMemFree_v2"), cfg!(feature = "linking"));
         unsafe extern "C" {
             fn cuCtxCreate_v2(context: &mut sys::CUcontext, flags: u32, device: i32) -> CUresult;
         }
@@ -124,6 +125,15 @@ fn main() -> Outcome {
         test(&streams)?;
         assert_eq!(text(stand_in_violations), "");
     }
+    if !cfg!(feature = "linking") {
+        ways_in();
+    }
+    // The CUDA runtime's shared library and cuBLAS must find the program's `dlsym` too.
+    unsafe extern "C" {
+        fn dlsym(handle: usize, name: *const c_char) -> usize;
+    }
+    // SAFETY: 0 is `RTLD_DEFAULT`, and the name is a C string.
+    assert_eq!(unsafe { dlsym(0, c"dlsym".as_ptr()) }, dlsym as *const () as usize);
     println!("the interposer passed");
     Ok(())
 }

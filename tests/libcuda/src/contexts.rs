@@ -119,6 +119,12 @@ export! {
         cu.live_context(FIRST + device as usize)?;
         cu.contexts.primary(device)?.references -= 1;
     };
+    cuDevicePrimaryCtxReset_v2(device: i32) |cu| {
+        cu.contexts.primary(device)?.references = 0;
+        cu.model.synchronize()?;
+        cu.destroy_streams_and_events_of(FIRST + device as usize)?;
+        cu.free_all_of(FIRST + device as usize)?;
+    };
     cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, active: Out<i32>) |cu| {
         flags.set(0);
         active.set(i32::from(cu.contexts.primary(device)?.references > 0));

@@ -12,7 +12,7 @@
 macro_rules! export {
     ($($name:ident($($arg:ident: $type:ty),*) |$cu:pat_param| $body:expr;)*) => {$(
         #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($arg: $type),*) -> u32 {
+        pub(crate) unsafe extern "C" fn $name($($arg: $type),*) -> u32 {
             crate::call(stringify!($name), |$cu| {
                 $body;
                 Ok(())
@@ -25,10 +25,12 @@ mod contexts;
 mod graphs;
 mod hooks;
 mod kernels;
+mod lookups;
 mod memory;
 #[allow(dead_code, unused_imports, reason = "the pool's own tests use the rest")]
 #[path = "../../../src/driver/sim/model/mod.rs"]
 mod model;
+mod pools;
 mod streams;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -71,6 +73,7 @@ struct Driver {
     streams: streams::Streams,
     allocations: memory::Allocations,
     graphs: graphs::Graphs,
+    pools: pools::Pools,
     fault: Option<hooks::Fault>,
 }
 

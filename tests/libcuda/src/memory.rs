@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::model::{GRANULARITY, Kind, Memory, Model, Touch};
+use crate::streams::PER_THREAD;
 use crate::{CAPACITY, Driver, Failure, Out, Result};
 
 struct Allocation {
@@ -94,6 +95,37 @@ impl Driver {
         Ok(())
     }
 
+    fn alloc_async(&mut self, len: u64, stream: usize) -> Result<u64> {
+        let new = if len == 0 { 0 } else { self.alloc(Kind::Device, len, true)? };
+        self.launch(stream, &[Touch::write(new, len)], |_| {}).map(|()| new)
+    }
+
+    fn free_async(&mut self, address: u64, stream: usize) -> Result {
+        match self.allocations.0.get(&address) {
+            Some(&Allocation { len, stream_ordered: true, .. }) => {
+                self.launch(stream, &[Touch::write(address, len)], |_| {})?;
+                self.allocations.0.remove(&address);
+                Ok(self.model.with_memory(|memory| memory.free(address)).map(drop)?)
+            }
+            _ if address == 0 => Ok(()),
+            _ => self.violate(Failure::INVALID_VALUE, "the address is not from cuMemAllocAsync"),
+        }
+    }
+
+    /// For a reset, which stream-ordered allocations survive.
+    pub fn free_all_of(&mut self, context: usize) -> Result {
+        let is_lost = |it: &Allocation| {
+            it.context == context && it.kind == Kind::Device && !it.stream_ordered
+        };
+        let lost =
+            self.allocations.0.iter().filter(|(_, it)| is_lost(it)).map(|(&address, _)| address);
+        for address in Vec::from_iter(lost) {
+            self.allocations.0.remove(&address);
+            self.model.free(address)?;
+        }
+        Ok(())
+    }
+
     /// A kernel may use another context's allocation only as its peer.
     pub fn check_peers(&mut self, stream: usize, address: u64) -> Result {
         let user = self.context_of(stream)?;
@@ -170,7 +202,7 @@ export_copies!(cuMemcpyAsync cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyD
 
 /// `CUmemAccessDesc`.
 #[repr(C)]
-struct Access {
+pub struct Access {
     location_kind: u32,
     device: i32,
     flags: u32,
@@ -193,19 +225,23 @@ export! {
     cuMemFreeHost(address: u64) |cu| cu.free_now(address, true)?;
 
     // Each counts as a write on its stream. Addresses are never used twice.
-    cuMemAllocAsync(address: Out<u64>, len: u64, stream: usize) |cu| {
-        let new = if len == 0 { 0 } else { cu.alloc(Kind::Device, len, true)? };
-        address.set(new);
-        cu.launch(stream, &[Touch::write(new, len)], |_| {})?;
+    cuMemAllocAsync(address: Out<u64>, len: u64, stream: usize) |cu| address.set(cu.alloc_async(len, stream)?);
+    cuMemAllocAsync_ptsz(address: Out<u64>, len: u64, stream: usize) |cu| {
+        address.set(cu.alloc_async(len, if stream == 0 { PER_THREAD } else { stream })?);
     };
-    cuMemFreeAsync(address: u64, stream: usize) |cu| match cu.allocations.0.get(&address) {
-        Some(&Allocation { len, stream_ordered: true, .. }) => {
-            cu.launch(stream, &[Touch::write(address, len)], |_| {})?;
-            cu.allocations.0.remove(&address);
-            cu.model.with_memory(|memory| memory.free(address))?;
-        }
-        _ if address == 0 => {}
-        _ => cu.violate(Failure::INVALID_VALUE, "the address is not from cuMemAllocAsync")?,
+    cuMemFreeAsync(address: u64, stream: usize) |cu| cu.free_async(address, stream)?;
+    cuMemFreeAsync_ptsz(address: u64, stream: usize) |cu| {
+        cu.free_async(address, if stream == 0 { PER_THREAD } else { stream })?;
+    };
+
+    cuMemGetAddressRange_v2(start: Out<u64>, len: Out<u64>, address: u64) |cu| {
+        let below = cu.allocations.0.range(..=address).next_back();
+        let (&first, found) = below.filter(|(first, it)| address < *first + it.len).ok_or(Failure::NOT_FOUND)?;
+        start.set(first);
+        len.set(found.len);
+    };
+    cuIpcGetMemHandle(_handle: usize, address: u64) |cu| {
+        cu.allocations.0.get(&address).filter(|it| !it.stream_ordered).ok_or(Failure::INVALID_VALUE)?;
     };
 
     cuMemGetAllocationGranularity(bytes: Out<u64>, _properties: usize, _option: u32) |_| {

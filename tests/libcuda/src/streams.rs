@@ -6,7 +6,7 @@ use crate::contexts::{FIRST, this_thread};
 use crate::model::On;
 use crate::{Driver, Failure, Out, Result};
 
-const PER_THREAD: usize = 2;
+pub const PER_THREAD: usize = 2;
 const NON_BLOCKING: u32 = 1;
 
 #[derive(Default)]
@@ -31,6 +31,17 @@ impl Driver {
             None if stream <= PER_THREAD => self.current(),
             None => self.violate(Failure::INVALID_HANDLE, "the stream is not alive"),
         }
+    }
+
+    /// For a reset.
+    pub fn destroy_streams_and_events_of(&mut self, context: usize) -> Result {
+        for (handle, _) in self.streams.created.extract_if(|_, its| *its == context) {
+            self.model.destroy_stream(On { handle, thread: this_thread() })?;
+        }
+        for (event, _) in self.streams.events.extract_if(|_, its| *its == context) {
+            self.model.destroy_event(event)?;
+        }
+        Ok(())
     }
 
     /// The model's name for what `stream` means on this thread.

@@ -1,0 +1,219 @@
+//! `cuslab run`.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitStatus};
+use std::{env, fs, io};
+
+use cuslab::__run as shared;
+
+use crate::output::Output;
+use crate::supervise::supervise;
+use crate::{Failure, note, report};
+
+const LIBRARY: &str = "libcuslab_preload.so";
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// Record the run, and write its report to this page
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+    /// Print each process's allocation count and peak memory at the end
+    #[arg(long)]
+    summary: bool,
+    /// Do not say when no call was taken over. With nothing else to do, the command becomes the program
+    #[arg(long, short)]
+    quiet: bool,
+    /// The preload library [default: libcuslab_preload.so beside this command]
+    #[arg(long, value_name = "FILE")]
+    library: Option<PathBuf>,
+    #[command(flatten)]
+    settings: Settings,
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    program: Vec<OsString>,
+}
+
+/// Each takes the place of the same key in the variable `CUSLAB`.
+#[derive(clap::Args)]
+#[command(next_help_heading = "Settings, which override those in CUSLAB")]
+struct Settings {
+    /// How blocks are placed: caching, first-fit or buddy
+    #[arg(long)]
+    strategy: Option<String>,
+    /// Where the memory comes from: auto, mapped or slabs
+    #[arg(long)]
+    backing: Option<String>,
+    /// Take this much from the driver at the start, such as 512MiB
+    #[arg(long, value_name = "SIZE")]
+    reserve: Option<String>,
+    /// The most that each process may hold on each device
+    #[arg(long, value_name = "SIZE")]
+    limit: Option<String>,
+    /// Wait and move pages rather than hold more than this share above the peak, such as 0.05
+    #[arg(long, value_name = "SHARE")]
+    slack: Option<String>,
+    /// Align every block to this power of two
+    #[arg(long, value_name = "BYTES")]
+    alignment: Option<String>,
+    /// Who serves cuMemAlloc and cudaMalloc: pool, or driver for legacy IPC
+    #[arg(long, value_name = "WHO")]
+    plain: Option<String>,
+    /// Write every request to this file, in RMM's CSV format
+    #[arg(long, value_name = "FILE.csv")]
+    record: Option<String>,
+    /// Never wait for the whole context to get memory back
+    #[arg(long)]
+    fence_every_free: bool,
+    /// List the live blocks in an out-of-memory error
+    #[arg(long)]
+    track: bool,
+    /// Find writes beyond a block
+    #[arg(long)]
+    guards: bool,
+    /// Give each request a driver allocation of its own, for compute-sanitizer
+    #[arg(long)]
+    pass_through: bool,
+}
+
+impl Settings {
+    /// `inherited` and then the flags, as `key=value` pairs.
+    fn pairs(&self, inherited: &str) -> Result<Vec<String>, Failure> {
+        let _ = inherited.parse::<cuslab::Builder>().map_err(|error| format!("CUSLAB: {error}"))?;
+        let on = |flag: bool| flag.then_some("on");
+        let flags = [
+            ("strategy", self.strategy.as_deref()),
+            ("backing", self.backing.as_deref()),
+            ("reserve", self.reserve.as_deref()),
+            ("limit", self.limit.as_deref()),
+            ("slack", self.slack.as_deref()),
+            ("alignment", self.alignment.as_deref()),
+            ("plain", self.plain.as_deref()),
+            ("record", self.record.as_deref()),
+            ("fence-every-free", on(self.fence_every_free)),
+            ("track", on(self.track)),
+            ("guards", on(self.guards)),
+            ("pass-through", on(self.pass_through)),
+        ];
+        let given = flags.into_iter().filter_map(|(key, value)| Some(pair(key, value?)));
+        [Ok(inherited.to_owned())].into_iter().chain(given).collect()
+    }
+}
+
+fn pair(key: &str, value: &str) -> Result<String, Failure> {
+    if value.contains(',') {
+        return Err(format!("--{key}: {value:?} has a comma, which separates the settings").into());
+    }
+    Ok(format!("{key}={value}"))
+}
+
+/// The path for `LD_PRELOAD`, which has no way to quote a space or a colon.
+fn preload_path(given: Option<&Path>, folder: &Path) -> Result<PathBuf, Failure> {
+    let path = given.map_or_else(
+        || env::current_exe().map(|it| it.with_file_name(LIBRARY)),
+        std::path::absolute,
+    )?;
+    if !path.is_file() {
+        return Err(format!(
+            "{} is missing. `pip install` brings it with the command. In a checkout, \
+             `cargo build --release -p cuslab-preload` builds it, and --library gives its path",
+            path.display()
+        )
+        .into());
+    }
+    if !path.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
+        return Ok(path);
+    }
+    std::os::unix::fs::symlink(path, folder.join(LIBRARY))?;
+    Ok(folder.join(LIBRARY))
+}
+
+pub fn run(options: &Options) -> Result<ExitStatus, Failure> {
+    let folder = tempfile::Builder::new().prefix("cuslab-").tempdir()?;
+    let inherited = env::var_os("CUSLAB").unwrap_or_default();
+    let mut pairs = options.settings.pairs(inherited.to_str().ok_or("CUSLAB is not UTF-8")?)?;
+    let asked = shared::record_setting(&pairs.join(",").parse()?);
+    let for_report = options.report.as_ref().map(|_| folder.path().join("recording.csv"));
+    let recording = asked.or(for_report).map(std::path::absolute).transpose()?;
+    if let Some(path) = &recording {
+        // The program may change its folder. It would learn of a bad path only from a failed request.
+        pairs.push(pair("record", path.to_str().ok_or("the recording's path is not UTF-8")?)?);
+        for (output, input) in [(Some(path), Path::new("")), (options.report.as_ref(), path)] {
+            let Some(output) = output else { continue };
+            Output::new(output, input)
+                .map_err(|error| format!("cannot write {}: {error}", output.display()))?;
+        }
+    }
+
+    let mut preload = preload_path(options.library.as_deref(), folder.path())?.into_os_string();
+    if let Some(others) = env::var_os("LD_PRELOAD").filter(|others| !others.is_empty()) {
+        // A sanitizer's runtime has to come first.
+        preload = [others, preload].join(":".as_ref());
+    }
+    let mut command = Command::new(&options.program[0]);
+    command.args(&options.program[1..]).env("LD_PRELOAD", preload);
+    command
+        .env("CUSLAB", pairs.join(",").trim_start_matches(','))
+        .env(shared::FOLDER, folder.path());
+    // On its own allocator, PyTorch would cache blocks in front of the pool.
+    if ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
+        .iter()
+        .all(|it| env::var_os(it).is_none_or(|it| it.is_empty()))
+    {
+        command.env("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync");
+    }
+
+    let is_folder_used = recording.is_some() || folder.path().join(LIBRARY).exists();
+    let ended = if options.quiet && !options.summary && !is_folder_used {
+        // Nothing is left to do afterwards, so the program can take this process's place.
+        fs::remove_dir(folder.path())?;
+        Err(command.env_remove(shared::FOLDER).exec())
+    } else {
+        supervise(&mut command)
+    };
+    let status = match ended {
+        Ok(status) => status,
+        Err(error) => {
+            note(format_args!("error: cannot run {}: {error}", options.program[0].display()));
+            let as_in_a_shell = if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 };
+            return Ok(ExitStatus::from_raw(as_in_a_shell << 8));
+        }
+    };
+    match conclude(options, folder.path(), recording.as_deref()) {
+        Err(error) if status.success() => return Err(error),
+        Err(error) => note(format_args!("error: {error}")),
+        Ok(()) => {}
+    }
+    Ok(status)
+}
+
+/// Prints the summaries and writes the reports. Each report is named as its recording is.
+fn conclude(options: &Options, folder: &Path, recording: Option<&Path>) -> Result<(), Failure> {
+    let pools = shared::pools_in(folder)?;
+    if pools.is_empty() && !options.quiet {
+        let report = if options.report.is_some() { ", so there is no report" } else { "" };
+        note(format_args!(
+            "cuslab: no call was taken over{report}. The program took no device memory, or it ignores LD_PRELOAD"
+        ));
+    }
+    for pool in pools.iter().filter(|_| options.summary) {
+        let summary =
+            pool.summary.as_deref().unwrap_or("it left no summary, since it did not exit normally");
+        note(format_args!("cuslab: process {}, device {}: {summary}", pool.process, pool.device));
+    }
+    let (Some(page), Some(recording)) = (&options.report, recording) else { return Ok(()) };
+    let mut traces: Vec<PathBuf> = pools.into_iter().filter_map(|pool| pool.recording).collect();
+    // The name that was asked for goes to the longest recording.
+    traces.sort_by_key(|trace| std::cmp::Reverse(fs::metadata(trace).map_or(0, |it| it.len())));
+    let stem = |path: &Path| path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    let write = |(rank, trace): (usize, PathBuf)| {
+        let tag = stem(&trace).replacen(&stem(recording), "", 1);
+        let tag =
+            Some(tag.trim_start_matches('.')).filter(|tag| !tag.is_empty()).unwrap_or("first");
+        let output = if rank == 0 { page.clone() } else { shared::tagged(page, tag) };
+        report::run(&report::Options { trace, output, patience: report::PATIENCE })
+    };
+    traces.into_iter().enumerate().map(write).fold(Ok(()), Result::and)
+}

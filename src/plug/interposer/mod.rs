@@ -1,0 +1,98 @@
+//! What [`interpose!`](crate::interpose) and the preload library put in place of the driver's functions.
+//!
+//! [`table`] lists the replacements. A program reaches them by linking, or through the `dlsym` and
+//! `cuGetProcAddress` of [`lookup`]. Each replacement gets the driver's own function as a closure,
+//! `driver`, and calls that for whatever the pool does not serve, so that errors are the driver's too.
+//!
+//! "The contract" in the safety comments is that of the driver function which is being replaced.
+
+mod captures;
+mod contexts;
+mod default_pool;
+mod device;
+mod lookup;
+mod ordered;
+mod plain;
+mod queries;
+mod streams;
+mod table;
+
+pub use device::CUDARC_USES_DLOPEN;
+pub use lookup::stand_aside;
+#[cfg(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))]
+pub use table::choose_dlsym;
+pub use table::replacements;
+
+/// Serves the program's device memory from the [global](crate::global) pools, and so every `CudaSlice`
+/// of cudarc, every tensor of candle and every `cudaMalloc` of the CUDA runtime.
+///
+/// Put it once in a binary crate for Linux. It defines the driver's functions for allocation in the
+/// program, and `dlsym` too, so it also reaches code that loads the driver at run time. What the pools
+/// cannot serve goes on to the driver, such as allocations in a context that is not a primary one.
+///
+/// ```no_run
+/// cuslab::interpose!();
+/// # fn main() {}
+/// ```
+///
+/// If cudarc links the driver (its feature `dynamic-linking`, which candle sets), `cuMemAlloc` stays
+/// with the driver unless `CUSLAB` has `plain=pool`. Without that feature the macro needs glibc on
+/// x86-64 or AArch64. Where it could have no effect, it does not compile.
+#[macro_export]
+macro_rules! interpose {
+    () => {
+        const _: () = {
+            assert!(cfg!(target_os = "linux"), "cuslab::interpose!() works only on Linux");
+            assert!(
+                cfg!(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))
+                    || !$crate::__interpose::CUDARC_USES_DLOPEN,
+                "cuslab::interpose!() would have no effect on this target, because cudarc loads the \
+                 driver with dlopen: turn on cudarc's feature `dynamic-linking`"
+            );
+
+            $crate::__with_replacements!($crate::__export_replacements);
+
+            // What `RTLD_NEXT` and `RTLD_DEFAULT` find depends on the return address. So these ask
+            // which function is to answer, and jump to it with their own arguments and return address.
+            // SAFETY: each restores the stack and the two arguments, as its C calling convention has them.
+            #[cfg(all(target_env = "gnu", target_arch = "x86_64"))]
+            #[unsafe(naked)]
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn dlsym() {
+                ::core::arch::naked_asm!(
+                    "push rdi", "push rsi", "push rax",
+                    "call {choose}",
+                    "pop rsi", "pop rsi", "pop rdi",
+                    "jmp rax",
+                    choose = sym $crate::__interpose::choose_dlsym,
+                )
+            }
+
+            #[cfg(all(target_env = "gnu", target_arch = "aarch64"))]
+            #[unsafe(naked)]
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn dlsym() {
+                ::core::arch::naked_asm!(
+                    "stp x29, x30, [sp, -32]!", "stp x0, x1, [sp, 16]",
+                    "bl {choose}", "mov x16, x0",
+                    "ldp x0, x1, [sp, 16]", "ldp x29, x30, [sp], 32",
+                    "br x16",
+                    choose = sym $crate::__interpose::choose_dlsym,
+                )
+            }
+        };
+    };
+}
+
+/// Defines each replacement under the name of its driver function.
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __export_replacements {
+    ($($name:ident($($argument:ident: $type:ty),*) |$driver:ident| $body:expr;)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name($($argument: $type),*) -> u32 {
+            // SAFETY: the caller keeps the driver function's contract.
+            unsafe { $crate::__interpose::replacements::$name($($argument),*) }
+        }
+    )*};
+}

@@ -1,0 +1,158 @@
+//! `cuslab run`. The programs that use CUDA run on the stand-in `libcuda`.
+
+use std::io::{BufRead, BufReader};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+use std::{env, fs};
+
+use crate::support::*;
+
+const NOTHING: &str = "no call was taken over";
+
+fn built(library: &str) -> PathBuf {
+    env::current_exe().unwrap().with_file_name(library)
+}
+
+fn run(flags: &[&str], program: &[&str]) -> Command {
+    let mut command = command(&["run", "--library"]);
+    command.arg(built("libcuslab_preload.so")).args(flags).arg("--").args(program);
+    for variable in ["CUSLAB", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"] {
+        command.env_remove(variable);
+    }
+    command
+}
+
+fn shell(flags: &[&str], script: &str) -> Command {
+    run(flags, &["sh", "-c", script])
+}
+
+/// Runs `script` in `folder`, where `./program` makes seven allocations.
+fn with_cuda(folder: &Folder, flags: &[&str], script: &str) -> Ran {
+    for name in ["libcuda.so", "libcuda.so.1"] {
+        let _ = std::os::unix::fs::symlink(built("libstand_in.so"), folder.path(name));
+    }
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/takeover/ways_in.c");
+    let arguments =
+        [source, "-o", &folder.path("program"), "-L", &folder.path(""), "-lcuda", "-ldl"];
+    Ran::new(Command::new("cc").args(arguments)).succeeded();
+    Ran::new(
+        shell(flags, script).current_dir(folder.path("")).env("LD_LIBRARY_PATH", folder.path("")),
+    )
+}
+
+fn allocations(trace: &str) -> usize {
+    fs::read_to_string(trace).unwrap().matches(",allocate,").count()
+}
+
+#[test]
+fn linking_dlsym_and_get_proc_address_all_reach_the_pool() {
+    let ran = with_cuda(&Folder::new(), &["--summary"], "./program").succeeded();
+    assert_eq!(ran.out, "the three ways in passed\n");
+    assert!(ran.err.contains("device 0: 7 allocations, peak live 1000 B"), "{ran:?}");
+    assert_eq!(with_cuda(&Folder::new(), &[], "./program").succeeded().err, "");
+}
+
+#[test]
+fn each_process_has_a_recording_and_a_report() {
+    let folder = Folder::new();
+    let flags = ["--record", "trace.csv", "--report", "page.html"];
+    with_cuda(&folder, &flags, "mkdir below && cd below && ../program && ../program").succeeded();
+    let named =
+        |end: &str| Vec::from_iter(folder.names().into_iter().filter(|it| it.ends_with(end)));
+    let (traces, pages) = (named(".csv"), named(".html"));
+    assert!(traces[0] == "trace.csv" && traces[1].starts_with("trace.pid"), "{traces:?}");
+    assert_eq!(Vec::from_iter(traces.iter().map(|it| allocations(&folder.path(it)))), [7, 7]);
+    assert!(pages.len() == 2 && pages.contains(&"page.html".into()), "{pages:?}");
+}
+
+#[test]
+fn a_report_is_written_after_a_failure_too_and_needs_no_recording() {
+    let folder = Folder::new();
+    with_cuda(&folder, &["--report", "page.html"], "./program; exit 3")
+        .failed(3, &["wrote page.html"]);
+    assert_eq!(folder.names(), ["libcuda.so", "libcuda.so.1", "page.html", "program"]);
+}
+
+#[test]
+fn a_program_without_cuda_runs_as_before() {
+    let ran = Ran::new(&mut run(&[], &["printf", "%s|", "a b", "--limit", ""])).succeeded();
+    assert!(ran.out == "a b|--limit||" && ran.err.contains(NOTHING), "{ran:?}");
+    let ran = Ran::new(&mut shell(&["--quiet"], "yes | head -n 1; exit 42")).failed(42, &[]);
+    assert_eq!((&*ran.out, &*ran.err), ("y\n", ""));
+    let child = shell(&["--quiet"], "echo $$").stdout(Stdio::piped()).spawn().unwrap();
+    assert_eq!(format!("{}\n", child.id()).into_bytes(), child.wait_with_output().unwrap().stdout);
+    Ran::new(&mut run(&[], &["no-such-program"])).failed(127, &["cannot run no-such-program"]);
+}
+
+#[test]
+fn signals_reach_the_program_and_its_death_is_the_commands() {
+    for (trap, signal, end) in [
+        ("trap 'exit 7' TERM", libc::SIGTERM, (Some(7), None)),
+        ("true", libc::SIGINT, (None, Some(libc::SIGINT))),
+        ("true", libc::SIGKILL, (None, Some(libc::SIGKILL))),
+    ] {
+        let script =
+            format!("{trap}; echo ready; for i in $(seq 100); do sleep 0.1; done; echo survived");
+        let mut command = shell(&[], &script);
+        // A shell's background job ignores SIGINT, and the program would rightly inherit that.
+        // SAFETY: the child makes one system call.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGINT, libc::SIG_DFL);
+                Ok(())
+            })
+        };
+        let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(lines.next().unwrap(), "ready");
+        // SAFETY: the child has not been reaped, so the id is its own.
+        unsafe { libc::kill(child.id() as i32, signal) };
+        let status = child.wait().unwrap();
+        assert_eq!(((status.code(), status.signal()), lines.next()), (end, None));
+    }
+}
+
+#[test]
+fn flags_follow_the_inherited_settings_and_pytorch_keeps_a_choice() {
+    let script = "echo $CUSLAB $PYTORCH_CUDA_ALLOC_CONF";
+    let mut command = shell(&["--limit", "2GiB", "--guards"], script);
+    let ran = Ran::new(command.env("CUSLAB", "limit=1GiB,slack=0.1"));
+    assert_eq!(ran.out, "limit=1GiB,slack=0.1,limit=2GiB,guards=on backend:cudaMallocAsync\n");
+    assert_eq!(Ran::new(shell(&[], script).env("PYTORCH_ALLOC_CONF", "backend:native")).out, "\n");
+}
+
+#[test]
+fn a_mistake_is_named_before_the_program_starts() {
+    let refused =
+        |command: &mut Command, words| assert_eq!(Ran::new(command).failed(1, words).out, "");
+    refused(&mut shell(&["--limit", "much"], "echo"), &["limit=much"]);
+    refused(&mut shell(&["--record", "a,b.csv"], "echo"), &["comma"]);
+    refused(&mut shell(&["--record", "/no/such/a.csv"], "echo"), &["cannot write /no/such/a.csv"]);
+    refused(
+        &mut shell(&["--report", "/no/such/a.html"], "echo"),
+        &["cannot write /no/such/a.html"],
+    );
+    refused(shell(&[], "echo").env("CUSLAB", "colour=red"), &["CUSLAB", "unknown key"]);
+    refused(
+        &mut command(&["run", "--library", "/no/such.so", "echo"]),
+        &["/no/such.so is missing"],
+    );
+}
+
+#[test]
+fn the_library_may_have_a_space_in_its_path() {
+    let folder = Folder::new();
+    fs::copy(built("libcuslab_preload.so"), folder.path("a b.so")).unwrap();
+    let arguments = [
+        "run",
+        "-q",
+        "--library",
+        &folder.path("a b.so"),
+        "grep",
+        "-c",
+        "a b.so",
+        "/proc/self/maps",
+    ];
+    assert_eq!(cuslab(&arguments).succeeded().err, "");
+}

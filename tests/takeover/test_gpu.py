@@ -1,0 +1,45 @@
+"""Programs on a real GPU, with and without `cuslab run`. It needs the installed package, nvcc,
+PyTorch and CuPy."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+RUN = ["cuslab", "run", "--summary", "--"]
+
+pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
+
+
+def run(*command):
+    done = subprocess.run(command, capture_output=True, text=True, check=False, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def test_each_replacement_answers_as_the_driver_does(tmp_path):
+    program = tmp_path / "conformance"
+    run("nvcc", "-std=c++20", "-cudart=none", HERE / "conformance.cpp", "-o", program, "-lcuda")
+    driver, ours = run(program), run(*RUN, program)
+    assert "failed" not in driver.stdout and "peak held" in ours.stderr
+    pairs = zip(driver.stdout.splitlines(), ours.stdout.splitlines(), strict=False)
+    assert [pair for pair in pairs if pair[0] != pair[1]] == []
+    assert len(driver.stdout) == len(ours.stdout)
+
+
+def test_pytorch_keeps_its_memory_features():
+    command = [sys.executable, HERE / "pytorch.py"]
+    own, ours = (json.loads(run(*prefix, *command).stdout) for prefix in ([], RUN))
+    print(own, ours)
+    assert (own["backend"], ours["backend"]) == ("native", "cudaMallocAsync")
+    assert ours["peak"] == pytest.approx(own["peak"], rel=0.02)
+    assert ours["graphs"] <= 1.25 * own["graphs"]
+
+
+@pytest.mark.parametrize("library", ["torch", "cupy"])
+def test_the_pluggable_routes_are_safe_and_silent(library):
+    assert "cuslab:" not in run(sys.executable, HERE / "plugged.py", library).stderr
