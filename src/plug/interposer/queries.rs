@@ -30,9 +30,8 @@ pub unsafe fn address_range(
     Ok(match owner(address).map(|(device, _)| device.core.occupant(address)) {
         Some(Occupant::Raw(block)) => {
             // SAFETY: the contract makes each of them null or an output.
-            for (output, value) in
-                unsafe { [(start.as_mut(), block.start), (len.as_mut(), block.len)] }
-            {
+            let outputs = unsafe { [start.as_mut(), len.as_mut()] };
+            for (output, value) in outputs.into_iter().zip([block.start, block.len]) {
                 output.into_iter().for_each(|output| *output = value);
             }
             SUCCESS
