@@ -60,6 +60,23 @@ int cuslab_end_capture(cuslab_stream_t stream, cuslab_graph_t* graph);
  * never with fence-every-free. */
 int cuslab_trim(int device);
 
+/* The same, but the pool keeps `bytes` if it holds that many. */
+int cuslab_trim_to(int device, size_t bytes);
+
+/* Changes the reserve, and takes memory from the driver until the pool holds that much. It fails, and
+ * changes nothing, if that is above the limit or the device has too little free. */
+int cuslab_reserve(int device, size_t bytes);
+
+#define CUSLAB_NO_LIMIT SIZE_MAX
+
+/* Changes the limit. A pool that holds more gives back the difference, and waits for freed memory if
+ * it must. It fails, and changes nothing, if the pages of live blocks and graphs pass `bytes`. */
+int cuslab_set_limit(int device, size_t bytes);
+
+/* Makes each peak the present figure. A pool with a slack also gives back its free memory beyond the
+ * new bound, so synchronise first. */
+int cuslab_reset_peaks(int device);
+
 /* Fails with the first overrun or recording failure since the last call. */
 int cuslab_check(int device);
 
@@ -74,6 +91,10 @@ typedef struct {
   uint64_t tied_bytes;        /* pending, behind a stream that the pool could not fence */
   uint64_t last_resort_waits; /* waits for work that may have been queued after a free */
   uint64_t graph_bytes;       /* pending, and owned by graphs; a shared page counts once */
+  uint64_t limit;             /* or CUSLAB_NO_LIMIT */
+  uint64_t failed_allocations;
+  uint64_t stream_waits;                /* of a request's stream, for another stream's free */
+  uint64_t host_waits, host_wait_nanos; /* of the host, for freed memory */
 } cuslab_stats_t;
 
 /* `size` is sizeof *stats, so that later versions can add fields. */

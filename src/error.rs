@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUresult;
 
 use crate::size::Bytes;
 
+/// A result whose error is an [`Error`] unless it says otherwise.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a call failed. It converts to and from cudarc's [`DriverError`], so `?` works both ways.

@@ -41,10 +41,10 @@ pub mod trace;
 pub mod model;
 
 pub use api::{
-    Buffer, DeviceHeap, ManagedBuffer, ManagedPool, PinnedBuffer, PinnedPool, Pool, StreamPool,
-    View, ViewMut,
+    Buffer, DeviceHeap, ManagedBuffer, ManagedPool, PinnedBuffer, PinnedPool, PinnedView,
+    PinnedViewMut, Pool, StreamPool, View, ViewMut,
 };
-pub use error::{Error, Holder, Holders, OutOfMemory, Shortage};
+pub use error::{Error, Holder, Holders, OutOfMemory, Result, Shortage};
 pub use placement::Strategy;
 pub use plug::global;
 pub use pool::{Backing, Builder, Region, RegionState, Snapshot, Stats, StreamStats, Zeroing};

@@ -106,8 +106,22 @@ static void statistics_fit_the_callers_size(void) {
   CHECK(words[1] == 8 * MIB && words[2] == UINT64_MAX);
   CHECK(cuslab_stats(0, (cuslab_stats_t*)words, sizeof words) == 0);
   CHECK(words[offsetof(cuslab_stats_t, fences) / 8] == stats().fences && stats().fences > 0);
-  CHECK(words[sizeof words / 8 - 3] == stats().last_resort_waits && stats().last_resort_waits > 0);
+  CHECK(words[15] == stats().last_resort_waits && stats().last_resort_waits > 0);
   CHECK(words[sizeof words / 8 - 1] == 0);
+}
+
+static void controls_steer_the_pool(void) {
+  CHECK(stats().limit == 8 * MIB && stats().failed_allocations == 2 && stats().host_wait_nanos > 0);
+  CHECK(cuslab_reserve(0, 32 * MIB) == 1 && error_has("above the limit"));
+  CHECK(cuslab_set_limit(0, CUSLAB_NO_LIMIT) == 0 && stats().limit == CUSLAB_NO_LIMIT);
+  CHECK(cuslab_trim(0) == 0 && cuslab_set_limit(0, 64 * MIB) == 0);
+  CHECK(cuslab_reserve(0, 32 * MIB) == 0 && stats().held_bytes == 32 * MIB);
+  CHECK(cuslab_trim_to(0, 16 * MIB) == 0 && stats().held_bytes == 16 * MIB);
+  void* block = cuslab_malloc(4 * MIB, 0, NULL);
+  CHECK(cuslab_set_limit(0, 2 * MIB) == 1 && error_has("that are live") && stats().limit == 64 * MIB);
+  CHECK(cuslab_set_limit(0, 8 * MIB) == 0 && cuslab_reset_peaks(0) == 0);
+  CHECK(stats().peak_held_bytes == 8 * MIB && stats().peak_live_bytes == 4 * MIB);
+  cuslab_free(block, 0, 0, NULL);
 }
 
 int main(int count, char** arguments) {
@@ -122,6 +136,7 @@ int main(int count, char** arguments) {
   blocks_wait_for_streams_that_are_gone();
   errors_have_a_text_and_change_nothing();
   statistics_fit_the_callers_size();
+  controls_steer_the_pool();
   const char* violations = stand_in_violations();
   fputs(violations, stderr);
   CHECK(*violations == '\0');

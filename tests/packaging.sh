@@ -64,10 +64,6 @@ for source in dist/cuslab-*.whl "git+file://$scratch/repo"; do
     rm page.html
     # `Library` loads the package's own library, or the one that the command has preloaded.
     for prefix in "" "venv/bin/cuslab run --"; do
-        LD_LIBRARY_PATH=$scratch $prefix venv/bin/python -c '
-import cuslab
-library = cuslab.Library()
-library.malloc(1000, 0, 0)
-assert library.stats().live_bytes == 1000'
+        LD_LIBRARY_PATH=$scratch $prefix venv/bin/python "$root/tests/takeover/library.py"
     done
 done

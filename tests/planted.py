@@ -134,6 +134,25 @@ BUGS = [
         "(key, name, self.tally)",
         USERS,
     ),
+    Bug(
+        "controls: a lower limit does not wait for freed memory",
+        "pool/controls.rs",
+        "[prompt_waits, last_resorts]",
+        "[last_resorts]",
+    ),
+    Bug(
+        "controls: a refused limit has given memory back",
+        "pool/controls.rs",
+        "stock.held() - stock.returnable_bytes() > most",
+        "false",
+    ),
+    Bug(
+        "controls: chunks that are written side by side share one event",
+        "api/view.rs",
+        "self.view.memory.divide();",
+        "",
+        "--test driver porting::",
+    ),
 ]
 
 

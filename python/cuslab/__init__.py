@@ -4,6 +4,6 @@
 and `cuslab.torch` and `cuslab.cupy` plug the pool into those libraries without the command.
 """
 
-from cuslab.library import Library, Stats
+from cuslab.library import NO_LIMIT, Library, Stats
 
-__all__ = ["Library", "Stats"]
+__all__ = ["NO_LIMIT", "Library", "Stats"]

@@ -5,9 +5,11 @@ import os
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
+NO_LIMIT = 2**64 - 1
+
 
 class Stats(ctypes.Structure):
-    """`cuslab_stats_t`."""
+    """`cuslab_stats_t`. With no limit, `limit` is `NO_LIMIT`."""
 
     _fields_ = tuple(
         (name, c_uint64)
@@ -17,6 +19,7 @@ class Stats(ctypes.Structure):
             *("largest_free_block", "allocations"),
             *("driver_allocations", "driver_frees", "page_moves", "fences"),
             *("tied_bytes", "last_resort_waits", "graph_bytes"),
+            *("limit", "failed_allocations", "stream_waits", "host_waits", "host_wait_nanos"),
         )
     )
 
@@ -25,6 +28,13 @@ def _default_path() -> Path:
     preloaded = map(Path, os.environ.get("LD_PRELOAD", "").replace(":", " ").split())
     ours = (path for path in preloaded if path.name == "libcuslab_preload.so")
     return next(ours, Path(__file__).with_name("libcuslab.so"))
+
+
+def _size(size: int) -> int:
+    """ctypes would silently wrap a number that does not fit."""
+    if not 0 <= size <= NO_LIMIT:
+        raise ValueError(f"{size} is not a size in bytes")
+    return size
 
 
 class Library:
@@ -40,6 +50,10 @@ class Library:
             (self.c.cuslab_free_async, None, (c_void_p, c_size_t, c_int, c_void_p)),
             (self.c.cuslab_record_stream, None, (c_void_p, c_void_p)),
             (self.c.cuslab_trim, c_int, (c_int,)),
+            (self.c.cuslab_trim_to, c_int, (c_int, c_size_t)),
+            (self.c.cuslab_reserve, c_int, (c_int, c_size_t)),
+            (self.c.cuslab_set_limit, c_int, (c_int, c_size_t)),
+            (self.c.cuslab_reset_peaks, c_int, (c_int,)),
             (self.c.cuslab_stats, c_int, (c_int, ctypes.POINTER(Stats), c_size_t)),
             (self.c.cuslab_last_error, c_char_p, ()),
             (self.c.cuslab_last_error_code, c_int, ()),
@@ -63,14 +77,31 @@ class Library:
         self.c.cuslab_record_stream(address, stream)
 
     def trim(self, device: int = 0) -> None:
-        if self.c.cuslab_trim(device):
-            raise self._last_error()
+        self._check(self.c.cuslab_trim(device))
+
+    def trim_to(self, size: int, device: int = 0) -> None:
+        """Like `trim`, but the pool keeps `size` bytes if it holds that many."""
+        self._check(self.c.cuslab_trim_to(device, _size(size)))
+
+    def reserve(self, size: int, device: int = 0) -> None:
+        """Takes memory from the driver until the pool holds `size` bytes."""
+        self._check(self.c.cuslab_reserve(device, _size(size)))
+
+    def set_limit(self, size: int | None, device: int = 0) -> None:
+        """None removes the limit. One that the live blocks pass raises RuntimeError."""
+        self._check(self.c.cuslab_set_limit(device, NO_LIMIT if size is None else _size(size)))
+
+    def reset_peaks(self, device: int = 0) -> None:
+        self._check(self.c.cuslab_reset_peaks(device))
 
     def stats(self, device: int = 0) -> Stats:
         stats = Stats()
-        if self.c.cuslab_stats(device, stats, ctypes.sizeof(stats)):
-            raise self._last_error()
+        self._check(self.c.cuslab_stats(device, stats, ctypes.sizeof(stats)))
         return stats
+
+    def _check(self, code: int) -> None:
+        if code:
+            raise self._last_error()
 
     def _last_error(self) -> Exception:
         text = self.c.cuslab_last_error().decode()

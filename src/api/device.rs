@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, DeviceRepr};
 use super::view::{readable, writable};
 use super::{StreamPool, View, ViewMut};
 use crate::bridge::{Memory, Slot};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::sync::{Arc, OnceLock};
 
 /// Device memory from a [`Pool`](crate::Pool): cuslab's `CudaSlice`.
@@ -134,6 +134,24 @@ impl<T> Buffer<T> {
             &mut **slot.get_mut().expect("it was just initialised")
         };
         (memory, address, move || filled(slot))
+    }
+}
+
+/// # Panics
+/// Like `CudaSlice` and `Vec`, it panics if there is no memory. [`Buffer::try_clone`] returns the error.
+impl<T: DeviceRepr> Clone for Buffer<T> {
+    #[track_caller]
+    fn clone(&self) -> Self {
+        self.try_clone().expect("a buffer could not be cloned")
+    }
+}
+
+/// Downloads the elements on the buffer's stream.
+impl<T: DeviceRepr> TryFrom<Buffer<T>> for Vec<T> {
+    type Error = Error;
+
+    fn try_from(buffer: Buffer<T>) -> Result<Self> {
+        Ok(buffer.stream().clone_dtoh(&buffer)?)
     }
 }
 

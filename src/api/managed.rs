@@ -11,7 +11,7 @@ use super::{AnyPool, Buffer, StreamPool, View, ViewMut};
 use crate::bridge::{Memory, Slot};
 use crate::driver::{self, Handle, Scope, library, refuse_if_forked};
 use crate::error::Result;
-use crate::pool::{Builder, Stats};
+use crate::pool::{Builder, Snapshot, Stats};
 use crate::sync::{Arc, AtomicBool, Ordering};
 
 /// A pool of managed memory. A block is handed out only once all work on it has finished, and no
@@ -83,6 +83,11 @@ impl ManagedPool {
     /// The pool's counts.
     pub fn stats(&self) -> Stats {
         self.0.core.stats()
+    }
+
+    /// The counts of each stream, and a map of the slabs.
+    pub fn snapshot(&self) -> Snapshot {
+        self.0.core.snapshot()
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::RangeBounds;
 
 use cudarc::driver::{
     CudaContext, CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, HostSlice, SyncOnDrop,
@@ -9,11 +10,12 @@ use cudarc::driver::{
 };
 
 use super::managed::host_pointer;
-use super::{AnyPool, byte_count};
-use crate::bridge::{Access, Home, HostMemory};
+use super::view::{OUT_OF_BOUNDS, within};
+use super::{AnyPool, PinnedView, PinnedViewMut, byte_count};
+use crate::bridge::{Home, HostMemory};
 use crate::driver::Memory;
 use crate::error::{Error, Result};
-use crate::pool::{Builder, Hold, Stats};
+use crate::pool::{Builder, Hold, Snapshot, Stats};
 use crate::sync::Arc;
 
 /// A pool of pinned host memory. A block is handed out only once all copies of it have finished.
@@ -91,6 +93,11 @@ impl PinnedPool {
     pub fn stats(&self) -> Stats {
         self.0.core.stats()
     }
+
+    /// The pool's counts, and a map of the slabs. Pinned blocks belong to no stream.
+    pub fn snapshot(&self) -> Snapshot {
+        self.0.core.snapshot()
+    }
 }
 
 impl fmt::Debug for PinnedPool {
@@ -105,7 +112,7 @@ impl fmt::Debug for PinnedPool {
 /// only if it is the last that keeps its pool alive. It is also a `HostSlice` for cudarc's copies,
 /// which then wait for their stream.
 ///
-/// Give cudarc's copies the buffer itself. A plain slice from [`as_slice`](Self::as_slice) or
+/// Give cudarc's copies the buffer itself, or a [`slice`](Self::slice) of it. A plain slice from [`as_slice`](Self::as_slice) or
 /// [`as_mut_slice`](Self::as_mut_slice) hides the copy from the pool, and cudarc does not wait for it
 /// either, as with its own `PinnedHostSlice`. Synchronise the stream after such a copy.
 ///
@@ -144,16 +151,12 @@ impl<T> PinnedBuffer<T> {
 
     /// The elements, once the copies that write them have finished.
     pub fn as_slice(&self) -> Result<&[T]> {
-        self.memory.finish(Access::Read)?;
-        // SAFETY: the elements are initialised, every write has finished, and another needs `&mut self`.
-        Ok(unsafe { std::slice::from_raw_parts(self.pointer(), self.len) })
+        self.slice(..).as_slice()
     }
 
     /// The elements, once all copies have finished.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
-        self.memory.finish(Access::Write)?;
-        // SAFETY: the elements are initialised, all copies have finished, and more need a borrow of `self`.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.pointer(), self.len) })
+        self.slice_mut(..).into_mut_slice()
     }
 
     /// Queues a copy of all elements to the start of `dst`, and returns at once.
@@ -162,20 +165,7 @@ impl<T> PinnedBuffer<T> {
         stream: &Arc<CudaStream>,
         dst: &mut impl DevicePtrMut<T>,
     ) -> Result<()> {
-        self.copy_prefix_to(stream, self.len, dst)
-    }
-
-    /// `len` is at most the buffer's.
-    pub(super) fn copy_prefix_to(
-        &self,
-        stream: &Arc<CudaStream>,
-        len: usize,
-        dst: &mut impl DevicePtrMut<T>,
-    ) -> Result<()> {
-        check_fit(len, dst.len())?;
-        let (to, _record) = dst.device_ptr_mut(stream);
-        // SAFETY: both sides hold `len` elements, and `dst` has ordered the stream.
-        unsafe { self.memory.copy(stream, Access::Read, to, len * size_of::<T>()) }
+        self.slice(..).copy_to_device(stream, dst)
     }
 
     /// Queues a copy of `src` to the first elements, and returns at once.
@@ -184,24 +174,39 @@ impl<T> PinnedBuffer<T> {
         stream: &Arc<CudaStream>,
         src: &impl DevicePtr<T>,
     ) -> Result<()> {
-        check_fit(src.len(), self.len)?;
-        let (from, _record) = src.device_ptr(stream);
-        // SAFETY: both sides hold `src`'s elements, it has ordered the stream, and `self` is exclusive.
-        unsafe { self.memory.copy(stream, Access::Write, from, src.num_bytes()) }
+        self.slice_mut(..).copy_from_device(stream, src)
+    }
+
+    /// The elements in `range`, as the source of a copy. Like indexing, it panics if that is out of bounds.
+    #[track_caller]
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> PinnedView<'_, T> {
+        self.try_slice(range).expect(OUT_OF_BOUNDS)
+    }
+
+    /// The elements in `range`, for either side of a copy. Like indexing, it panics if that is out of bounds.
+    #[track_caller]
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> PinnedViewMut<'_, T> {
+        self.try_slice_mut(range).expect(OUT_OF_BOUNDS)
+    }
+
+    /// The elements in `range`, or `None` if it is out of bounds.
+    pub fn try_slice(&self, range: impl RangeBounds<usize>) -> Option<PinnedView<'_, T>> {
+        // SAFETY: the range is in bounds, and `self` is borrowed for as long as the view lasts.
+        within(range, self.len).map(|range| unsafe { PinnedView::new(&self.memory, range) })
+    }
+
+    /// The elements in `range`, or `None` if it is out of bounds.
+    pub fn try_slice_mut(
+        &mut self,
+        range: impl RangeBounds<usize>,
+    ) -> Option<PinnedViewMut<'_, T>> {
+        // SAFETY: the range is in bounds.
+        within(range, self.len).map(|range| unsafe { PinnedViewMut::new(&mut self.memory, range) })
     }
 
     fn pointer(&self) -> *mut T {
         host_pointer(self.memory.address())
     }
-}
-
-fn check_fit(source: usize, destination: usize) -> Result<()> {
-    if source > destination {
-        return Err(Error::InvalidArgument(format!(
-            "{source} elements do not fit into {destination}"
-        )));
-    }
-    Ok(())
 }
 
 /// If the earlier copies cannot be waited for, nothing is copied, and cudarc's next call fails.
@@ -214,20 +219,14 @@ impl<T> HostSlice<T> for PinnedBuffer<T> {
         &'a self,
         stream: &'a CudaStream,
     ) -> (&'a [T], SyncOnDrop<'a>) {
-        let elements =
-            self.as_slice().map_err(|error| stream.context().record_err::<()>(Err(error.into())));
-        (elements.unwrap_or_default(), self.memory.guard(stream))
+        self.slice(..).lend(stream)
     }
 
     unsafe fn stream_synced_mut_slice<'a>(
         &'a mut self,
         stream: &'a CudaStream,
     ) -> (&'a mut [T], SyncOnDrop<'a>) {
-        let elements = self.as_mut_slice().map(std::ptr::from_mut);
-        let elements =
-            elements.map_err(|error| stream.context().record_err::<()>(Err(error.into())));
-        // SAFETY: `self` stays borrowed, and the guard does not touch the elements.
-        (elements.map_or(&mut [], |elements| unsafe { &mut *elements }), self.memory.guard(stream))
+        self.slice_mut(..).lend_mut(stream)
     }
 }
 

@@ -86,6 +86,48 @@ impl Pool {
         self.0.core.trim().map(|bytes| bytes as usize)
     }
 
+    /// Like [`Self::trim`], but the pool keeps `bytes` if it holds that many. Give it the reserve to
+    /// return only what has come on top of that.
+    pub fn trim_to(&self, bytes: usize) -> Result<usize> {
+        self.0.core.trim_to(bytes as u64).map(|bytes| bytes as usize)
+    }
+
+    /// Changes the [reserve](Builder::reserve), and takes memory from the driver until the pool holds
+    /// that much. It waits for no stream, and a smaller reserve gives nothing back by itself.
+    ///
+    /// # Errors
+    /// It fails, and changes nothing, if `bytes` is above the limit or the device has too little free.
+    pub fn reserve(&self, bytes: usize) -> Result<()> {
+        self.0.core.reserve(bytes)
+    }
+
+    /// Changes or removes the [limit](Builder::limit). A pool that holds more gives back the
+    /// difference before this returns, and waits for freed memory if it must, as a request would.
+    /// A reserve above the new limit falls to it.
+    ///
+    /// ```no_run
+    /// # fn main() -> cuslab::Result<()> {
+    /// let pool = cuslab::Pool::builder().limit(40 << 30).open(0)?;
+    /// pool.set_limit(Some(20 << 30))?; // another tenant needs the rest
+    /// assert!(pool.stats().held_bytes <= 20 << 30);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// Live data never moves. So it fails with [`Error::InvalidArgument`](crate::Error), and keeps the
+    /// old limit and all its memory, if the pages or slabs of live blocks and graphs pass `limit`.
+    pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
+        self.0.core.set_limit(limit)
+    }
+
+    /// Makes each peak in the statistics the present figure.
+    ///
+    /// A [slack](Builder::slack) counts from the peak of the live bytes, so such a pool also gives back
+    /// its free memory beyond the new bound. After unloading a model, synchronise and then call this.
+    pub fn reset_peaks(&self) -> Result<()> {
+        self.0.core.reset_peaks()
+    }
+
     /// Lets the device of `peer` read and write the pool's present and future memory.
     ///
     /// Give each of its streams to [`record_stream`](crate::Buffer::record_stream) before a kernel

@@ -7,8 +7,9 @@ use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, HostSlice, ValidAsZeroBits, result,
 };
 
-use super::{Buffer, PinnedBuffer, byte_count};
+use super::{AnyPool, Buffer, PinnedBuffer, Pool, byte_count};
 use crate::bridge::{Home, Memory};
+use crate::driver::Quiet;
 use crate::error::Result;
 use crate::pool::Hold;
 use crate::sync::Arc;
@@ -16,7 +17,7 @@ use crate::sync::Arc;
 /// A memset up to this size does not wait for a kernel that fills the GPU.
 const SMALL_MEMSET: usize = 4096;
 
-/// Allocates from a [`Pool`](crate::Pool) on one stream, with the methods that `CudaStream` has.
+/// Allocates from a [`Pool`] on one stream, with the methods that `CudaStream` has.
 ///
 /// It keeps the pool and the stream alive. On the per-thread stream, it means the stream of
 /// whichever thread uses it, and is fastest on the thread that made it.
@@ -29,10 +30,22 @@ impl StreamPool {
         &self.0.payload.stream
     }
 
-    /// A handle whose blocks carry `label` in leak, overrun and out-of-memory reports.
+    /// The pool.
+    pub fn pool(&self) -> Pool {
+        let common = self.0.payload.common.clone();
+        Pool(AnyPool { core: Quiet::new(self.0.core.clone(), &common.context), common })
+    }
+
+    /// A handle whose blocks carry `label`. The [statistics](crate::Stats::live_bytes_by_label) count the
+    /// live bytes of each label, and leak, overrun and out-of-memory reports name it.
     #[must_use]
     pub fn labeled(&self, label: &str) -> Self {
         Self(self.0.renew(Some(label.into())))
+    }
+
+    /// A buffer with no elements, whose address is 0.
+    pub fn null<T>(&self) -> Result<Buffer<T>> {
+        Ok(Buffer::new(Memory::alloc(&self.0, 0, 1)?, 0))
     }
 
     /// Allocates `len` elements.
@@ -72,7 +85,7 @@ impl StreamPool {
             Some(zeros) if size > SMALL_MEMSET && !self.0.is_capturing()? => {
                 for start in (0..size).step_by(zeros.len()) {
                     let mut part = buffer.bytes_mut(start, zeros.len().min(size - start));
-                    zeros.copy_prefix_to(self.stream(), part.len(), &mut part)?;
+                    zeros.slice(..part.len()).copy_to_device(self.stream(), &mut part)?;
                 }
             }
             _ if size > 0 => self.stream().memset_zeros(&mut buffer)?,

@@ -1,11 +1,29 @@
 //! Borrowed parts of a buffer, and what buffers and views have in common.
 
 use std::marker::PhantomData;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 
-use crate::bridge::{Memory, Slot};
+use cudarc::driver::sys::CUdeviceptr;
+use cudarc::driver::{CudaStream, SyncOnDrop};
+
+use crate::bridge::{Access, Memory, Slot};
 
 pub(super) const OUT_OF_BOUNDS: &str = "the range is outside the buffer";
+
+/// `range` as plain indices, if it lies within `len` elements.
+pub(super) fn within(range: impl RangeBounds<usize>, len: usize) -> Option<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&before) => before.checked_add(1)?,
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&last) => last.checked_add(1)?,
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => len,
+    };
+    (start <= end && end <= len).then_some(start..end)
+}
 
 /// A part of a buffer that kernels and copies may read: cuslab's `CudaView`.
 pub struct View<'a, T> {
@@ -40,18 +58,9 @@ impl<'a, T> View<'a, T> {
 
     /// The elements in `range`, or `None` if it is out of bounds.
     pub fn try_slice(&self, range: impl RangeBounds<usize>) -> Option<Self> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&before) => before.checked_add(1)?,
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&last) => last.checked_add(1)?,
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.len,
-        };
-        let address = || self.address + (start * size_of::<T>()) as u64;
-        (start <= end && end <= self.len).then(|| Self::new(self.memory, address(), end - start))
+        let range = within(range, self.len)?;
+        let address = self.address + (range.start * size_of::<T>()) as u64;
+        Some(Self::new(self.memory, address, range.len()))
     }
 
     /// The elements in `range`. Like indexing, it panics if that is out of bounds.
@@ -69,6 +78,17 @@ impl<'a, T> View<'a, T> {
     /// The elements before `mid` and the rest, or `None` if `mid` is out of bounds.
     pub fn try_split_at(&self, mid: usize) -> Option<(Self, Self)> {
         Some((self.try_slice(..mid)?, self.try_slice(mid..)?))
+    }
+
+    /// Successive views of `len` elements each. A shorter rest is left out, and a `len` of 0 gives none.
+    pub fn chunks_exact(&self, len: usize) -> impl ExactSizeIterator<Item = Self> + use<'a, T> {
+        let (whole, count) = (self.clone(), self.len.checked_div(len).unwrap_or(0));
+        (0..count).map(move |index| whole.slice(index * len..(index + 1) * len))
+    }
+
+    /// As `DevicePtr::device_ptr`, but the guard borrows the buffer and not the view.
+    pub fn view_ptr(self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.memory.access(self.address, stream, Access::Read)
     }
 
     /// The first bytes as `len` elements of another type, or `None` if there are too few.
@@ -95,7 +115,28 @@ impl<T> Clone for View<'_, T> {
     }
 }
 
-impl<T> ViewMut<'_, T> {
+impl<'a, T> ViewMut<'a, T> {
+    /// A shared view that lasts as long as this one could have.
+    pub fn into_view(self) -> View<'a, T> {
+        self.view
+    }
+
+    /// As [`View::chunks_exact`], with views that can be written side by side.
+    pub fn chunks_exact_mut(self, len: usize) -> impl ExactSizeIterator<Item = Self> + use<'a, T> {
+        self.view.memory.divide();
+        self.view.chunks_exact(len).map(View::exclusive)
+    }
+
+    /// As `DevicePtr::device_ptr`, but the guard borrows the buffer and not the view.
+    pub fn view_ptr(self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.view.view_ptr(stream)
+    }
+
+    /// As `DevicePtrMut::device_ptr_mut`, but the guard borrows the buffer and not the view.
+    pub fn view_ptr_mut(self, stream: &'a CudaStream) -> (CUdeviceptr, SyncOnDrop<'a>) {
+        self.view.memory.access(self.view.address, stream, Access::Write)
+    }
+
     fn parts(&self) -> (&Memory, &u64, usize) {
         self.view.parts()
     }

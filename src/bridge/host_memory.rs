@@ -69,16 +69,17 @@ impl HostMemory {
         self.conflicts(access).iter().try_for_each(|ticket| self.owned.hold().core.finish(ticket))
     }
 
-    /// Queues a copy between the start of the block and `device`. `access` is what it does to the block.
+    /// Queues a copy between `host`, which lies in the block, and `device`. `access` is what it does to
+    /// the block. It is ordered against the copies of the whole block.
     ///
     /// # Safety
     /// Both must hold `bytes`, and `stream` must be ordered for its access to `device`. For a write,
-    /// the host must have no reference into the block.
+    /// the caller must have the whole block to itself.
     pub unsafe fn copy(
         &self,
         stream: &CudaStream,
         access: Access,
-        device: u64,
+        (host, device): (u64, u64),
         bytes: usize,
     ) -> Result<()> {
         let (core, handle) = (&self.owned.hold().core, Handle::new(stream.cu_stream()));
@@ -100,8 +101,8 @@ impl HostMemory {
         stream.context().bind_to_thread()?;
         if bytes > 0 {
             let (to, from) = match access {
-                Access::Read => (device, self.address()),
-                Access::Write => (self.address(), device),
+                Access::Read => (device, host),
+                Access::Write => (host, device),
             };
             // SAFETY: the caller's promise, and the ticket below guards the block.
             unsafe { library()?.copy(to, from, bytes, handle.0) }?;

@@ -134,12 +134,35 @@ extern "C" fn cuslab_trim(device: c_int) -> c_int {
 }
 
 #[unsafe(no_mangle)]
+extern "C" fn cuslab_trim_to(device: c_int, bytes: usize) -> c_int {
+    status(|| pool(device)?.trim_to(bytes).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuslab_reserve(device: c_int, bytes: usize) -> c_int {
+    status(|| pool(device)?.reserve(bytes))
+}
+
+/// `CUSLAB_NO_LIMIT`.
+const NO_LIMIT: usize = usize::MAX;
+
+#[unsafe(no_mangle)]
+extern "C" fn cuslab_set_limit(device: c_int, bytes: usize) -> c_int {
+    status(|| pool(device)?.set_limit((bytes != NO_LIMIT).then_some(bytes)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuslab_reset_peaks(device: c_int) -> c_int {
+    status(|| pool(device)?.reset_peaks())
+}
+
+#[unsafe(no_mangle)]
 extern "C" fn cuslab_check(device: c_int) -> c_int {
     status(|| pool(device)?.check())
 }
 
 /// `cuslab_stats_t`. New fields go at the end.
-fn fields(stats: &Stats) -> [u64; 17] {
+fn fields(stats: &Stats) -> [u64; 22] {
     [
         stats.live_bytes as u64,
         stats.peak_live_bytes as u64,
@@ -158,6 +181,11 @@ fn fields(stats: &Stats) -> [u64; 17] {
         stats.tied_bytes as u64,
         stats.last_resort_waits,
         stats.graph_bytes as u64,
+        stats.limit.unwrap_or(NO_LIMIT) as u64,
+        stats.failed_allocations,
+        stats.stream_waits,
+        stats.host_waits,
+        stats.host_wait_nanos,
     ]
 }
 

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::order::{Name, Parked, Waits};
 use crate::placement::{Block, GRAIN, Span, align_up};
 use crate::space::{TOO_LARGE, Zone, address};
+use crate::sync::Ordering;
 
 /// What a request may be served with.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,6 +47,9 @@ impl Core {
                 _ => break result,
             }
         };
+        if result.is_err() {
+            self.counts.failed_allocations.fetch_add(1, Ordering::Relaxed);
+        }
         if let Some(observer) = &self.observer {
             let address = result.as_ref().ok().map(|(block, _)| address(block.span.start));
             observer.allocated(address, request.size, request.stream, request.origin);

@@ -48,6 +48,11 @@ impl Tally {
         self.allocations += 1;
     }
 
+    pub fn reset_peaks(&mut self) {
+        (self.peak_live, self.peak_pending, self.peak_cached, self.peak_held) =
+            (self.live, 0, 0, 0);
+    }
+
     /// Notes a poll by another stream. Returns whether this one still has much of its peak live, and
     /// has allocated since `patience` polls ago. The patience doubles whenever it has proved too short.
     pub fn is_at_work(&mut self, patience: usize) -> bool {

@@ -74,6 +74,14 @@ impl Arenas {
         (all.cloned().collect(), roster.past)
     }
 
+    pub fn reset_peaks(&self) {
+        let roster = &mut *self.roster.lock();
+        roster.past.peak_live = 0;
+        for arena in std::iter::once(&self.host.arena).chain(roster.in_use.values()) {
+            arena.lock().tally.reset_peaks();
+        }
+    }
+
     pub fn find(&self, stream: &Stream) -> Option<Pin> {
         self.roster.lock().in_use.get(&stream.serial).map(pin)
     }

@@ -179,13 +179,7 @@ impl Builder {
                 "slack {slack} is not a share such as 0.05"
             )));
         }
-        if let Some(limit) = self.limit.filter(|&limit| limit < self.reserve) {
-            let (reserve, limit) = (Bytes(self.reserve as u64), Bytes(limit as u64));
-            return Err(Error::InvalidArgument(format!(
-                "the reserve of {reserve} is above the limit of {limit}"
-            )));
-        }
-        Ok(())
+        check_reserve(self.reserve, self.limit)
     }
 
     /// The unit of mapping, if the pool is to map pages.
@@ -250,6 +244,12 @@ impl Builder {
             }
         })
     }
+}
+
+pub fn check_reserve(reserve: usize, limit: Option<usize>) -> Result<()> {
+    let Some(limit) = limit.filter(|&limit| limit < reserve) else { return Ok(()) };
+    let (reserve, limit) = (Bytes(reserve as u64), Bytes(limit as u64));
+    Err(Error::InvalidArgument(format!("the reserve of {reserve} is above the limit of {limit}")))
 }
 
 pub fn check_align(align: u64) -> Result<()> {

@@ -7,6 +7,7 @@ use super::arenas::Arenas;
 use super::builder::Builder;
 use super::graphs::{Capture, Captures};
 use super::guard::Guarded;
+use super::labels::Labels;
 use super::observer::Observer;
 use super::stock::{Freed, Stock, Take};
 use crate::driver::{Driver, Memory};
@@ -19,13 +20,12 @@ use crate::tuning::Tuning;
 
 pub struct Core {
     pub driver: Arc<dyn Driver>,
+    /// The limit and the reserve here are the first ones. The stock has the present ones.
     pub settings: Builder,
     pub streams: Streams,
     pub(super) memory: Memory,
     /// The least alignment of a block.
     pub(super) align: u64,
-    /// The most that may be held: the limit, or all that the device has.
-    pub(super) limit: u64,
     pub(super) arenas: Arenas,
     /// In pages.
     pub(super) budget: Budget,
@@ -40,7 +40,18 @@ pub struct Core {
     /// By offset.
     pub(super) detached: Mutex<HashMap<u64, Detached>>,
     pub(super) observer: Option<Arc<Observer>>,
-    pub(super) last_resort_waits: AtomicU64,
+    pub(super) labels: Labels,
+    pub(super) counts: Counts,
+}
+
+/// Counts of the slow paths, for the fields of [`Stats`](super::Stats) that have these names.
+#[derive(Default)]
+pub struct Counts {
+    pub failed_allocations: AtomicU64,
+    pub stream_waits: AtomicU64,
+    pub host_waits: AtomicU64,
+    pub host_wait_nanos: AtomicU64,
+    pub last_resort_waits: AtomicU64,
 }
 
 /// What the free of a detached block has to know, if anything.

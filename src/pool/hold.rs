@@ -8,6 +8,7 @@ use std::ptr::NonNull;
 
 use super::arena::{Arena, ArenaState, Pin};
 use super::core::Core;
+use super::labels::Label;
 use crate::driver::{Handle, forked, refuse_if_forked};
 use crate::error::{Error, Result};
 use crate::order::{Key, Lease, Name, Stream, foreign_stream};
@@ -32,7 +33,7 @@ pub struct Binding<P> {
     lease: Option<Lease>,
     pub core: Arc<Core>,
     pub payload: P,
-    pub(super) label: Option<Arc<str>>,
+    pub(super) label: Option<Arc<Label>>,
     /// Why no block can be had through this binding.
     refusal: Option<Error>,
 }
@@ -116,7 +117,7 @@ impl<P: Payload> Hold<P> {
             lease: Some(Lease::new(stream)),
             core: core.clone(),
             payload,
-            label,
+            label: label.map(|name| core.labels.add(name)),
             refusal: None,
         })
     }
@@ -135,6 +136,10 @@ impl<P: Payload> Hold<P> {
             Some(error) => Self::refusing(&self.core, self.payload.clone(), error.clone()),
             None => Self::new(&self.core, self.name.handle, self.payload.clone(), label),
         }
+    }
+
+    pub(super) fn label_name(&self) -> Option<Arc<str>> {
+        self.label.as_ref().map(|label| label.name.clone())
     }
 
     /// False for another thread's per-thread stream.
@@ -193,6 +198,7 @@ impl<P: Payload> Binding<P> {
             }
         }
         drop(state);
+        self.label.iter().for_each(|label| self.core.labels.remove(label));
         if let Some(Err(error)) = self.lease.as_mut().map(|lease| lease.end(last_free)) {
             self.payload.report(error);
         }

@@ -116,6 +116,11 @@ impl Observer {
         self.log.lock().peak_live
     }
 
+    pub fn reset_peak(&self) {
+        let log = &mut *self.log.lock();
+        log.peak_live = log.live;
+    }
+
     /// The address and size of each tracked block.
     pub fn blocks(&self) -> Vec<(u64, u64)> {
         self.log

@@ -31,7 +31,7 @@ impl<P: Payload> Hold<P> {
             Some(warm) => warm,
             None => self.alloc_slowly(size, align, Location::caller())?,
         };
-        Ok(Owned { hold, block, size, ticket })
+        Ok(Owned::new(hold, block, size, ticket))
     }
 
     #[inline(always)]
@@ -58,7 +58,7 @@ impl<P: Payload> Hold<P> {
         self.check()?;
         check_align(align)?;
         if !self.is_here() {
-            return self.renew(self.label.clone()).alloc_slowly(size, align, site);
+            return self.renew(self.label_name()).alloc_slowly(size, align, site);
         }
         let needs =
             || Ok::<_, Error>(if self.is_capturing()? { Needs::Captured } else { Needs::Ordered });
@@ -76,7 +76,7 @@ impl<P: Payload> Hold<P> {
         needs: Needs,
         site: &'static Location<'static>,
     ) -> Request<'_> {
-        let origin = Origin { site, label: self.label.clone() };
+        let origin = Origin { site, label: self.label_name() };
         Request { size, align, arena: &self.arena, stream: self.name, needs, origin }
     }
 
@@ -88,7 +88,7 @@ impl<P: Payload> Hold<P> {
         }
         // A handle that was made during a capture has an arena of its own.
         let is_own = self.is_here() && self.arena.lock().raw_blocks.contains(address);
-        let hold = if is_own { self.clone() } else { self.renew(self.label.clone()) };
+        let hold = if is_own { self.clone() } else { self.renew(self.label_name()) };
         let mut state = hold.arena.lock();
         let problem = match state.raw_blocks.remove(address) {
             None => "is not a live raw block of this stream".into(),
@@ -100,7 +100,7 @@ impl<P: Payload> Hold<P> {
             Some(RawBlock { block, size, users }) => {
                 let hold = ManuallyDrop::new(hold.duplicate(&state));
                 // Whoever had the raw block counts as an earlier owner.
-                return Ok((Owned { hold, block, size, ticket: state.stream.now() }, users));
+                return Ok((Owned::new(hold, block, size, state.stream.now()), users));
             }
         };
         Err(Error::InvalidArgument(format!("{address:#x} {problem}")))
@@ -131,6 +131,22 @@ pub struct Owned<P: Payload> {
 
 impl<P: Payload> Owned<P> {
     #[inline(always)]
+    fn new(hold: ManuallyDrop<Hold<P>>, block: Block, size: u64, ticket: u64) -> Self {
+        if let Some(label) = &hold.label {
+            label.allocated(size);
+        }
+        Self { hold, block, size, ticket }
+    }
+
+    /// Comes once for each block, when it stops being this value's.
+    #[inline(always)]
+    fn leave_label(&self) {
+        if let Some(label) = &self.hold.label {
+            label.freed(self.size);
+        }
+    }
+
+    #[inline(always)]
     pub fn hold(&self) -> &Hold<P> {
         &self.hold
     }
@@ -158,7 +174,7 @@ impl<P: Payload> Owned<P> {
     pub fn replacement(&self, align: u64) -> Result<Self> {
         let request = self.hold.request(self.size, align, Needs::Finished, Location::caller());
         let (block, ticket) = self.hold.core.alloc(request)?;
-        Ok(Self { hold: ManuallyDrop::new((*self.hold).clone()), block, size: self.size, ticket })
+        Ok(Self::new(ManuallyDrop::new((*self.hold).clone()), block, self.size, ticket))
     }
 
     /// Frees the block behind `users` too, and leaves `self` empty.
@@ -168,6 +184,7 @@ impl<P: Payload> Owned<P> {
         if block.span.len == 0 {
             return Ok(());
         }
+        self.leave_label();
         let mut found = Ok(());
         if !hold.is_here() {
             // The handle means another stream on this thread, and that one may have used the block.
@@ -193,14 +210,12 @@ impl<P: Payload> Owned<P> {
 
     /// Makes the block a raw one, and leaves `self` empty.
     pub fn disown(&mut self, users: Users) -> u64 {
-        match std::mem::replace(&mut self.block, NOTHING) {
-            block if block.span.len == 0 => 0,
-            block => self.hold.arena.lock().raw_blocks.insert_used(RawBlock {
-                block,
-                size: self.size,
-                users,
-            }),
+        let block = std::mem::replace(&mut self.block, NOTHING);
+        if block.span.len == 0 {
+            return 0;
         }
+        self.leave_label();
+        self.hold.arena.lock().raw_blocks.insert_used(RawBlock { block, size: self.size, users })
     }
 
     /// Ends a warm free that has passed the allowance.
@@ -233,6 +248,7 @@ impl<P: Payload> Drop for Owned<P> {
         if !(self.hold.plain && self.block.node != DETACHED && self.hold.is_here()) {
             return self.drop_slowly();
         }
+        self.leave_label();
         // SAFETY: the binding keeps its arena alive, and is freed only after the arena is unlocked.
         // Nobody else can free it until then, and unlocking is the guard's last access.
         let mut state = unsafe { &*Arc::as_ptr(&self.hold.arena.arena) }.lock();

@@ -134,7 +134,7 @@ impl Core {
     pub fn returnable_bytes(&self) -> Result<u64> {
         let stock = &mut *self.stock();
         self.collect_all(stock, Take::Finished, None)?;
-        Ok(stock.units_within(stock.finished_spans(stock.least_unit())).map(|unit| unit.len).sum())
+        Ok(stock.returnable_bytes())
     }
 
     /// `handle` is alive, and nobody begins to capture it during the call. A stream that is capturing

@@ -1,5 +1,6 @@
 //! The statistics and the map of a pool, as users see them.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use crate::size::Bytes;
@@ -11,12 +12,15 @@ use crate::size::Bytes;
 /// Streams share no counter, so a peak that sums several of them is a lower bound: it is taken
 /// whenever a stream needs more memory and whenever statistics are read. A pool's peak of held
 /// bytes is exact. So is the peak of live bytes on one stream, or while a debug setting is on.
+///
+/// With the feature `serde`, this and [`Snapshot`] implement `Serialize`, under their fields' names.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Stats {
     /// Requested and not freed, unrounded.
     pub live_bytes: usize,
-    /// The most live bytes so far.
+    /// The most live bytes so far. Each peak counts from the last [`reset_peaks`](crate::Pool::reset_peaks).
     pub peak_live_bytes: usize,
     /// Freed, and waiting for a fence or a graph.
     pub pending_bytes: usize,
@@ -51,10 +55,24 @@ pub struct Stats {
     /// The pending bytes that graphs own: their scratch, and the other blocks of their captures that
     /// have been freed. A page that several graphs share counts once. Zero for a stream.
     pub graph_bytes: usize,
+    /// The pool's limit, if it has one. `None` for a stream.
+    pub limit: Option<usize>,
+    /// Valid requests that ended in an error, mostly for lack of memory. Zero for a stream.
+    pub failed_allocations: u64,
+    /// How often a request has made its stream wait for another stream's free. Zero for a stream.
+    pub stream_waits: u64,
+    /// How often the host has waited for freed memory. It includes the last-resort waits. Zero for a stream.
+    pub host_waits: u64,
+    /// The nanoseconds that those waits of the host took. Zero for a stream.
+    pub host_wait_nanos: u64,
+    /// The live bytes of each [label](crate::StreamPool::labeled) that a handle or a buffer still
+    /// carries. Empty for a stream.
+    pub live_bytes_by_label: BTreeMap<String, usize>,
 }
 
 /// One stream's share of a pool.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct StreamStats {
     /// The stream's handle, as a recording shows it. The null stream is 0.
@@ -65,6 +83,7 @@ pub struct StreamStats {
 
 /// A range of a pool's memory.
 #[derive(Clone, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Region {
     /// Where it starts.
@@ -77,6 +96,7 @@ pub struct Region {
 
 /// What a [`Region`] is used for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub enum RegionState {
     /// Live blocks: one with [`Builder::track`](crate::Builder::track), or else a run of them.
@@ -89,6 +109,7 @@ pub enum RegionState {
 
 /// A map of a pool. It is exact if no other thread uses the pool meanwhile.
 #[derive(Clone, Debug, Default)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Snapshot {
     /// The pool's counts.
@@ -115,10 +136,20 @@ impl fmt::Display for Stats {
         let Self { allocations, driver_allocations, driver_frees, page_moves, fences, .. } = self;
         let [largest, graphs, tied] =
             [self.largest_free_block, self.graph_bytes, self.tied_bytes].map(|n| Bytes(n as u64));
+        for (label, &live) in &self.live_bytes_by_label {
+            writeln!(f, "live    {:>12}   as {label:?}", Bytes(live as u64))?;
+        }
+        write!(f, "largest free block {largest}; in graphs {graphs}; tied {tied}; ")?;
+        match self.limit {
+            Some(limit) => writeln!(f, "limit {}", Bytes(limit as u64))?,
+            None => writeln!(f, "no limit")?,
+        }
+        let Self { failed_allocations, stream_waits, host_waits, last_resort_waits, .. } = self;
         writeln!(
             f,
-            "largest free block {largest}; in graphs {graphs}; tied {tied}; {} last-resort waits",
-            self.last_resort_waits
+            "{failed_allocations} failed allocations; {stream_waits} stream waits; {host_waits} host waits \
+             for {:.1} ms; {last_resort_waits} last-resort waits",
+            self.host_wait_nanos as f64 / 1e6
         )?;
         write!(
             f,

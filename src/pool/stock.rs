@@ -55,10 +55,17 @@ pub struct Stock {
     pub space: Space,
     finished: [FirstFit; 2],
     pub backlog: Backlog<Freed>,
+    /// The limit as the user gave it, and the most that the pool may hold under it or with none.
+    pub limit: Option<usize>,
+    pub most_held: u64,
+    /// The pool gives back nothing below this by itself.
+    pub reserve: u64,
     /// The room when it was last measured.
     pub room: u64,
     /// The most live bytes that a request has found.
     pub peak_live: u64,
+    /// How often that has been reset.
+    pub peak_resets: u64,
     /// Arenas that requests may visit before the live bytes are summed again.
     pub survey_credit: usize,
     /// See `Tuning::growth_for_polls`.
@@ -74,8 +81,12 @@ impl Stock {
             space,
             finished: Default::default(),
             backlog: Backlog::default(),
+            limit: None,
+            most_held: 0,
+            reserve: 0,
             room: 0,
             peak_live: 0,
+            peak_resets: 0,
             survey_credit: 0,
             grown_for_polls: 0,
             shown: Shown::default(),
@@ -184,6 +195,15 @@ impl Stock {
         runs.into_iter().flat_map(|run| self.space.units_within(run).rev())
     }
 
+    pub fn bytes_of_units_within(&self, runs: Vec<Span>) -> u64 {
+        self.units_within(runs).map(|unit| unit.len).sum()
+    }
+
+    /// The bytes of the slabs or pages that are wholly finished.
+    pub fn returnable_bytes(&self) -> u64 {
+        self.bytes_of_units_within(self.finished_spans(self.least_unit()))
+    }
+
     /// The shortest run that can hold a whole slab or page.
     pub fn least_unit(&self) -> u64 {
         self.space.granularity().unwrap_or(1)
@@ -203,11 +223,21 @@ impl Stock {
 
     /// Returns wholly finished slabs or pages to the driver, as long as `keep` bytes stay held.
     pub fn release_finished(&mut self, keep: u64) -> Result<()> {
-        let mut spare = self.held().saturating_sub(keep);
+        self.release_where(|held, len| held >= keep.saturating_add(len))
+    }
+
+    /// The same, until at most `most` bytes are held.
+    pub fn release_down_to(&mut self, most: u64) -> Result<()> {
+        self.release_where(|held, _| held > most)
+    }
+
+    /// `goes` gets the bytes that are still held, and the length of a finished slab or page.
+    fn release_where(&mut self, goes: impl Fn(u64, u64) -> bool) -> Result<()> {
+        let mut held = self.held();
         let units: Vec<Span> = self.units_within(self.finished_spans(self.least_unit())).collect();
         for unit in units {
-            if unit.len <= spare {
-                spare -= unit.len;
+            if goes(held, unit.len) {
+                held -= unit.len;
                 self.retire(unit);
             }
         }

@@ -46,7 +46,7 @@ impl Core {
     }
 
     pub fn last_resort_waits(&self) -> u64 {
-        self.last_resort_waits.load(Ordering::Relaxed)
+        self.counts.last_resort_waits.load(Ordering::Relaxed)
     }
 
     pub fn holders(&self) -> Holders {
@@ -63,7 +63,7 @@ impl Core {
             .collect()
     }
 
-    fn pending_spans(&self, stock: &Stock) -> Vec<Span> {
+    pub(super) fn pending_spans(&self, stock: &Stock) -> Vec<Span> {
         stock
             .backlog
             .iter()
@@ -110,6 +110,12 @@ impl Core {
             graph_bytes: graphs as usize,
             tied_bytes: tied as usize,
             last_resort_waits: self.last_resort_waits(),
+            limit: stock.limit,
+            failed_allocations: self.counts.failed_allocations.load(Ordering::Relaxed),
+            stream_waits: self.counts.stream_waits.load(Ordering::Relaxed),
+            host_waits: self.counts.host_waits.load(Ordering::Relaxed),
+            host_wait_nanos: self.counts.host_wait_nanos.load(Ordering::Relaxed),
+            live_bytes_by_label: self.labels.live_bytes(),
         }
     }
 
@@ -164,10 +170,10 @@ impl Core {
         let (held, cached) = (stats.held_bytes as u64, stats.cached_bytes as u64);
         let device = held + device_free.unwrap_or(0);
         let by_limit =
-            self.settings.limit.is_some() && (device_free.is_none() || self.limit <= device);
+            stock.limit.is_some() && (device_free.is_none() || stock.most_held <= device);
         let cause = match held.saturating_sub(cached) + len {
-            needed if by_limit && needed > self.limit => Shortage::Limit,
-            needed if needed <= held || (by_limit && held + len > self.limit) => {
+            needed if by_limit && needed > stock.most_held => Shortage::Limit,
+            needed if needed <= held || (by_limit && held + len > stock.most_held) => {
                 Shortage::Fragmentation
             }
             _ if is_on_device => Shortage::Device,
@@ -182,7 +188,7 @@ impl Core {
             cached_bytes: stats.cached_bytes,
             held_bytes: stats.held_bytes,
             largest_free_block: stats.largest_free_block,
-            limit: self.settings.limit,
+            limit: stock.limit,
             device_free_bytes: device_free.map(|free| free as usize),
             holders: self.holders(),
         }))

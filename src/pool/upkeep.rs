@@ -1,16 +1,16 @@
-//! What concerns a whole pool: building it, trimming, checking, sharing and dropping it.
+//! What concerns a whole pool: building, checking, sharing and dropping it.
 
 use super::arenas::Arenas;
 use super::builder::Builder;
 use super::core::Core;
 use super::graphs::Captures;
 use super::observer::Observer;
-use super::stock::{Stock, Take};
+use super::stock::Stock;
 use crate::driver::{Driver, Memory, Peer, forked, refuse_if_forked};
 use crate::error::{Error, Result, warn};
 use crate::order::{Budget, Streams};
-use crate::placement::{GRAIN, align_up};
-use crate::space::{PAGE, Space, TOO_LARGE};
+use crate::placement::GRAIN;
+use crate::space::Space;
 use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, Queue};
 
 impl Core {
@@ -23,9 +23,6 @@ impl Core {
             ));
         }
         let granularity = settings.granularity(memory, properties.granularity)?;
-        let total = if memory == Memory::Device { properties.total_bytes } else { TOO_LARGE };
-        let limit = settings.limit.map_or(total, |limit| total.min(limit as u64));
-        let limit = limit - limit % granularity.unwrap_or(GRAIN);
         let least_align = if memory == Memory::Managed { host_page() } else { GRAIN };
         let (streams, observer) =
             (Streams::new(driver.clone(), &settings.tuning), Observer::new(&settings)?);
@@ -33,7 +30,6 @@ impl Core {
         let core = Arc::new(Self {
             memory,
             align: least_align.max(settings.alignment.unwrap_or(1) as u64),
-            limit,
             arenas: Arenas::new(settings.strategy, settings.tuning.sweep_after, &streams.host),
             budget: Budget::new(settings.tuning.allowance_over_rest),
             unreachable_allowance: AtomicU64::new(0),
@@ -42,43 +38,18 @@ impl Core {
             captures: Captures::default(),
             has_shared_graphs: AtomicBool::new(false),
             detached: Mutex::default(),
-            last_resort_waits: AtomicU64::new(0),
+            labels: Default::default(),
+            counts: Default::default(),
             streams,
             observer,
             driver,
             settings,
         });
-        // A reserve above the device's memory must fail, and one just under the limit must not.
-        let reserve = align_up(TOO_LARGE.min(core.settings.reserve as u64), PAGE);
-        let reserve =
-            if core.settings.reserve as u64 <= total { reserve.min(limit) } else { reserve };
-        if reserve > 0 && !core.settings.pass_through {
-            let span = core.finished_span(0, reserve, GRAIN)?;
-            let stock = &mut *core.stock();
-            stock.add_finished(span);
-            core.collect_all(stock, Take::Finished, None)?;
-        }
-        Ok(core)
-    }
-
-    /// Returns every slab or page that is known to be wholly finished to the driver, and says how
-    /// many bytes that was. It only polls, unless a caller has tied blocks to a raw stream.
-    pub fn trim(&self) -> Result<u64> {
-        self.trim_to(0)
-    }
-
-    /// The same, as long as `keep` bytes stay held.
-    pub fn trim_to(&self, keep: u64) -> Result<u64> {
-        refuse_if_forked()?;
-        self.wait_for_tied_blocks()?;
-        let mut stock = self.stock();
-        let before = stock.held();
-        self.collect_all(&mut stock, Take::Finished, None)?;
-        stock.release_finished(keep)?;
-        let returned = before - stock.held();
+        let mut stock = core.stock();
+        (stock.limit, stock.most_held) =
+            (core.settings.limit, core.most_held(&stock, core.settings.limit));
         drop(stock);
-        self.arenas.sweep();
-        self.streams.sweep().map(|()| returned)
+        core.reserve(core.settings.reserve).map(|()| core)
     }
 
     /// Returns the first problem that the debug settings have found since the last call.

@@ -1,12 +1,14 @@
 //! Waits of the host for pending memory. Rule 2 allows a request the prompt ones freely, and the
 //! others only as its last resort.
 
+use std::time::Instant;
+
 use super::core::Core;
 use super::stock::{Stock, Take};
 use crate::driver::Handle;
 use crate::error::Result;
 use crate::order::{Gate, Key, Stream, Ticket, Timing, Waits, lost_fence};
-use crate::sync::{Arc, Ordering};
+use crate::sync::{Arc, MutexGuard, Ordering};
 
 /// It borrows nothing, so a request can release the stock's lock while it waits.
 pub enum HostWait {
@@ -73,14 +75,47 @@ impl Core {
         }
     }
 
-    /// The same, and a last resort shows in the statistics.
-    pub(super) fn counted_wait(&self, wait: &HostWait, named: Option<&Stream>) -> Result<bool> {
+    /// The same, and the wait shows in the statistics.
+    fn counted_wait(&self, wait: &HostWait, named: Option<&Stream>) -> Result<bool> {
+        let start = Instant::now();
         let waited = self.host_wait(wait, named);
-        let is_last_resort = matches!(wait, HostWait::Late(_) | HostWait::Contexts(_));
-        if is_last_resort && !matches!(waited, Ok(false)) {
-            self.last_resort_waits.fetch_add(1, Ordering::Relaxed);
+        if !matches!(waited, Ok(false)) {
+            let is_last_resort = matches!(wait, HostWait::Late(_) | HostWait::Contexts(_));
+            let (counts, nanos) = (&self.counts, start.elapsed().as_nanos() as u64);
+            counts.host_waits.fetch_add(1, Ordering::Relaxed);
+            counts.host_wait_nanos.fetch_add(nanos, Ordering::Relaxed);
+            counts.last_resort_waits.fetch_add(is_last_resort.into(), Ordering::Relaxed);
         }
         waited
+    }
+
+    /// Makes the host wait for each of `waits`, until `attempt` succeeds after one. The stock's lock is
+    /// released for the waits, unless `keep_lock` is set.
+    pub(super) fn wait_in_turn<'a, T>(
+        &'a self,
+        mut stock: MutexGuard<'a, Stock>,
+        waits: &[HostWait],
+        named: Option<&Stream>,
+        keep_lock: bool,
+        mut attempt: impl FnMut(&mut Stock) -> Result<Option<T>>,
+    ) -> Result<(MutexGuard<'a, Stock>, Option<T>)> {
+        let mut rest = waits;
+        while !rest.is_empty() {
+            // An attempt reads the whole backlog, so the attempts thin out when there are many waits.
+            let batch;
+            (batch, rest) = rest.split_at(rest.len().min(1 + (waits.len() - rest.len()) / 8));
+            let (kept, mut has_waited) = (keep_lock.then_some(stock), false);
+            for wait in batch {
+                has_waited |= self.counted_wait(wait, named)?;
+            }
+            stock = kept.unwrap_or_else(|| self.stock());
+            if (has_waited || rest.is_empty())
+                && let Some(outcome) = attempt(&mut stock)?
+            {
+                return Ok((stock, Some(outcome)));
+            }
+        }
+        Ok((stock, None))
     }
 
     /// A wait for the whole context destroys every capture in progress. It is not allowed while a

@@ -39,7 +39,7 @@ enum Backed {
 pub struct Ledger {
     pub held: u64,
     pub peak_held: u64,
-    /// A peak of the held bytes that can be reset.
+    /// A second peak of the held bytes, which a program resets through the driver's pool attributes.
     pub recent_peak: u64,
     pub allocations: u64,
     pub frees: u64,
@@ -112,6 +112,10 @@ impl Space {
 
     pub fn ledger(&self) -> Ledger {
         self.ledger
+    }
+
+    pub fn reset_peak(&mut self) {
+        self.ledger.peak_held = self.ledger.held;
     }
 
     pub fn reset_recent_peak(&mut self) {

@@ -184,3 +184,19 @@ fn loom_a_free_against_a_wait_for_the_whole_context() {
         assert!(written(&b, PAGE).is_some());
     });
 }
+
+#[test]
+fn loom_a_lower_limit_against_an_allocation() {
+    explore(2, |pool| {
+        let (a, b, core) = (leased(&pool), leased(&pool), pool.core.clone());
+        let (first, mut second) = (written(&a, PAGE), None);
+        let lower = move || core.set_limit(Some(PAGE as usize));
+        let lowered = beside(lower, || {
+            second = written(&b, PAGE);
+            drop(first);
+        });
+        let stats = pool.core.validate();
+        assert_eq!(stats.limit, Some(if lowered.is_ok() { PAGE } else { 2 * PAGE } as usize));
+        assert!(Some(stats.held_bytes) <= stats.limit);
+    });
+}

@@ -246,7 +246,7 @@ fn a_graphs_memory_belongs_to_nobody_else_until_the_graph_is_gone() {
 #[test]
 fn a_huge_size_is_an_error_that_changes_nothing() {
     each_pool(Builder::default(), |pool| {
-        let (stream, before) = (leased(pool), pool.core.stats());
+        let (stream, mut before) = (leased(pool), pool.core.stats());
         for size in [u64::MAX, u64::MAX - 255, 1 << 63, 1 << 52, (1 << 52) - 1, 1 << 45] {
             assert!(matches!(stream.alloc(size, 1), Err(Error::OutOfMemory(_))));
             assert!(matches!(
@@ -254,6 +254,7 @@ fn a_huge_size_is_an_error_that_changes_nothing() {
                 Err(Error::OutOfMemory(_))
             ));
         }
+        before.failed_allocations = 12;
         assert_eq!(pool.core.stats(), before);
         assert_eq!(calls(pool, "cuMemAddressReserve"), 0);
     });

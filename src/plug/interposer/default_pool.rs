@@ -138,7 +138,7 @@ pub unsafe fn memory_info(free: *mut usize, driver: impl Fn() -> Code) -> Result
     let spare =
         if kept < core.held_bytes() { core.returnable_bytes()?.saturating_sub(kept) } else { 0 };
     let by_limit =
-        core.settings.limit.map_or(u64::MAX, |it| (it as u64).saturating_sub(core.held_bytes()));
+        core.limit().map_or(u64::MAX, |it| (it as u64).saturating_sub(core.held_bytes()));
     // SAFETY: the driver has just written it.
     unsafe { *free = (by_limit.min(*free as u64) + spare) as usize };
     Ok(code)

@@ -179,7 +179,7 @@ impl Device {
 
     /// Whether a limit or a debug setting needs the pool to see every block.
     pub fn needs_every_block(&self) -> bool {
-        self.core.settings.limit.is_some() || self.core.is_observed()
+        self.core.limit().is_some() || self.core.is_observed()
     }
 
     #[inline]

@@ -73,11 +73,11 @@ impl Core {
     /// address, as finished memory.
     fn keep_reserve(&self, stock: &mut Stock, replaced: &[Span]) -> Result<()> {
         let page = stock.least_unit();
-        let spare = stock.held().saturating_sub(self.settings.reserve as u64) / page;
+        let spare = stock.held().saturating_sub(stock.reserve) / page;
         let kept = replaced.get(spare as usize..).unwrap_or_default();
         let len = kept.len() as u64 * page;
         let gaps =
-            if len > 0 { stock.space.gaps(Zone::Large, len, self.limit)? } else { Vec::new() };
+            if len > 0 { stock.space.gaps(Zone::Large, len, stock.most_held)? } else { Vec::new() };
         if let Some(target) = gaps.iter().find_map(|gap| gap.fit(len, page)) {
             stock.space.map(&[target], kept, Default::default())?;
             stock.add_finished(target);

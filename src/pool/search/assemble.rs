@@ -11,6 +11,7 @@ use crate::placement::{Block, GRAIN, Span, align_up, subtract};
 use crate::pool::arena::DETACHED;
 use crate::pool::stock::{Freed, Stock};
 use crate::space::Zone;
+use crate::sync::Ordering;
 
 impl Search<'_> {
     pub fn assemble(
@@ -130,6 +131,7 @@ impl Search<'_> {
             if !ticket.stream_wait(stream.name.handle, Timing::Prompt)? {
                 return Err(lost_fence());
             }
+            self.core.counts.stream_waits.fetch_add(1, Ordering::Relaxed);
         }
         Ok(stream.now())
     }

@@ -26,7 +26,7 @@ pub fn pages_for_capture(core: &Core, size: u64, growth: Growth) -> Result<Optio
     if stock.space.granularity().is_none() || growth.len.max(growth.align) > room {
         return Ok(None);
     }
-    let target = match addresses(core, stock, growth) {
+    let target = match addresses(stock, growth) {
         Err(error) if refuses_addresses(&error) => None,
         target => target?,
     };
@@ -52,13 +52,9 @@ pub fn pages_for_capture(core: &Core, size: u64, growth: Growth) -> Result<Optio
 
 /// The addresses right after the tail, or else those in the middle of the widest gap, where both the
 /// capture and its neighbour below can grow.
-fn addresses(
-    core: &Core,
-    stock: &mut Stock,
-    Growth { tail, len, align }: Growth,
-) -> Result<Option<Span>> {
+fn addresses(stock: &mut Stock, Growth { tail, len, align }: Growth) -> Result<Option<Span>> {
     let page = stock.least_unit();
-    let gaps = stock.space.gaps(Zone::Large, 2 * (len + align + 2 * page), core.limit)?;
+    let gaps = stock.space.gaps(Zone::Large, 2 * (len + align + 2 * page), stock.most_held)?;
     let after =
         |tail: Span| Span::between(tail.end(), align_up(align_up(tail.start, align) + len, page));
     let in_place = tail.map(after).filter(|&target| gaps.iter().any(|gap| gap.contains(target)));

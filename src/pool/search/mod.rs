@@ -23,6 +23,7 @@ mod capture;
 mod place;
 mod plan;
 mod request;
+mod reserve;
 mod room;
 mod roomy;
 mod tight;
@@ -34,16 +35,21 @@ use request::Search;
 
 pub use capture::{Growth, pages_for_capture};
 pub use request::Found;
+pub use reserve::{grow, measure_room};
 
 /// Finds `len` bytes for a request of `size`. The arena's stream is alive and not capturing.
 pub fn search(core: &Core, arena: &Pin, size: u64, len: u64, align: u64) -> Result<Found> {
     let mut stock = core.stock();
     let mut search = Search::new(core, arena, &mut stock, (size, len, align));
+    let resets = stock.peak_resets;
     let mut found = search.with_room(&mut stock)?;
     if found.is_none() {
         (stock, found) = search.without_room(stock)?;
     }
     let found = found.ok_or_else(|| core.out_of_memory(&mut stock, size.max(1), len))?;
-    stock.peak_live = search.peak_live;
+    // The peaks may have been reset while the request waited.
+    if stock.peak_resets == resets {
+        stock.peak_live = search.peak_live;
+    }
     Ok(found)
 }

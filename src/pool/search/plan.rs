@@ -125,19 +125,23 @@ impl Search<'_> {
             .or_else(|| plan(*ranks.get(ranks.partition_point(|&rank| plan(rank).is_none()))?)))
     }
 
+    /// The addresses that have no page. There are none in a pool that takes slabs.
+    pub fn gaps(&self, stock: &mut Stock) -> Result<Vec<Span>> {
+        match stock.space.gaps(self.zone, self.len + self.align, stock.most_held) {
+            Err(error) if self.core.settings.backing == Backing::Auto => {
+                stock.space.fall_back_to_slabs(error).map(|()| Vec::new())
+            }
+            gaps => gaps,
+        }
+    }
+
     /// The spans that need no wait, and the addresses that have no page.
     fn pieces(&self, stock: &mut Stock, sources: &Sources) -> Result<Vec<Piece>> {
         let mut pieces = Vec::new();
         let mut add = |spans: Vec<Span>, source| {
             pieces.extend(spans.into_iter().map(|span| Piece { span, source }))
         };
-        match stock.space.gaps(self.zone, self.len + self.align, self.core.limit) {
-            Ok(gaps) => add(gaps, Source::Unmapped),
-            Err(error) if self.core.settings.backing == Backing::Auto => {
-                stock.space.fall_back_to_slabs(error)?
-            }
-            Err(error) => return Err(error),
-        }
+        add(self.gaps(stock)?, Source::Unmapped);
         // Small spans can number millions, and those below a page would save less than a page.
         if sources.is_tight {
             let least =

@@ -24,10 +24,10 @@ impl Search<'_> {
             Memory::Device => stock.held() + core.driver.free_bytes()?,
             Memory::Pinned | Memory::Managed => u64::MAX,
         };
-        let hard = core.limit.min(reported.max(self.driver_room.0).min(self.driver_room.1));
+        let hard = stock.most_held.min(reported.max(self.driver_room.0).min(self.driver_room.1));
         let by_slack = core.settings.slack.map_or(u64::MAX, |share| {
             let slack = tuning.least_slack.max((share * self.peak_live as f64) as u64);
-            slack.saturating_add(self.peak_live).max(core.settings.reserve as u64)
+            slack.saturating_add(self.peak_live).max(stock.reserve)
         });
         stock.room = hard.min(by_slack);
         core.budget.set_total(stock.room / tuning.budget_share / PAGE);

@@ -60,7 +60,7 @@ impl Search<'_> {
     /// Step 1: memory that needs no call to the driver.
     fn take_what_is_ready(&self, stock: &mut Stock) -> Option<Found> {
         // A reserve lies in the large zone and serves both.
-        let may_borrow = self.zone == Zone::Small && self.core.settings.reserve > 0;
+        let may_borrow = self.zone == Zone::Small && stock.reserve > 0;
         (self.take_back(stock))
             .or_else(|| self.take_finished(stock, self.zone))
             .or_else(|| may_borrow.then(|| self.take_finished(stock, Zone::Large))?)
@@ -218,7 +218,7 @@ impl Search<'_> {
         {
             core.collect(stock, (self.arena, self.zone), Take::Finished, self.named())?;
             if stock.finished_bytes() > 2 * self.peak_live + tuning.idle_slabs {
-                stock.release_finished(core.settings.reserve as u64)?;
+                stock.release_finished(stock.reserve)?;
             }
             return Ok(self.take_finished(stock, self.zone));
         }

@@ -81,28 +81,13 @@ impl<'a> Search<'a> {
     /// Makes the host wait for each of `waits`, and tries the request after each.
     fn wait_in_turn(
         &mut self,
-        mut stock: Locked<'a>,
+        stock: Locked<'a>,
         waits: &[HostWait],
         spend: Spend,
         keep_lock: bool,
     ) -> Outcome<'a> {
-        let (core, mut rest) = (self.core, waits);
-        while !rest.is_empty() {
-            // An attempt reads the whole backlog, so the attempts thin out when there are many waits.
-            let batch;
-            (batch, rest) = rest.split_at(rest.len().min(1 + (waits.len() - rest.len()) / 8));
-            let (kept, mut has_waited) = (keep_lock.then_some(stock), false);
-            for wait in batch {
-                has_waited |= core.counted_wait(wait, self.named())?;
-            }
-            stock = kept.unwrap_or_else(|| core.stock());
-            if (has_waited || rest.is_empty())
-                && let Some(found) = self.attempt(&mut stock, spend)?
-            {
-                return Ok((stock, Some(found)));
-            }
-        }
-        Ok((stock, None))
+        let (core, named) = (self.core, self.named());
+        core.wait_in_turn(stock, waits, named, keep_lock, |stock| self.attempt(stock, spend))
     }
 
     /// Steps 4 and 5, on all the free memory that there is now.
@@ -144,7 +129,7 @@ impl<'a> Search<'a> {
         let wanted = stock.held() + self.len.next_multiple_of(stock.least_unit());
         let is_open = self.core.memory == Memory::Device
             && self.driver_room.1 == u64::MAX
-            && wanted <= self.core.limit
+            && wanted <= stock.most_held
             && wanted > self.measure_room(stock)?.hard;
         if !is_open || !stock.space.can_get(self.len)? {
             return Ok(None);

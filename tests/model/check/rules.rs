@@ -112,6 +112,10 @@ impl Tally {
     }
 }
 
+fn is_on_a_free(wait: &Wait) -> bool {
+    matches!(wait.kind, WaitKind::Stream(Phase::Free) | WaitKind::Host(Phase::Free))
+}
+
 pub struct Oracle {
     pub reached: Reached,
     rules: Rules,
@@ -119,6 +123,9 @@ pub struct Oracle {
     sim: Arc<Sim>,
     ledger: Ledger,
     tally: Tally,
+    /// The largest room before the program last steered the pool. Large pages and unfenced frees
+    /// from then may remain, so the share that rule 3 does not promise is a share of this.
+    earlier_room: u64,
 }
 
 impl Oracle {
@@ -126,7 +133,7 @@ impl Oracle {
     pub fn new(sim: &Arc<Sim>, setup: Setup, rules: Rules) -> Self {
         sim.model().watch = Some(Watch::default());
         let (reached, ledger, tally) = Default::default();
-        Self { reached, rules, setup, sim: sim.clone(), ledger, tally }
+        Self { reached, rules, setup, sim: sim.clone(), ledger, tally, earlier_room: 0 }
     }
 
     fn watch<T>(&self, with: impl FnOnce(&mut Watch) -> T) -> T {
@@ -195,6 +202,27 @@ impl Oracle {
         result
     }
 
+    /// Lowering the limit may wait as a request does, unless the pool is `within` it already.
+    pub fn shrink<T>(&mut self, subject: &Subject, within: bool, call: impl FnOnce() -> T) -> T {
+        let last_resorts = subject.last_resorts();
+        let (result, waits) = self.observe(Phase::Pool, call);
+        let is_fair = subject.last_resorts() > last_resorts || waits.iter().all(is_on_a_free);
+        let holds = if within { waits.is_empty() } else { is_fair };
+        self.require_rule_2(holds, format_args!("a new limit made the waits {waits:?}"));
+        result
+    }
+
+    /// Notes a new limit or reserve.
+    pub fn steered(&mut self, setup: Setup) {
+        self.earlier_room = self.earlier_room.max(self.setup.room(self.tally.peak));
+        self.setup = setup;
+    }
+
+    pub fn reset_peaks(&mut self) {
+        self.steered(self.setup);
+        (self.tally.peak, self.tally.least_peak) = (self.tally.live, self.tally.live);
+    }
+
     pub fn read_statistics<T>(&mut self, call: impl FnOnce() -> T) -> T {
         let before = self.sim.model().call_count();
         let result = self.observe(Phase::Pool, call).0;
@@ -233,7 +261,8 @@ impl Oracle {
         self.tally.peak = self.tally.peak.max(live);
         let room = self.setup.room(self.tally.least_peak.max(live));
         let needed = self.ledger.busy(PAGE) + request.pages();
-        let promised = self.setup.is_plainly_mapped() && needed * 100 <= room * USABLE_PERCENT;
+        let unpromised = room.max(self.earlier_room) * (100 - USABLE_PERCENT);
+        let promised = self.setup.is_plainly_mapped() && needed * 100 + unpromised <= room * 100;
         let after_waits = self.ledger.live_or_excepted(PAGE) + request.pages();
 
         let last_resorts = subject.last_resorts();
@@ -255,9 +284,6 @@ impl Oracle {
                 format_args!("{request:?} took a last resort, but needs only {after_waits} bytes"),
             );
         } else {
-            let is_on_a_free = |wait: &Wait| {
-                matches!(wait.kind, WaitKind::Stream(Phase::Free) | WaitKind::Host(Phase::Free))
-            };
             self.require_rule_2(
                 waits.iter().all(is_on_a_free),
                 format_args!("{request:?} made {waits:?}, not all on fences from frees"),
@@ -281,13 +307,21 @@ impl Oracle {
     /// whole pages in the share of the room that rule 3 does not promise.
     pub fn fits_beside_live_blocks(&self, request: Request) -> bool {
         let room = self.setup.hard_room();
-        let lost = room * (100 - USABLE_PERCENT) / 100 / PAGE * PAGE;
         let needed = self.ledger.live(PAGE) + (request.size + request.align).next_multiple_of(PAGE);
-        self.setup.is_plainly_mapped() && needed + lost <= room
+        self.setup.is_plainly_mapped() && needed + self.lost() <= room
+    }
+
+    /// Whether the pool can come down to `limit` in the same way.
+    pub fn is_above_live_blocks(&self, limit: u64) -> bool {
+        self.setup.is_plainly_mapped() && self.ledger.live(PAGE) + self.lost() <= limit
+    }
+
+    fn lost(&self) -> u64 {
+        self.setup.hard_room().max(self.earlier_room) * (100 - USABLE_PERCENT) / 100 / PAGE * PAGE
     }
 
     fn budget(&self) -> u64 {
-        self.setup.room(self.tally.peak) / BUDGETS_IN_ROOM
+        self.setup.room(self.tally.peak).max(self.earlier_room) / BUDGETS_IN_ROOM
     }
 
     /// Checks rule 3b.

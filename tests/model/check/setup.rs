@@ -24,8 +24,10 @@ pub struct Setup {
     pub tiny_tuning: bool,
     /// Some requests are this many times larger, so that a program fills a large room too.
     pub scale: u64,
+    /// Whether the program changes the limit and the reserve, resets the peaks and labels its blocks.
+    pub is_steered: bool,
+    pub reserve: u64,
     strategy: Strategy,
-    reserve: u64,
     track: bool,
 }
 
@@ -53,6 +55,7 @@ impl Setup {
             fence_every_free: options >> 2 & 3 == 3,
             tiny_tuning: backing & 4 != 0,
             scale,
+            is_steered: debug >> 6 == 3,
             strategy,
             reserve: if options & 3 == 3 { 8 << 20 } else { 0 },
             track: options >> 4 == 0b1001,

@@ -34,8 +34,8 @@ impl Subject {
         SimPool::tuned(sim, setup.memory, setup.settings(), tuning).map(Self)
     }
 
-    pub fn lease(&self, stream: &SimStream) -> Lease {
-        Lease(self.0.lease(stream))
+    pub fn lease(&self, stream: &SimStream, label: Option<&str>) -> Lease {
+        Lease(Hold::new(&self.0.core, stream.handle(), stream.clone(), label.map(Into::into)))
     }
 
     pub fn alloc(&self, lease: &Lease, size: u64, align: u64) -> Result<Block, Error> {
@@ -95,8 +95,20 @@ impl Subject {
         self.0.core.note_capture_ended(Handle(handle));
     }
 
-    pub fn trim(&self) -> Result<u64, Error> {
-        self.0.core.trim()
+    pub fn trim_to(&self, keep: u64) -> Result<u64, Error> {
+        self.0.core.trim_to(keep)
+    }
+
+    pub fn set_limit(&self, limit: Option<u64>) -> Result<(), Error> {
+        self.0.core.set_limit(limit.map(|limit| limit as usize))
+    }
+
+    pub fn reserve(&self, bytes: u64) -> Result<(), Error> {
+        self.0.core.reserve(bytes as usize)
+    }
+
+    pub fn reset_peaks(&self) -> Result<(), Error> {
+        self.0.core.reset_peaks()
     }
 
     pub fn stats(&self) -> Stats {

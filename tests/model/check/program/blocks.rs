@@ -9,6 +9,9 @@ use crate::check::ledger::Tie;
 use crate::check::rules::Request;
 use crate::check::subject::{Block, Lease};
 
+/// In a steered program, each block from a lease has this label.
+pub const LABEL: &str = "leased";
+
 /// A stream that the pool has been told uses a block.
 #[derive(Clone, Copy)]
 struct User {
@@ -35,6 +38,12 @@ pub struct Live {
     capture: Option<u64>,
 }
 
+impl Live {
+    pub fn is_from_lease(&self) -> bool {
+        self.home.is_some_and(|home| home.leased)
+    }
+}
+
 impl Program {
     fn user(&self, stream: &SimStream, leased: bool) -> User {
         let (id, identified) = (self.id(stream), !stream.is_capturing());
@@ -53,9 +62,13 @@ impl Program {
         if self.streams[on].lease.is_none() {
             self.note_lease(user);
         }
+        let label = self.setup.is_steered.then_some(LABEL);
         let Stream { stream, lease } = &mut self.streams[on];
         let (lease, identified) = lease.get_or_insert_with(|| {
-            (self.oracle.never_waits("a new lease", || self.subject.lease(stream)), user.identified)
+            (
+                self.oracle.never_waits("a new lease", || self.subject.lease(stream, label)),
+                user.identified,
+            )
         });
         (lease.clone(), User { identified: *identified, ..user })
     }
@@ -128,10 +141,15 @@ impl Program {
 
     /// Whether the pool could have waited for enough memory, by a count that errs towards no.
     fn must_fit(&self, request: Request) -> bool {
+        self.may_need_only_waits() && self.oracle.fits_beside_live_blocks(request)
+    }
+
+    /// Whether the pool can get all freed memory back by waiting.
+    pub(super) fn may_need_only_waits(&self) -> bool {
         let stranded = self.summary.unfenced && self.setup.fence_every_free;
         let graphs = self.sim.model().graph_count() > 0
             || self.blocks.iter().any(|block| block.capture.is_some());
-        !self.has_failed() && !graphs && !stranded && self.oracle.fits_beside_live_blocks(request)
+        !self.has_failed() && !graphs && !stranded
     }
 
     /// Reads a block on any stream. A stream that reads a block of the open capture joins it. With

@@ -5,6 +5,7 @@
 //! pool goes through the oracle, which checks rules 2 and 3.
 
 mod blocks;
+mod controls;
 mod graphs;
 
 use std::sync::Arc;
@@ -17,7 +18,7 @@ use super::rules::{Oracle, Reached, Rules};
 use super::setup::Setup;
 use super::subject::{Lease, Subject};
 use super::{Step, alignment, pick, scaled_size, size};
-use blocks::Live;
+use blocks::{LABEL, Live};
 use graphs::Graph;
 
 struct Stream {
@@ -36,6 +37,8 @@ pub struct Summary {
     pub page_moves: u64,
     /// Captures that have ended with pages of an earlier graph.
     pub shared_graphs: u64,
+    /// New limits that made the pool give memory back.
+    pub lowered_limits: u64,
     pub reached: Reached,
     /// Whether it has left memory that only a wait for the whole context can bring back.
     unfenced: bool,
@@ -148,6 +151,7 @@ impl Program {
             _ if kind % 128 == 125 && self.setup.memory == Memory::Device => {
                 self.capture_step(on, step)
             }
+            (16..=19, _) if self.setup.is_steered => self.steer(which, detail),
             (0..=19, _) => {
                 let size = scaled_size(scale, detail, self.setup.scale);
                 self.alloc(on, size, alignment(align), which);
@@ -168,11 +172,7 @@ impl Program {
             }
             (56, _) => self.drop_lease(on),
             (57..=58, _) => self.switch_thread(which),
-            (59, _) => {
-                let is_tied = self.subject.stats().tied_bytes > 0;
-                let trimmed = self.oracle.trim(is_tied, || self.subject.trim());
-                self.tolerate(trimmed);
-            }
+            (59, _) => self.trim(0),
             (60..=61, _) if self.setup.memory == Memory::Device => self.capture(on, which),
             (62..=63, _) => self.use_graph(&stream, which, detail),
             _ => {}
@@ -276,7 +276,14 @@ impl Program {
         );
         assert_eq!(stats.allocations, self.allocations);
         assert!(stats.peak_live_bytes >= stats.live_bytes);
-        assert!(stats.peak_held_bytes as u64 <= self.setup.limit.unwrap_or(u64::MAX));
+        let held = if self.setup.is_steered { stats.held_bytes } else { stats.peak_held_bytes };
+        assert!(held as u64 <= self.setup.limit.unwrap_or(u64::MAX));
+        assert_eq!(stats.limit.map(|limit| limit as u64), self.setup.limit);
+        let labelled = self.blocks.iter().filter(|it| self.setup.is_steered && it.is_from_lease());
+        assert_eq!(
+            stats.live_bytes_by_label.get(LABEL).map_or(0, |&live| live as u64),
+            labelled.map(|block| block.size).sum::<u64>()
+        );
         let memory = &self.sim.model().memory;
         if !self.setup.pass_through {
             assert_eq!(

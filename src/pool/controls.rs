@@ -1,0 +1,142 @@
+//! Steering a pool that is in use: its limit, its reserve and its peaks, and trimming it.
+//!
+//! The limit and the reserve are fields of the stock, so they change together with the held bytes.
+
+use super::builder::check_reserve;
+use super::core::Core;
+use super::search::{grow, measure_room};
+use super::stock::{Shown, Stock, Take};
+use super::waiting::{last_resorts, prompt_waits};
+use crate::driver::{Memory, refuse_if_forked};
+use crate::error::{Error, Result};
+use crate::placement::{GRAIN, align_up, merged};
+use crate::size::Bytes;
+use crate::space::{PAGE, TOO_LARGE};
+
+impl Core {
+    /// The most that the pool may hold under `limit`: whole pages, and no more than the device has.
+    pub(super) fn most_held(&self, stock: &Stock, limit: Option<usize>) -> u64 {
+        let is_on_device = self.memory == Memory::Device;
+        let total = if is_on_device { self.driver.properties().total_bytes } else { TOO_LARGE };
+        let most = limit.map_or(total, |limit| total.min(limit as u64));
+        most - most % stock.space.granularity().unwrap_or(GRAIN)
+    }
+
+    pub fn limit(&self) -> Option<usize> {
+        self.stock().limit
+    }
+
+    /// Once this has succeeded, the pool holds no more than `limit`. To get there it may wait as a
+    /// request does, and in the same order.
+    pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
+        refuse_if_forked()?;
+        let mut stock = self.stock();
+        let (most, live) = (self.most_held(&stock, limit), self.live_bytes().0);
+        let refusal = |bytes: u64, what: &str| {
+            let (most, bytes) = (Bytes(most), Bytes(bytes));
+            Err(Error::InvalidArgument(format!("a limit of {most} is below the {bytes} {what}")))
+        };
+        if most < live {
+            return refusal(live, "that are live");
+        }
+        let mut attempt = |stock: &mut Stock| self.come_down(stock, limit);
+        if attempt(&mut stock)?.is_some() {
+            return Ok(());
+        }
+        let free = merged([stock.finished_spans(1), self.pending_spans(&stock)].concat());
+        let pinned = stock.held().saturating_sub(stock.bytes_of_units_within(free));
+        if most < pinned {
+            return refusal(pinned, "of pages or slabs that live blocks and graphs use");
+        }
+        for list in [prompt_waits, last_resorts] {
+            let waits = list(&stock);
+            let done;
+            (stock, done) = self.wait_in_turn(stock, &waits, None, false, &mut attempt)?;
+            if done.is_some() {
+                return Ok(());
+            }
+        }
+        let kept = stock.held() - stock.returnable_bytes();
+        refusal(kept, "that live blocks, graphs and unfinished work keep")
+    }
+
+    /// Sets the limit if the finished memory is enough to come down to it.
+    fn come_down(&self, stock: &mut Stock, limit: Option<usize>) -> Result<Option<()>> {
+        let most = self.most_held(stock, limit);
+        // This also takes back the allowances, which are shares of the old room.
+        self.collect_all(
+            stock,
+            if stock.held() > most { Take::All } else { Take::Finished },
+            None,
+        )?;
+        if stock.held() - stock.returnable_bytes() > most {
+            return Ok(None);
+        }
+        stock.release_down_to(most)?;
+        // A page that has moved stays until its old address is known to be finished too.
+        if stock.held() > most {
+            return Ok(None);
+        }
+        (stock.limit, stock.most_held, stock.reserve) = (limit, most, stock.reserve.min(most));
+        // The limit is set whatever the driver says now. The next miss measures the room again.
+        measure_room(self, stock).map_or_else(|error| self.driver.report(error), drop);
+        Ok(Some(()))
+    }
+
+    /// Makes `bytes` the reserve, and grows until the pool holds that much. It waits for nothing.
+    pub fn reserve(&self, bytes: usize) -> Result<()> {
+        refuse_if_forked()?;
+        let stock = &mut *self.stock();
+        check_reserve(bytes, stock.limit)?;
+        // A reserve above the device's memory must fail, and one just under the limit must not.
+        let wanted = align_up(TOO_LARGE.min(bytes as u64), PAGE);
+        let is_possible = bytes as u64 <= self.most_held(stock, None);
+        let wanted = if is_possible { wanted.min(stock.most_held) } else { wanted };
+        let lacking =
+            if self.settings.pass_through { 0 } else { wanted.saturating_sub(stock.held()) };
+        // The reserve counts towards the room, and that sets the size of the new pages.
+        let before = std::mem::replace(&mut stock.reserve, bytes as u64);
+        let result = grow(self, stock, lacking).and_then(|has_grown| {
+            has_grown.then_some(()).ok_or_else(|| self.out_of_memory(stock, lacking, lacking))
+        });
+        result.inspect_err(|_| stock.reserve = before)
+    }
+
+    /// Makes each peak the present figure. The slack's bound follows the peak of the live bytes, so a pool
+    /// with a slack then gives back the finished memory beyond that bound.
+    pub fn reset_peaks(&self) -> Result<()> {
+        refuse_if_forked()?;
+        let stock = &mut *self.stock();
+        self.arenas.reset_peaks();
+        self.observer.iter().for_each(|observer| observer.reset_peak());
+        (stock.peak_live, stock.shown) = (self.live_bytes().0, Shown::default());
+        stock.peak_resets += 1;
+        let released = self.settings.slack.map_or(Ok(()), |_| {
+            self.collect_all(stock, Take::Finished, None)?;
+            let room = measure_room(self, stock)?;
+            stock.release_finished(room)
+        });
+        stock.space.reset_peak();
+        released
+    }
+
+    /// Returns every slab or page that is known to be wholly finished to the driver, and says how
+    /// many bytes that was. It only polls, unless a caller has tied blocks to a raw stream.
+    pub fn trim(&self) -> Result<u64> {
+        self.trim_to(0)
+    }
+
+    /// The same, as long as `keep` bytes stay held.
+    pub fn trim_to(&self, keep: u64) -> Result<u64> {
+        refuse_if_forked()?;
+        self.wait_for_tied_blocks()?;
+        let mut stock = self.stock();
+        let before = stock.held();
+        self.collect_all(&mut stock, Take::Finished, None)?;
+        stock.release_finished(keep)?;
+        let returned = before - stock.held();
+        drop(stock);
+        self.arenas.sweep();
+        self.streams.sweep().map(|()| returned)
+    }
+}
