@@ -40,9 +40,9 @@ def _size(size: int) -> int:
 class Library:
     """libcuslab.so. A stream is given as its handle, and a block as its address."""
 
-    def __init__(self, path: Path | None = None) -> None:
+    def __init__(self, path: Path | str | None = None) -> None:
         """With no path, it is the library of `cuslab run` if there is one, or the package's."""
-        self.path = (path or _default_path()).resolve()
+        self.path = Path(path or _default_path()).resolve()
         self.c = ctypes.CDLL(str(self.path))
         for function, result, arguments in (
             (self.c.cuslab_malloc, c_void_p, (c_size_t, c_int, c_void_p)),
