@@ -70,7 +70,8 @@ int cuslab_reserve(int device, size_t bytes);
 #define CUSLAB_NO_LIMIT SIZE_MAX
 
 /* Changes the limit. A pool that holds more gives back the difference, and waits for freed memory if
- * it must. It fails, and changes nothing, if the pages of live blocks and graphs pass `bytes`. */
+ * it must, as a last resort for the whole context. It fails, and keeps the old limit, if the pages of
+ * live blocks and graphs pass `bytes`. */
 int cuslab_set_limit(int device, size_t bytes);
 
 /* Makes each peak the present figure. A pool with a slack also gives back its free memory beyond the

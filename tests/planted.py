@@ -138,7 +138,7 @@ BUGS = [
         "controls: a lower limit does not wait for freed memory",
         "pool/controls.rs",
         "[prompt_waits, last_resorts]",
-        "[last_resorts]",
+        "[last_resorts, last_resorts]",
     ),
     Bug(
         "controls: a refused limit has given memory back",

@@ -115,7 +115,7 @@ impl Pool {
     ///
     /// # Errors
     /// Live data never moves. So it fails with [`Error::InvalidArgument`](crate::Error), and keeps the
-    /// old limit and all its memory, if the pages or slabs of live blocks and graphs pass `limit`.
+    /// old limit, if the pages or slabs of live blocks and graphs pass `limit`.
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
         self.0.core.set_limit(limit)
     }

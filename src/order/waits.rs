@@ -114,6 +114,11 @@ impl From<Ticket> for Waits {
 }
 
 impl Waits {
+    /// Whether one of them is for the end of a graph.
+    pub fn has_graph(&self) -> bool {
+        self.gates.iter().any(|gate| gate.is_graph())
+    }
+
     pub fn is_empty(&self) -> bool {
         self.tickets.is_empty() && self.gates.is_empty()
     }

@@ -9,9 +9,19 @@ use super::stock::{Shown, Stock, Take};
 use super::waiting::{last_resorts, prompt_waits};
 use crate::driver::{Memory, refuse_if_forked};
 use crate::error::{Error, Result};
+use crate::order::Gate;
 use crate::placement::{GRAIN, align_up, merged};
 use crate::size::Bytes;
 use crate::space::{PAGE, TOO_LARGE};
+use crate::sync::Arc;
+
+/// The held bytes that no wait can bring back. The arenas must have been emptied.
+fn pinned_bytes(stock: &Stock) -> u64 {
+    let is_live_graph = |gate: &Arc<dyn Gate>| gate.is_graph() && !gate.is_open().unwrap_or(false);
+    let awaited = stock.backlog.iter().filter(|it| !it.waits.gates.iter().any(is_live_graph));
+    let free = awaited.filter_map(|parked| parked.item.span()).chain(stock.finished_spans(1));
+    stock.held() - stock.bytes_of_units_within(merged(free.collect()))
+}
 
 impl Core {
     /// The most that the pool may hold under `limit`: whole pages, and no more than the device has.
@@ -40,20 +50,35 @@ impl Core {
             return refusal(live, "that are live");
         }
         let mut attempt = |stock: &mut Stock| self.come_down(stock, limit);
-        if attempt(&mut stock)?.is_some() {
-            return Ok(());
-        }
-        let free = merged([stock.finished_spans(1), self.pending_spans(&stock)].concat());
-        let pinned = stock.held().saturating_sub(stock.bytes_of_units_within(free));
-        if most < pinned {
-            return refusal(pinned, "of pages or slabs that live blocks and graphs use");
-        }
-        for list in [prompt_waits, last_resorts] {
-            let waits = list(&stock);
-            let done;
-            (stock, done) = self.wait_in_turn(stock, &waits, None, false, &mut attempt)?;
-            if done.is_some() {
+        let rounds = self.tuning().rounds;
+        for round in 1..=rounds {
+            if attempt(&mut stock)?.is_some() {
                 return Ok(());
+            }
+            if most < pinned_bytes(&stock) {
+                let freed;
+                (stock, freed) = self.pause_for_graphs(stock, |stock| {
+                    self.poll_whole_backlog(stock, None)?;
+                    Ok((pinned_bytes(stock) <= most).then_some(()))
+                })?;
+                if freed.is_none() {
+                    let what = "of pages or slabs that live blocks and graphs use";
+                    return refusal(pinned_bytes(&stock), what);
+                }
+                if attempt(&mut stock)?.is_some() {
+                    return Ok(());
+                }
+            }
+            // Requests can take what this waits for, until it keeps the lock in its last round. Only then
+            // is it known that the last resorts are needed.
+            let (is_last, lists) = (round == rounds, [prompt_waits, last_resorts]);
+            for list in &lists[..if is_last { 2 } else { 1 }] {
+                let waits = list(&stock);
+                let done;
+                (stock, done) = self.wait_in_turn(stock, &waits, None, is_last, &mut attempt)?;
+                if done.is_some() {
+                    return Ok(());
+                }
             }
         }
         let kept = stock.held() - stock.returnable_bytes();
@@ -72,14 +97,18 @@ impl Core {
         if stock.held() - stock.returnable_bytes() > most {
             return Ok(None);
         }
+        let reserved = stock.reserve.min(stock.held()).min(most);
         stock.release_down_to(most)?;
         // A page that has moved stays until its old address is known to be finished too.
         if stock.held() > most {
             return Ok(None);
         }
         (stock.limit, stock.most_held, stock.reserve) = (limit, most, stock.reserve.min(most));
-        // The limit is set whatever the driver says now. The next miss measures the room again.
-        measure_room(self, stock).map_or_else(|error| self.driver.report(error), drop);
+        // A slab or a large page goes back whole, which can cut into the reserve. The limit is set
+        // whatever the driver says now, and the next miss measures the room again.
+        let lacking = reserved.saturating_sub(stock.held());
+        let measured = grow(self, stock, lacking).and_then(|_| measure_room(self, stock));
+        measured.map_or_else(|error| self.driver.report(error), drop);
         Ok(Some(()))
     }
 
@@ -99,7 +128,10 @@ impl Core {
         let result = grow(self, stock, lacking).and_then(|has_grown| {
             has_grown.then_some(()).ok_or_else(|| self.out_of_memory(stock, lacking, lacking))
         });
-        result.inspect_err(|_| stock.reserve = before)
+        result.inspect_err(|_| {
+            stock.reserve = before;
+            measure_room(self, stock).map_or_else(|error| self.driver.report(error), drop);
+        })
     }
 
     /// Makes each peak the present figure. The slack's bound follows the peak of the live bytes, so a pool

@@ -92,7 +92,7 @@ impl Core {
         let named = handle.map(|handle| self.name_stream(handle)).transpose()?;
         let backlog = &mut self.stock().backlog;
         let is_it = |parked: &Parked<super::stock::Freed>| {
-            parked.waits.gates.iter().any(|gate| gate.is_graph())
+            parked.waits.has_graph()
                 && parked.item.span().is_some_and(|span| address(span.start) == start)
         };
         let Some(mut parked) = backlog.take(is_it) else { return Ok(false) };

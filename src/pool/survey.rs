@@ -63,7 +63,7 @@ impl Core {
             .collect()
     }
 
-    pub(super) fn pending_spans(&self, stock: &Stock) -> Vec<Span> {
+    fn pending_spans(&self, stock: &Stock) -> Vec<Span> {
         stock
             .backlog
             .iter()
@@ -79,10 +79,7 @@ impl Core {
         let (pending, cached) = (sum(self.pending_spans(stock)), sum(cached_spans.iter().copied()));
         let tied =
             stock.backlog.iter().filter(|parked| parked.waits.tickets.iter().any(Ticket::is_tied));
-        let gated = stock
-            .backlog
-            .iter()
-            .filter(|parked| parked.waits.gates.iter().any(|gate| gate.is_graph()));
+        let gated = stock.backlog.iter().filter(|parked| parked.waits.has_graph());
         let graphs =
             sum(gated.filter_map(|parked| parked.item.span())) + sum(self.captures.spans());
         let tied = sum(tied.filter_map(|parked| parked.item.span()));

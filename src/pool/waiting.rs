@@ -118,6 +118,26 @@ impl Core {
         Ok((stock, None))
     }
 
+    /// The driver says that a graph is gone only a moment after it has been destroyed. This pauses for
+    /// that news, until `attempt` succeeds after some has come.
+    pub(super) fn pause_for_graphs<'a, T>(
+        &'a self,
+        mut stock: MutexGuard<'a, Stock>,
+        mut attempt: impl FnMut(&mut Stock) -> Result<Option<T>>,
+    ) -> Result<(MutexGuard<'a, Stock>, Option<T>)> {
+        for _ in 0..if self.captures.is_empty() { 0 } else { self.tuning().pauses_for_graphs } {
+            drop(stock);
+            self.driver.pause();
+            stock = self.stock();
+            if self.captures.is_any_gone()
+                && let Some(outcome) = attempt(&mut stock)?
+            {
+                return Ok((stock, Some(outcome)));
+            }
+        }
+        Ok((stock, None))
+    }
+
     /// A wait for the whole context destroys every capture in progress. It is not allowed while a
     /// stream that the pool can ask is capturing, or a capture that it has seen may not have ended.
     fn may_wait_for_context(&self, named: Option<&Stream>) -> Result<bool> {

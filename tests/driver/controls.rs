@@ -13,6 +13,8 @@ tests! {
         a_lower_limit_gives_memory_back_and_keeps_the_live_bytes,
         a_lower_limit_waits_for_the_frees_that_it_needs_and_no_others,
         a_limit_below_the_live_blocks_changes_nothing,
+        a_lower_limit_counts_a_graph_until_it_is_gone,
+        a_lower_limit_keeps_as_much_of_a_reserved_slab_as_it_allows,
         a_reserve_serves_requests_and_survives_a_trim_to_it,
         a_reserve_that_cannot_be_had_changes_nothing,
         a_reset_of_the_peaks_gives_an_unloaded_model_back,
@@ -91,6 +93,26 @@ fn a_limit_below_the_live_blocks_changes_nothing(rig: &Rig) -> Outcome {
     let stats = pool.stats();
     assert_eq!((stats.limit, stats.held_bytes, stats.host_waits), (Some(64 * MIB), held, 0));
     Ok(pool.set_limit(Some(6 * MIB))?)
+}
+
+fn a_lower_limit_counts_a_graph_until_it_is_gone(rig: &Rig) -> Outcome {
+    let ([stream, busy], pool) = (rig.streams(), Pool::builder().limit(64 * MIB).build(&rig.ctx)?);
+    let gpu = pool.on(&stream);
+    let (graph, ()) =
+        gpu.capture(|| Ok::<_, Error>(rig.fill(&stream, &mut uninit(&gpu, 16 * MIB)?, 1)?))?;
+    rig.stall(&busy)?;
+    rig.fill(&busy, &mut uninit(&pool.on(&busy), 4 * MIB)?, 2)?;
+    assert!(matches!(pool.set_limit(Some(8 * MIB)), Err(Error::InvalidArgument(_))));
+    assert!(rig.is_busy(&busy), "a hopeless call has waited");
+    drop(graph);
+    Ok(pool.set_limit(Some(8 * MIB))?)
+}
+
+fn a_lower_limit_keeps_as_much_of_a_reserved_slab_as_it_allows(rig: &Rig) -> Outcome {
+    let pool = Pool::builder().backing(Backing::Slabs).reserve(32 * MIB).build(&rig.ctx)?;
+    pool.set_limit(Some(12 * MIB))?;
+    assert_eq!(pool.stats().held_bytes, 12 * MIB);
+    Ok(())
 }
 
 fn a_reserve_serves_requests_and_survives_a_trim_to_it(rig: &Rig) -> Outcome {

@@ -200,3 +200,14 @@ fn loom_a_lower_limit_against_an_allocation() {
         assert!(Some(stats.held_bytes) <= stats.limit);
     });
 }
+
+#[test]
+fn loom_a_lower_limit_succeeds_although_a_request_takes_what_it_has_waited_for() {
+    explore(2, |pool| {
+        let (a, b, core) = (leased(&pool), leased(&pool), pool.core.clone());
+        drop(written(&a, 2 * PAGE));
+        let lowered =
+            beside(move || core.set_limit(Some(PAGE as usize)), || drop(written(&b, PAGE)));
+        assert!(lowered.is_ok(), "{lowered:?}");
+    });
+}

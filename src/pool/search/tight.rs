@@ -31,29 +31,14 @@ impl<'a> Search<'a> {
                 }
             }
             let found;
-            (stock, found) = self.wait_for_graphs(stock)?;
+            (stock, found) =
+                self.core.pause_for_graphs(stock, |stock| self.attempt(stock, Spend::Any))?;
             if found.is_some() {
                 return Ok((stock, found));
             }
         }
         let found = self.beyond_reported_room(&mut stock)?;
         Ok((stock, found))
-    }
-
-    /// Step 9. The driver says that a graph is gone only a moment after it has been destroyed.
-    fn wait_for_graphs(&mut self, mut stock: Locked<'a>) -> Outcome<'a> {
-        let core = self.core;
-        for _ in 0..if core.captures.is_empty() { 0 } else { core.tuning().pauses_for_graphs } {
-            drop(stock);
-            core.driver.pause();
-            stock = core.stock();
-            if core.captures.is_any_gone()
-                && let Some(found) = self.attempt(&mut stock, Spend::Any)?
-            {
-                return Ok((stock, Some(found)));
-            }
-        }
-        Ok((stock, None))
     }
 
     /// Steps 4 to 8. With `keep_lock`, no other request can take what this one waits for.
