@@ -123,8 +123,8 @@ BUGS = [
     Bug(
         "users: a raw block that becomes a buffer has no earlier owner",
         "pool/owned.rs",
-        "ticket: state.stream.now()",
-        "ticket: 0",
+        "size, state.stream.now())",
+        "size, 0)",
         USERS,
     ),
     Bug(
