@@ -1,7 +1,7 @@
 //! What [`interpose!`](crate::interpose) and the preload library put in place of the driver's functions.
 //!
-//! [`table`] lists the replacements. A program reaches them by linking, or through the `dlsym` and
-//! `cuGetProcAddress` of [`lookup`]. Each replacement gets the driver's own function as a closure,
+//! `table` lists the replacements. A program reaches them by linking, or through the `dlsym` and
+//! `cuGetProcAddress` of `lookup`. Each replacement gets the driver's own function as a closure,
 //! `driver`, and calls that for whatever the pool does not serve, so that errors are the driver's too.
 //!
 //! "The contract" in the safety comments is that of the driver function which is being replaced.
