@@ -139,6 +139,7 @@ BUGS = [
         "pool/controls.rs",
         "[prompt_waits, last_resorts]",
         "[last_resorts, last_resorts]",
+        "--test driver controls::",
     ),
     Bug(
         "controls: a refused limit has given memory back",

@@ -202,13 +202,24 @@ impl Oracle {
         result
     }
 
-    /// Lowering the limit may wait as a request does, unless the pool is `within` it already.
-    pub fn shrink<T>(&mut self, subject: &Subject, within: bool, call: impl FnOnce() -> T) -> T {
+    /// Lowering the limit from `held` to `limit` may wait as a request does.
+    pub fn shrink<T>(
+        &mut self,
+        subject: &Subject,
+        (held, limit): (u64, u64),
+        call: impl FnOnce() -> T,
+    ) -> T {
+        self.ledger.update(&self.sim.model());
+        let is_short = self.ledger.live_or_excepted(PAGE) + self.budget() + self.lost() > limit
+            || !self.setup.is_plainly_mapped();
         let last_resorts = subject.last_resorts();
         let (result, waits) = self.observe(Phase::Pool, call);
-        let is_fair = subject.last_resorts() > last_resorts || waits.iter().all(is_on_a_free);
-        let holds = if within { waits.is_empty() } else { is_fair };
-        self.require_rule_2(holds, format_args!("a new limit made the waits {waits:?}"));
+        let holds = match subject.last_resorts() > last_resorts {
+            _ if held <= limit => waits.is_empty(),
+            true => is_short,
+            false => waits.iter().all(is_on_a_free),
+        };
+        self.require_rule_2(holds, format_args!("a limit of {limit} made the waits {waits:?}"));
         result
     }
 

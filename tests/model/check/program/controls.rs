@@ -36,7 +36,7 @@ impl Program {
         let (held, most) = (self.held(), limit.unwrap_or(u64::MAX));
         let is_possible = self.may_need_only_waits() && self.oracle.is_above_live_blocks(most);
         let subject = &self.subject;
-        match self.oracle.shrink(subject, held <= most, || subject.set_limit(limit)) {
+        match self.oracle.shrink(subject, (held, most), || subject.set_limit(limit)) {
             Err(Error::InvalidArgument(refusal)) => {
                 assert!(!is_possible, "{refusal}, with {:?}\n{:#}", self.setup, subject.snapshot());
                 assert!(self.held() == held || self.has_failed(), "a refusal has changed the pool");
