@@ -57,10 +57,10 @@ int cuslab_end_capture(cuslab_stream_t stream, cuslab_graph_t* graph);
 
 /* Returns every wholly free page to the driver. Synchronise first to include memory that was freed
  * behind unfinished work. It waits for the whole context only while tied_bytes is above zero, and
- * never with fence-every-free. */
+ * never with fence-every-free. It also frees the host memory that the last sleep has left. */
 int cuslab_trim(int device);
 
-/* The same, but the pool keeps `bytes` if it holds that many. */
+/* The same, but the pool keeps `bytes` if it holds that many, and keeps its host memory. */
 int cuslab_trim_to(int device, size_t bytes);
 
 /* Changes the reserve, and takes memory from the driver until the pool holds that much. It fails, and
@@ -77,6 +77,23 @@ int cuslab_set_limit(int device, size_t bytes);
 /* Makes each peak the present figure. A pool with a slack also gives back its free memory beyond the
  * new bound, so synchronise first. */
 int cuslab_reset_peaks(int device);
+
+/* Gives a live block a label, in UTF-8, by which cuslab_sleep can discard it. `pointer` is the block's
+ * start, and null is ignored. The free of a labelled block takes a little longer. */
+int cuslab_label(void* pointer, int device, const char* label);
+
+/* Waits for the whole context, saves the live blocks to host memory, and gives the pool's device memory
+ * back to the driver. Every address stays reserved. The blocks that have one of the `count` labels in
+ * `discard` are not saved, and wake as zeros.
+ *
+ * No stream may be capturing, and no block may be registered with NCCL or a network card. Until
+ * cuslab_wake succeeds, no work may touch the pool's memory. Blocks can be freed, and allocations fail
+ * with CUDA_ERROR_ILLEGAL_STATE. After an error, is_asleep in the statistics tells the pool's state. */
+int cuslab_sleep(int device, const char* const* discard, size_t count);
+
+/* Ends a sleep. Blocks and graphs then work as before. If the device has too little free, it fails with
+ * CUDA_ERROR_OUT_OF_MEMORY, loses nothing, and can be called again. */
+int cuslab_wake(int device);
 
 /* Fails with the first overrun or recording failure since the last call. */
 int cuslab_check(int device);
@@ -96,6 +113,8 @@ typedef struct {
   uint64_t failed_allocations;
   uint64_t stream_waits;                /* of a request's stream, for another stream's free */
   uint64_t host_waits, host_wait_nanos; /* of the host, for freed memory */
+  uint64_t is_asleep;                   /* 1 or 0 */
+  uint64_t host_bytes;                  /* the host memory that a sleep saves to */
 } cuslab_stats_t;
 
 /* `size` is sizeof *stats, so that later versions can add fields. */

@@ -35,6 +35,10 @@ pub enum Error {
     Overrun(String),
     /// The recording could not be written.
     Recording(String),
+    /// The pool is [asleep](crate::Pool::sleep), and must be woken first. Nothing was changed.
+    Asleep,
+    /// A buffer could not be passed between two processes.
+    Sharing(String),
 }
 
 impl Error {
@@ -42,6 +46,11 @@ impl Error {
     #[cold]
     pub(crate) fn driver(call: &'static str, number: u32) -> Self {
         Self::Driver { call, code: crate::codes::named(number), number }
+    }
+
+    #[cfg(feature = "ipc")]
+    pub(crate) fn sharing(cause: &dyn fmt::Display) -> Self {
+        Self::Sharing(format!("the buffer could not be passed between the processes: {cause}"))
     }
 
     /// The nearest `CUresult`, as a number.
@@ -72,10 +81,12 @@ impl fmt::Display for Error {
             Self::Driver { call, number, .. } => {
                 write!(f, "{call} failed with CUDA error {number}")
             }
+            Self::Asleep => f.write_str("the pool is asleep: wake it first"),
             Self::InvalidArgument(text)
             | Self::Unsupported(text)
             | Self::Overrun(text)
-            | Self::Recording(text) => f.write_str(text),
+            | Self::Recording(text)
+            | Self::Sharing(text) => f.write_str(text),
         }
     }
 }
@@ -103,7 +114,8 @@ impl From<Error> for DriverError {
             Error::InvalidArgument(_) => CUresult::CUDA_ERROR_INVALID_VALUE,
             Error::Unsupported(_) => CUresult::CUDA_ERROR_NOT_SUPPORTED,
             Error::Overrun(_) => CUresult::CUDA_ERROR_ILLEGAL_ADDRESS,
-            Error::Recording(_) => CUresult::CUDA_ERROR_OPERATING_SYSTEM,
+            Error::Recording(_) | Error::Sharing(_) => CUresult::CUDA_ERROR_OPERATING_SYSTEM,
+            Error::Asleep => CUresult::CUDA_ERROR_ILLEGAL_STATE,
         })
     }
 }
@@ -151,7 +163,7 @@ pub enum Shortage {
     Device,
     /// Enough bytes are free, but they share pages or slabs with live blocks.
     Fragmentation,
-    /// The host has no more memory to give to a pinned or managed pool.
+    /// The host has no more memory for a pinned or managed pool, or for the bytes that a sleep saves.
     Host,
 }
 

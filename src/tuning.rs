@@ -77,6 +77,10 @@ pub struct Tuning {
     pub least_for_driver: u64,
     pub share_for_driver: u64,
 
+    /// A sleep saves to chunks of host memory of this size. The first chunk's copy and the last one's
+    /// unmapping overlap nothing, and each chunk costs a stream.
+    pub host_chunk: u64,
+
     /// Streams and arenas that nothing uses are swept when their number has doubled and grown by this.
     pub sweep_after: usize,
     /// A request that misses its arena visits this many arenas, on average, to sum the live bytes.
@@ -116,6 +120,7 @@ impl Default for Tuning {
             largest_first_plain: 256 * MIB,
             least_for_driver: 4096 * MIB,
             share_for_driver: 3,
+            host_chunk: 128 * MIB,
             sweep_after: 16,
             surveyed_arenas: 8,
             rounds: 3,
@@ -138,6 +143,7 @@ impl Tuning {
             small_step: 2 * MIB,
             idle_slabs: MIB,
             idle_zone: 4 * MIB,
+            host_chunk: 2 * MIB,
             sweep_after: 1,
             surveyed_arenas: 1,
             ..Self::default()

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+from collections.abc import Iterable
 from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from pathlib import Path
 
@@ -20,6 +21,7 @@ class Stats(ctypes.Structure):
             *("driver_allocations", "driver_frees", "page_moves", "fences"),
             *("tied_bytes", "last_resort_waits", "graph_bytes"),
             *("limit", "failed_allocations", "stream_waits", "host_waits", "host_wait_nanos"),
+            *("is_asleep", "host_bytes"),
         )
     )
 
@@ -35,6 +37,13 @@ def _size(size: int) -> int:
     if not 0 <= size <= NO_LIMIT:
         raise ValueError(f"{size} is not a size in bytes")
     return size
+
+
+def _text(label: str) -> bytes:
+    """C would silently cut a label at a null character."""
+    if "\0" in label:
+        raise ValueError(f"the label {label!r} has a null character")
+    return label.encode()
 
 
 class Library:
@@ -54,6 +63,9 @@ class Library:
             (self.c.cuslab_reserve, c_int, (c_int, c_size_t)),
             (self.c.cuslab_set_limit, c_int, (c_int, c_size_t)),
             (self.c.cuslab_reset_peaks, c_int, (c_int,)),
+            (self.c.cuslab_label, c_int, (c_void_p, c_int, c_char_p)),
+            (self.c.cuslab_sleep, c_int, (c_int, ctypes.POINTER(c_char_p), c_size_t)),
+            (self.c.cuslab_wake, c_int, (c_int,)),
             (self.c.cuslab_stats, c_int, (c_int, ctypes.POINTER(Stats), c_size_t)),
             (self.c.cuslab_last_error, c_char_p, ()),
             (self.c.cuslab_last_error_code, c_int, ()),
@@ -93,6 +105,23 @@ class Library:
 
     def reset_peaks(self, device: int = 0) -> None:
         self._check(self.c.cuslab_reset_peaks(device))
+
+    def label(self, address: int, label: str, device: int = 0) -> None:
+        """Names the live block that starts at `address`, so that `sleep` can discard it."""
+        self._check(self.c.cuslab_label(address, device, _text(label)))
+
+    def sleep(self, discard: Iterable[str] = (), device: int = 0) -> None:
+        """Saves the live blocks to the host, and gives the pool's device memory back.
+
+        Blocks whose label is in `discard` wake as zeros. Until `wake` succeeds, no work may touch
+        the pool's memory: a kernel that did would break the CUDA context for good.
+        """
+        labels = [_text(label) for label in ([discard] if isinstance(discard, str) else discard)]
+        self._check(self.c.cuslab_sleep(device, (c_char_p * len(labels))(*labels), len(labels)))
+
+    def wake(self, device: int = 0) -> None:
+        """Raises MemoryError, and loses nothing, if the device has too little free."""
+        self._check(self.c.cuslab_wake(device))
 
     def stats(self, device: int = 0) -> Stats:
         stats = Stats()

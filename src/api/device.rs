@@ -64,7 +64,7 @@ pub struct Buffer<T> {
     pub(super) memory: Memory,
     /// A kernel argument points here.
     address: u64,
-    len: usize,
+    pub(super) len: usize,
     slot: OnceLock<Box<Slot>>,
     elements: PhantomData<fn(T) -> T>,
 }
@@ -91,7 +91,7 @@ impl<T> Buffer<T> {
         self.context().ordinal()
     }
 
-    /// Allocates a copy from the same pool, on the same stream.
+    /// Allocates a copy from the same pool, on the same stream. The copy is neither growable nor exportable.
     #[track_caller]
     pub fn try_clone(&self) -> Result<Self>
     where
@@ -111,6 +111,7 @@ impl<T> Buffer<T> {
 
     /// `len` bytes from byte `start`, both in bounds.
     pub(super) fn bytes_mut(&mut self, start: usize, len: usize) -> ViewMut<'_, u8> {
+        self.memory.reunite();
         View::new(&self.memory, self.address + start as u64, len).exclusive()
     }
 

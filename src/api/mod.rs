@@ -2,11 +2,14 @@
 
 mod capture;
 mod device;
+mod growable;
 mod heap;
 mod managed;
 mod pinned;
 mod pinned_view;
 mod pool;
+#[cfg(feature = "ipc")]
+mod processes;
 mod stream_pool;
 mod view;
 

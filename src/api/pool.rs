@@ -82,12 +82,14 @@ impl Pool {
     ///
     /// It waits for the whole context only while [`Stats::tied_bytes`] is above zero, which takes raw
     /// calls or a failure of the driver. [`Builder::fence_every_free`] rules that out.
+    ///
+    /// In a pool that is awake, it also frees the host memory that the last [sleep](Self::sleep) has left.
     pub fn trim(&self) -> Result<usize> {
         self.0.core.trim().map(|bytes| bytes as usize)
     }
 
-    /// Like [`Self::trim`], but the pool keeps `bytes` if it holds that many. Give it the reserve to
-    /// return only what has come on top of that.
+    /// Like [`Self::trim`], but the pool keeps `bytes` if it holds that many, and keeps its host
+    /// memory. Give it the reserve to return only what has come on top of that.
     pub fn trim_to(&self, bytes: usize) -> Result<usize> {
         self.0.core.trim_to(bytes as u64).map(|bytes| bytes as usize)
     }
@@ -126,6 +128,58 @@ impl Pool {
     /// its free memory beyond the new bound. After unloading a model, synchronise and then call this.
     pub fn reset_peaks(&self) -> Result<()> {
         self.0.core.reset_peaks()
+    }
+
+    /// Gives the pool's device memory back to the driver, and keeps every address. After [`Self::wake`],
+    /// buffers and graphs work as before.
+    ///
+    /// It waits for the whole context, and saves all live bytes to host memory. The buffers whose
+    /// [label](StreamPool::labeled) is in `discard` are not saved, and wake as zeros. Exportable and
+    /// imported buffers stay on the device.
+    ///
+    /// While the pool sleeps, buffers can be dropped and truncated. Requests fail with
+    /// [`Error::Asleep`](crate::Error::Asleep).
+    ///
+    /// ```no_run
+    /// # fn main() -> cuslab::Result<()> {
+    /// # let pool = cuslab::Pool::open(0)?;
+    /// # let gpu = pool.on(&pool.context().default_stream());
+    /// let weights = gpu.clone_htod(&[1.0f32; 1024])?;
+    /// let cache = gpu.labeled("KV cache").alloc_zeros::<f32>(1 << 28)?;
+    /// // SAFETY: nothing uses the buffers until the pool is awake, and zeros are valid `f32`s.
+    /// unsafe { pool.sleep(&["KV cache"]) }?;
+    /// assert_eq!(pool.stats().held_bytes, 0);
+    /// pool.wake()?;
+    /// assert_eq!(gpu.stream().clone_dtoh(&weights)?, [1.0; 1024]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// It fails, and changes nothing, if the pool is asleep already or has fixed slabs, during a capture
+    /// that the pool can see, and if the host has too little memory. If the driver fails once the saving
+    /// has begun, the pool [is asleep](Stats::is_asleep) but may hold more than it should, and can be woken.
+    ///
+    /// # Safety
+    /// From this call until a wake succeeds, no kernel, copy or graph launch that touches the pool's memory
+    /// may be queued, on any thread. A kernel would fault, which breaks the context for good. Also:
+    /// - No stream of the context may be capturing during the call, since its wait would destroy the capture.
+    /// - The work of other contexts must have finished, except for those given to [`Self::share_with`].
+    /// - No buffer that sleeps may be registered with NCCL or a network card, since it wakes on other pages.
+    /// - Zeros must be valid for the elements of each discarded buffer, or it must be written before it is read.
+    pub unsafe fn sleep(&self, discard: &[&str]) -> Result<()> {
+        self.0.core.sleep(discard)
+    }
+
+    /// Ends a [sleep](Self::sleep). When this returns, any stream can use the pool's buffers.
+    ///
+    /// The first wake pins the host memory, so it takes longer than the later ones. The pool takes its
+    /// reserve again if the device has room for that.
+    ///
+    /// # Errors
+    /// It fails if the pool is awake, and with [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the
+    /// device has too little free. After an error a sleeping pool has lost nothing, and can be woken later.
+    pub fn wake(&self) -> Result<()> {
+        self.0.core.wake()
     }
 
     /// Lets the device of `peer` read and write the pool's present and future memory.

@@ -1,5 +1,6 @@
 //! A pool as one stream sees it.
 
+use std::borrow::Borrow;
 use std::fmt;
 
 use cudarc::driver::sys::CUdeviceptr;
@@ -37,7 +38,7 @@ impl StreamPool {
     }
 
     /// A handle whose blocks carry `label`. The [statistics](crate::Stats::live_bytes_by_label) count the
-    /// live bytes of each label, and leak, overrun and out-of-memory reports name it.
+    /// live bytes of each label, a [sleep](Pool::sleep) can discard them, and leak, overrun and out-of-memory reports name it.
     #[must_use]
     pub fn labeled(&self, label: &str) -> Self {
         Self(self.0.renew(Some(label.into())))
@@ -79,25 +80,46 @@ impl StreamPool {
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Buffer<T>> {
         // SAFETY: every byte is written below.
         let mut buffer = unsafe { self.alloc::<T>(len) }?;
-        let size = buffer.num_bytes();
-        let zeros = self.0.payload.common.zeros.as_ref();
+        self.zero_from(&mut buffer, 0).map(|()| buffer)
+    }
+
+    /// Zeroes the bytes of `buffer` from `first` on.
+    pub(super) fn zero_from<T>(&self, buffer: &mut Buffer<T>, first: usize) -> Result<()> {
+        let (end, zeros) = (buffer.num_bytes(), self.0.payload.common.zeros.as_ref());
         match zeros.and_then(|zeros| zeros.downcast_ref::<PinnedBuffer<u8>>()) {
-            Some(zeros) if size > SMALL_MEMSET && !self.0.is_capturing()? => {
-                for start in (0..size).step_by(zeros.len()) {
-                    let mut part = buffer.bytes_mut(start, zeros.len().min(size - start));
+            _ if first == end => return Ok(()),
+            Some(zeros) if end - first > SMALL_MEMSET && !self.0.is_capturing()? => {
+                for start in (first..end).step_by(zeros.len()) {
+                    let mut part = buffer.bytes_mut(start, zeros.len().min(end - start));
                     zeros.slice(..part.len()).copy_to_device(self.stream(), &mut part)?;
                 }
             }
-            _ if size > 0 => self.stream().memset_zeros(&mut buffer)?,
-            _ => {}
+            _ => self.stream().memset_zeros(&mut buffer.bytes_mut(first, end - first))?,
         }
-        self.checked(buffer)
+        self.checked::<T, _>(buffer).map(drop)
+    }
+
+    /// Allocates `len` zeros that another process can map, or that NCCL or a network card can register.
+    ///
+    /// The buffer has whole pages of 2 MiB to itself, so they show no other buffer's bytes. They come from
+    /// the driver and go back to it, which is far slower than any other allocation: keep such a buffer.
+    /// It stays on the device while the pool sleeps. The call returns once the zeros are written.
+    ///
+    /// # Errors
+    /// It fails unless the pool is [exportable](crate::Builder::exportable), during a capture on this
+    /// stream, and as any allocation does.
+    #[track_caller]
+    pub fn alloc_exportable<T: DeviceRepr + ValidAsZeroBits>(
+        &self,
+        len: usize,
+    ) -> Result<Buffer<T>> {
+        Ok(Buffer::new(Memory::dedicated(self.0.alloc_exportable(byte_count::<T>(len)?)?), len))
     }
 
     /// A wait that fails before one of cudarc's copies leaves its error in the context, and the copy
     /// goes ahead. The buffer may then hold old bytes, so it must not be returned.
-    fn checked<T>(&self, buffer: Buffer<T>) -> Result<Buffer<T>> {
-        if buffer.num_bytes() > 0 {
+    fn checked<T, B: Borrow<Buffer<T>>>(&self, buffer: B) -> Result<B> {
+        if buffer.borrow().num_bytes() > 0 {
             self.stream().context().check_err()?;
         }
         Ok(buffer)

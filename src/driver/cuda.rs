@@ -9,14 +9,20 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 
-use super::library::{Access, Library, PageProperties, Quiet, Scope, library, watch_for_forks};
+use super::library::{
+    Access, EventName, FILE_DESCRIPTOR, Library, PageProperties, Quiet, Scope, library,
+    watch_for_forks,
+};
+use super::transfers::Side;
 use super::{
-    CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, graphs, refuse_if_forked,
+    CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, Transfer, graphs,
+    refuse_if_forked,
 };
 use crate::error::{Error, Result};
 use crate::sync::Arc;
 
 const DISABLE_TIMING: u32 = 2;
+const INTERPROCESS: u32 = 4;
 
 /// Opens a device's primary context and makes it current. Without a driver this is an error,
 /// where cudarc would panic.
@@ -36,6 +42,7 @@ pub struct Cuda {
     library: &'static Library,
     context: Quiet<Arc<CudaContext>>,
     properties: Properties,
+    has_rdma: bool,
     resets: AtomicU64,
 }
 
@@ -63,10 +70,14 @@ impl Cuda {
             concurrent_managed_access: has(
                 Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
             )?,
+            can_export: has(
+                Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+            )?,
         };
+        let has_rdma = has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
         watch_for_forks();
         let context = Quiet::new(context.clone(), context);
-        Ok(Self { library, context, properties, resets: AtomicU64::new(0) })
+        Ok(Self { library, context, properties, has_rdma, resets: AtomicU64::new(0) })
     }
 
     #[inline]
@@ -99,23 +110,8 @@ impl Cuda {
         matches!(self.is_capturing(stream), Ok(false))
     }
 
-    /// Queues `work` on a stream of its own, which waits for no other, and waits for it.
-    fn on_side_stream(&self, work: impl FnOnce(&Library, usize) -> Result<()>) -> Result<()> {
-        // SAFETY: the stream is alive during the closure.
-        self.with_new_stream(|cu, stream| unsafe {
-            work(cu, stream).and_then(|()| cu.synchronize_stream(stream))
-        })
-    }
-
-    fn with_new_stream(&self, work: impl FnOnce(&Library, usize) -> Result<()>) -> Result<()> {
-        const NON_BLOCKING: u32 = 1;
-        // SAFETY: the stream is made here and not used after it is destroyed.
-        self.call(|cu, stream| unsafe {
-            cu.create_stream(stream, NON_BLOCKING)?;
-            let done = work(cu, *stream);
-            cu.destroy_stream(*stream).and(done)
-        })
-        .map(drop::<usize>)
+    fn side(&self) -> Side {
+        Side { cu: self.library, context: self.context.cu_ctx() as usize }
     }
 }
 
@@ -199,10 +195,21 @@ impl Driver for Cuda {
         self.call(|cu, ()| unsafe { cu.free_addresses(address, len as usize) })
     }
 
-    fn create_page(&self, len: u64) -> Result<u64> {
-        let properties = PageProperties::device(self.properties.ordinal);
+    fn create_page(&self, len: u64, is_exportable: bool) -> Result<u64> {
+        let plain = PageProperties::device(self.properties.ordinal);
+        let properties = if is_exportable { plain.exportable(self.has_rdma) } else { plain };
         // SAFETY: the call only writes `page`.
         self.call(|cu, page| unsafe { cu.create_page(page, len as usize, &properties, 0) })
+    }
+
+    fn export_page(&self, page: u64) -> Result<i32> {
+        // SAFETY: the trait's contract; the call only writes `descriptor`.
+        self.call(|cu, descriptor| unsafe { cu.export_page(descriptor, page, FILE_DESCRIPTOR, 0) })
+    }
+
+    fn import_page(&self, descriptor: i32) -> Result<u64> {
+        // SAFETY: the call only writes `page`, and refuses a descriptor that is not a page's.
+        self.call(|cu, page| unsafe { cu.import_page(page, descriptor as usize, FILE_DESCRIPTOR) })
     }
 
     fn release_page(&self, page: u64) -> Result<()> {
@@ -300,6 +307,21 @@ impl Driver for Cuda {
         self.call(|cu, event| unsafe { cu.create_event(event, DISABLE_TIMING) })
     }
 
+    fn create_named_event(&self) -> Result<(usize, EventName)> {
+        let mut name = EventName([0; 64]);
+        // SAFETY: the calls only write their outputs. An event that gets no name is given to nobody.
+        let event = self.call(|cu, event| unsafe {
+            cu.create_event(event, DISABLE_TIMING | INTERPROCESS)?;
+            cu.name_event(&mut name, *event).inspect_err(|_| drop(cu.destroy_event(*event)))
+        })?;
+        Ok((event, name))
+    }
+
+    fn open_event(&self, name: EventName) -> Result<usize> {
+        // SAFETY: the call only writes `event`.
+        self.call(|cu, event| unsafe { cu.open_event(event, name) })
+    }
+
     fn destroy_event(&self, event: usize) -> Result<()> {
         // SAFETY: the trait's contract.
         self.call(|cu, ()| unsafe { cu.destroy_event(event) })
@@ -342,7 +364,7 @@ impl Driver for Cuda {
                 if capture_status(cu, stream)? {
                     return Ok(false);
                 }
-                self.with_new_stream(|cu, relay| {
+                self.side().with_stream(|relay| {
                     cu.stream_wait(relay, theirs, 0).and_then(|()| cu.record(event, relay))
                 })?;
                 Ok(true)
@@ -427,20 +449,29 @@ impl Driver for Cuda {
         std::thread::sleep(std::time::Duration::from_micros(100));
     }
 
-    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        let to = bytes.as_mut_ptr().expose_provenance() as u64;
-        // SAFETY: the trait's contract; the copy ends while `bytes` is borrowed.
-        self.on_side_stream(|cu, stream| unsafe { cu.copy(to, address, bytes.len(), stream) })
+    fn transfer(
+        &self,
+        transfers: Vec<Transfer>,
+        meanwhile: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        self.side().transfer(transfers, meanwhile)
     }
 
-    fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        let from = bytes.as_ptr().expose_provenance() as u64;
-        // SAFETY: the trait's contract; the copy ends while `bytes` is borrowed.
-        self.on_side_stream(|cu, stream| unsafe { cu.copy(address, from, bytes.len(), stream) })
+    fn read_into_pageable(&self, parts: Vec<(u64, &mut [u8])>) -> Result<()> {
+        self.side().read_into_pageable(parts)
     }
 
-    fn fill(&self, address: u64, len: u64, byte: u8) -> Result<()> {
-        // SAFETY: the trait's contract.
-        self.on_side_stream(|cu, stream| unsafe { cu.fill(address, byte, len as usize, stream) })
+    fn pin(&self, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the bytes are alive, and the caller unpins them before it frees them.
+        self.call(|cu, ()| unsafe { cu.pin(bytes.as_mut_ptr().cast(), bytes.len(), 0) })
+    }
+
+    fn unpin(&self, bytes: &mut [u8]) -> Result<()> {
+        // SAFETY: the bytes are alive.
+        match self.call(|cu, ()| unsafe { cu.unpin(bytes.as_mut_ptr().cast()) }) {
+            // A reset of the context has unpinned them.
+            Err(error) if error.is(CUresult::CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED) => Ok(()),
+            other => other,
+        }
     }
 }

@@ -15,6 +15,11 @@ use cudarc::driver::sys::CUresult;
 use crate::error::{Error, Result};
 use crate::sync::OnceLock;
 
+/// A `CUipcEventHandle`: the name by which another process opens an event.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct EventName(pub [u8; 64]);
+
 /// `CUmemLocation`.
 #[repr(C)]
 pub struct Location {
@@ -34,12 +39,30 @@ pub struct PageProperties {
     kind: c_uint,
     handle_types: c_uint,
     location: Location,
-    rest: [usize; 2],
+    win32_attributes: usize,
+    compression: u8,
+    is_for_rdma: u8,
+    rest: [u16; 3],
 }
+
+/// `CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR`.
+pub const FILE_DESCRIPTOR: c_uint = 1;
 
 impl PageProperties {
     pub fn device(ordinal: usize) -> Self {
-        Self { kind: 1, handle_types: 0, location: Location::device(ordinal), rest: [0; 2] }
+        Self {
+            kind: 1,
+            handle_types: 0,
+            location: Location::device(ordinal),
+            win32_attributes: 0,
+            compression: 0,
+            is_for_rdma: 0,
+            rest: [0; 3],
+        }
+    }
+
+    pub fn exportable(self, is_for_rdma: bool) -> Self {
+        Self { handle_types: FILE_DESCRIPTOR, is_for_rdma: is_for_rdma.into(), ..self }
     }
 }
 
@@ -125,6 +148,8 @@ functions! {
     alloc_pinned = cuMemHostAlloc(pointer: &mut *mut c_void, len: usize, flags: c_uint);
     free = cuMemFree_v2(address: u64);
     free_pinned = cuMemFreeHost(pointer: *mut c_void);
+    pin = cuMemHostRegister_v2(pointer: *mut c_void, len: usize, flags: c_uint);
+    unpin = cuMemHostUnregister(pointer: *mut c_void);
     address_range = cuMemGetAddressRange_v2(start: &mut u64, len: &mut usize, address: u64);
 
     default_pool = cuDeviceGetDefaultMemPool(pool: &mut usize, device: c_int);
@@ -136,6 +161,8 @@ functions! {
     reserve_addresses = cuMemAddressReserve(address: &mut u64, len: usize, align: usize, hint: u64, flags: u64);
     free_addresses = cuMemAddressFree(address: u64, len: usize);
     create_page = cuMemCreate(page: &mut u64, len: usize, properties: &PageProperties, flags: u64);
+    export_page = cuMemExportToShareableHandle(descriptor: &mut c_int, page: u64, kind: c_uint, flags: u64);
+    import_page = cuMemImportFromShareableHandle(page: &mut u64, descriptor: usize, kind: c_uint);
     release_page = cuMemRelease(page: u64);
     map = cuMemMap(address: u64, len: usize, offset: usize, page: u64, flags: u64);
     unmap = cuMemUnmap(address: u64, len: usize);
@@ -158,6 +185,8 @@ functions! {
 
     create_event = cuEventCreate(event: &mut usize, flags: c_uint);
     destroy_event = cuEventDestroy_v2(event: usize);
+    name_event = cuIpcGetEventHandle(name: &mut EventName, event: usize);
+    open_event = cuIpcOpenEventHandle(event: &mut usize, name: EventName);
     record = cuEventRecord(event: usize, stream: usize);
     query = cuEventQuery(event: usize);
     host_wait = cuEventSynchronize(event: usize);

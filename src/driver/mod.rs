@@ -6,10 +6,13 @@ mod graphs;
 mod library;
 #[cfg(feature = "model")]
 pub mod sim;
+mod transfers;
 
 pub use cuda::{Cuda, open_context};
 pub use ending::Ending;
-pub use library::{Library, Quiet, Scope, driver_symbol, is_looking_up, keeping_context, library};
+pub use library::{
+    EventName, Library, Quiet, Scope, driver_symbol, is_looking_up, keeping_context, library,
+};
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -48,6 +51,15 @@ pub struct Properties {
     /// The unit of mapping, if the device can map pages.
     pub granularity: Option<u64>,
     pub concurrent_managed_access: bool,
+    /// Whether its pages can be exported as file descriptors.
+    pub can_export: bool,
+}
+
+/// A copy from or to the device address that it starts with, or a fill of that many bytes there.
+pub enum Transfer<'a> {
+    Read(u64, &'a mut [u8]),
+    Write(u64, &'a [u8]),
+    Fill(u64, u64, u8),
 }
 
 /// Another context than the pool's.
@@ -79,7 +91,12 @@ pub trait Driver: Send + Sync {
 
     fn reserve_addresses(&self, len: u64) -> Result<u64>;
     fn free_addresses(&self, address: u64, len: u64) -> Result<()>;
-    fn create_page(&self, len: u64) -> Result<u64>;
+    /// An exportable page is also fit for RDMA, if the device can do that.
+    fn create_page(&self, len: u64, is_exportable: bool) -> Result<u64>;
+    /// Returns a file descriptor that keeps the page's memory alive. The caller must close it.
+    fn export_page(&self, page: u64) -> Result<i32>;
+    /// The caller keeps the descriptor.
+    fn import_page(&self, descriptor: i32) -> Result<u64>;
     fn release_page(&self, page: u64) -> Result<()>;
     fn map(&self, address: u64, len: u64, page: u64) -> Result<()>;
     fn unmap(&self, address: u64, len: u64) -> Result<()>;
@@ -128,6 +145,10 @@ pub trait Driver: Send + Sync {
     }
 
     fn create_event(&self) -> Result<usize>;
+    /// An event that other processes can open.
+    fn create_named_event(&self) -> Result<(usize, EventName)>;
+    /// The other process must keep its event until the result has been destroyed.
+    fn open_event(&self, name: EventName) -> Result<usize>;
     fn destroy_event(&self, event: usize) -> Result<()>;
     fn record(&self, event: usize, stream: Handle) -> Result<()>;
     fn is_complete(&self, event: usize) -> Result<bool>;
@@ -163,10 +184,23 @@ pub trait Driver: Send + Sync {
     /// Gives the driver a moment to announce that.
     fn pause(&self);
 
-    /// These three touch memory that no stream is using, and have finished when they return.
-    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()>;
-    fn write(&self, address: u64, bytes: &[u8]) -> Result<()>;
-    fn fill(&self, address: u64, len: u64, byte: u8) -> Result<()>;
+    /// Makes `transfers`, on memory that no stream is using. `meanwhile` runs while they are under way,
+    /// and they have finished when this returns.
+    fn transfer(
+        &self,
+        transfers: Vec<Transfer>,
+        meanwhile: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()>;
+
+    fn transfer_one(&self, transfer: Transfer) -> Result<()> {
+        self.transfer(vec![transfer], &mut || Ok(()))
+    }
+
+    /// A quicker way to read many bytes into host memory that is not pinned.
+    fn read_into_pageable(&self, parts: Vec<(u64, &mut [u8])>) -> Result<()>;
+    /// Pins whole host pages. They must be unpinned before they are freed.
+    fn pin(&self, bytes: &mut [u8]) -> Result<()>;
+    fn unpin(&self, bytes: &mut [u8]) -> Result<()>;
 }
 
 #[inline]

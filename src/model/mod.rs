@@ -2,9 +2,11 @@
 //! not a stable interface.
 
 pub use crate::driver::sim::{Sim, model};
-pub use crate::driver::{Handle, Memory, Peer};
+pub use crate::driver::{EventName, Handle, Memory, Peer};
 pub use crate::order::{Effort, Ticket, Timing, Users};
 pub use crate::placement::{Block, Heap, Placement, Span};
+#[cfg(feature = "ipc")]
+pub use crate::pool::Export;
 pub use crate::pool::{Core, EarlierOwners, Hold, Owned};
 pub use crate::tuning::Tuning;
 

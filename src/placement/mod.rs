@@ -116,6 +116,20 @@ pub fn subtract(span: Span, holes: &[Span]) -> Vec<Span> {
         .collect()
 }
 
+/// The parts of `spans` that lie in `others`. Each list is sorted, and has no overlaps.
+pub fn intersection(spans: &[Span], others: &[Span]) -> Vec<Span> {
+    let parts = |&span: &Span| {
+        let first = others.partition_point(|other| other.end() <= span.start);
+        others[first..].iter().map_while(move |other| other.overlap(span))
+    };
+    spans.iter().flat_map(parts).collect()
+}
+
+/// The parts of `spans` that lie outside `others`. The lists are as for [`intersection`].
+pub fn difference(spans: &[Span], others: &[Span]) -> Vec<Span> {
+    spans.iter().flat_map(|&span| subtract(span, &intersection(&[span], others))).collect()
+}
+
 #[inline]
 pub fn align_up(value: u64, align: u64) -> u64 {
     (value + align - 1) & !(align - 1)

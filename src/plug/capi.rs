@@ -1,7 +1,7 @@
 //! The functions of `include/cuslab.h`, which documents them.
 
 use std::cell::RefCell;
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 use cudarc::driver::sys::CUstream;
 
@@ -156,13 +156,54 @@ extern "C" fn cuslab_reset_peaks(device: c_int) -> c_int {
     status(|| pool(device)?.reset_peaks())
 }
 
+/// # Safety
+/// `label` is null or a C string that outlives the result.
+unsafe fn text<'a>(label: *const c_char) -> Result<&'a str> {
+    // SAFETY: the caller's promise.
+    let text = (!label.is_null()).then(|| unsafe { CStr::from_ptr(label) }.to_str().ok());
+    text.flatten().ok_or_else(|| Error::InvalidArgument("a label is null or is not UTF-8".into()))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuslab_label(
+    pointer: *mut c_void,
+    device: c_int,
+    label: *const c_char,
+) -> c_int {
+    // SAFETY: the header asks for a C string.
+    status(|| pool(device)?.core().label_raw(pointer as u64, unsafe { text(label) }?))
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuslab_sleep(
+    device: c_int,
+    discard: *const *const c_char,
+    count: usize,
+) -> c_int {
+    status(|| {
+        if discard.is_null() && count > 0 {
+            return Err(Error::InvalidArgument("the list of labels is null".into()));
+        }
+        // SAFETY: the header asks for `count` C strings, and for what `sleep` needs.
+        unsafe {
+            let labels: Result<Vec<&str>> = (0..count).map(|at| text(*discard.add(at))).collect();
+            pool(device)?.sleep(&labels?)
+        }
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuslab_wake(device: c_int) -> c_int {
+    status(|| pool(device)?.wake())
+}
+
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_check(device: c_int) -> c_int {
     status(|| pool(device)?.check())
 }
 
 /// `cuslab_stats_t`. New fields go at the end.
-fn fields(stats: &Stats) -> [u64; 22] {
+fn fields(stats: &Stats) -> [u64; 24] {
     [
         stats.live_bytes as u64,
         stats.peak_live_bytes as u64,
@@ -186,6 +227,8 @@ fn fields(stats: &Stats) -> [u64; 22] {
         stats.stream_waits,
         stats.host_waits,
         stats.host_wait_nanos,
+        stats.is_asleep.into(),
+        stats.host_bytes as u64,
     ]
 }
 

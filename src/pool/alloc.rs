@@ -38,23 +38,29 @@ pub struct Request<'a> {
 impl Core {
     pub(super) fn alloc(&self, request: Request) -> Result<Found> {
         // A buffer that asks for finished memory holds its own lock, and can do without.
-        let callback =
-            self.settings.on_out_of_memory.as_ref().filter(|_| request.needs != Needs::Finished);
-        let result = loop {
-            let result = self.place(&request);
-            match (&result, callback) {
-                (Err(Error::OutOfMemory(details)), Some(callback)) if callback(details) => {}
-                _ => break result,
-            }
-        };
-        if result.is_err() {
-            self.counts.failed_allocations.fetch_add(1, Ordering::Relaxed);
-        }
+        let result = self.with_callback(request.needs != Needs::Finished, || self.place(&request));
         if let Some(observer) = &self.observer {
             let address = result.as_ref().ok().map(|(block, _)| address(block.span.start));
             observer.allocated(address, request.size, request.stream, request.origin);
         }
         result
+    }
+
+    /// Repeats `attempt` for as long as it lacks memory and the user's callback asks for that.
+    pub(super) fn with_callback<T>(
+        &self,
+        may_call: bool,
+        attempt: impl Fn() -> Result<T>,
+    ) -> Result<T> {
+        let callback = self.settings.on_out_of_memory.as_ref().filter(|_| may_call);
+        let result = loop {
+            let result = attempt();
+            match (&result, callback) {
+                (Err(Error::OutOfMemory(details)), Some(callback)) if callback(details) => {}
+                _ => break result,
+            }
+        };
+        result.inspect_err(|_| _ = self.counts.failed_allocations.fetch_add(1, Ordering::Relaxed))
     }
 
     fn place(&self, request: &Request) -> Result<Found> {
@@ -117,7 +123,9 @@ impl Core {
             return Ok(search(self, host, size, align_up(size, GRAIN), align)?.0.span);
         }
         let zone = Zone::for_len(len);
-        let at_hand = host.lock().shelf(zone).alloc(len, align);
+        let at_hand = Some(host.lock().shelf(zone))
+            .filter(|it| !it.is_closed())
+            .and_then(|it| it.alloc(len, align));
         let block = match at_hand {
             Some(block) => block,
             None => search(self, host, size, len, align)?.0,

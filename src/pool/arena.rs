@@ -9,8 +9,8 @@ use crate::placement::{Block, Strategy};
 use crate::space::Zone;
 use crate::sync::{Arc, SpinGuard, SpinLock, Weak};
 
-/// The `node` of a block that belongs to no heap: one of a graph capture, of managed memory or of a
-/// debug setting. It is cut from finished memory, and no stream reuses it at once.
+/// The `node` of a block that belongs to no heap: one of a graph capture, of managed memory, of a
+/// debug setting or in a dedicated range. It is cut from finished memory, and no stream reuses it at once.
 pub const DETACHED: u32 = u32::MAX;
 
 /// What a stream has asked for.
@@ -46,6 +46,15 @@ impl Tally {
         self.live += size;
         self.peak_live = self.peak_live.max(self.live);
         self.allocations += 1;
+    }
+
+    /// Growth counts as an allocation that the arena could not serve.
+    pub fn resized(&mut self, before: u64, size: u64) {
+        self.live -= before.saturating_sub(size);
+        if size > before {
+            self.allocated(size - before);
+            self.misses += 1;
+        }
     }
 
     pub fn reset_peaks(&mut self) {
@@ -111,7 +120,8 @@ impl ArenaState {
     #[inline(always)]
     fn take_from(&mut self, zone: Zone, size: u64, len: u64, align: u64) -> Option<(Block, u64)> {
         let shelf = self.shelf(zone);
-        if shelf.free_bytes() < len + shelf.spare || (zone == Zone::Large && shelf.is_in_pieces()) {
+        if shelf.free_bytes() < len + shelf.spare() || (zone == Zone::Large && shelf.is_in_pieces())
+        {
             return None;
         }
         let taken = (shelf.alloc(len, align)?, shelf.ticket());

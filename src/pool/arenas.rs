@@ -82,6 +82,15 @@ impl Arenas {
         }
     }
 
+    /// Closes or opens every shelf. One that is made later has nothing until a search gives it memory.
+    pub fn set_closed(&self, is_closed: bool) {
+        let roster = &*self.roster.lock();
+        for arena in roster.in_use.values().chain(&roster.spare).chain([&self.host.arena]) {
+            let state = &mut *arena.lock();
+            Zone::BOTH.into_iter().for_each(|zone| state.shelf(zone).set_closed(is_closed));
+        }
+    }
+
     pub fn find(&self, stream: &Stream) -> Option<Pin> {
         self.roster.lock().in_use.get(&stream.serial).map(pin)
     }

@@ -60,6 +60,7 @@ pub struct Builder {
     pub(crate) zeroing: Zeroing,
     pub(crate) child_launches: Option<usize>,
     pub(crate) fence_every_free: bool,
+    pub(crate) exportable: bool,
     pub(crate) on_out_of_memory: Option<Callback>,
     pub(crate) record: Option<PathBuf>,
     pub(crate) track: bool,
@@ -121,6 +122,13 @@ impl Builder {
         Self { fence_every_free: on, ..self }
     }
 
+    /// Makes pages that other processes can map and, where the device allows it, that are fit for RDMA.
+    /// [`alloc_exportable`](crate::StreamPool::alloc_exportable) needs this, and so does registering a
+    /// buffer with NCCL.
+    pub fn exportable(self, on: bool) -> Self {
+        Self { exportable: on, ..self }
+    }
+
     /// Is called, with no lock held, before a request fails for lack of memory. It may free
     /// something and return `true`, and the request is tried again; `false` lets it fail.
     ///
@@ -179,6 +187,9 @@ impl Builder {
                 "slack {slack} is not a share such as 0.05"
             )));
         }
+        if self.exportable && self.backing == Backing::Slabs {
+            return Err(Error::InvalidArgument("fixed slabs are not exportable".into()));
+        }
         check_reserve(self.reserve, self.limit)
     }
 
@@ -194,7 +205,7 @@ impl Builder {
                 Err(Error::Unsupported("the device cannot map pages".into()))
             }
             Backing::Mapped => Ok(offered),
-            Backing::Auto => Ok(offered.filter(suits)),
+            Backing::Auto => Ok(offered.filter(|unit| self.exportable || suits(unit))),
             Backing::Slabs => Ok(None),
         }
     }
@@ -226,6 +237,7 @@ impl Builder {
             "slack" => self.slack(value.parse().map_err(not_a_share)?),
             "alignment" => self.alignment(size()?),
             "fence-every-free" => self.fence_every_free(flag()?),
+            "exportable" => self.exportable(flag()?),
             "plain" => {
                 let serves_plain = Some(choose(value, &[("pool", true), ("driver", false)])?);
                 Self { serves_plain, ..self }
@@ -238,8 +250,8 @@ impl Builder {
             "guards" => self.guards(flag()?),
             "pass-through" => self.pass_through(flag()?),
             _ => {
-                let keys = "strategy, backing, reserve, limit, slack, alignment, fence-every-free, plain, record, \
-                            track, guards and pass-through";
+                let keys = "strategy, backing, reserve, limit, slack, alignment, fence-every-free, exportable, \
+                            plain, record, track, guards and pass-through";
                 return Err(Error::InvalidArgument(format!("unknown key; the keys are {keys}")));
             }
         })

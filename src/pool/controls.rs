@@ -16,7 +16,7 @@ use crate::space::{PAGE, TOO_LARGE};
 use crate::sync::Arc;
 
 /// The held bytes that no wait can bring back. The arenas must have been emptied.
-fn pinned_bytes(stock: &Stock) -> u64 {
+fn bytes_in_use(stock: &Stock) -> u64 {
     let is_live_graph = |gate: &Arc<dyn Gate>| gate.is_graph() && !gate.is_open().unwrap_or(false);
     let awaited = stock.backlog.iter().filter(|it| !it.waits.gates.iter().any(is_live_graph));
     let free = awaited.filter_map(|parked| parked.item.span()).chain(stock.finished_spans(1));
@@ -55,15 +55,15 @@ impl Core {
             if attempt(&mut stock)?.is_some() {
                 return Ok(());
             }
-            if most < pinned_bytes(&stock) {
+            if most < bytes_in_use(&stock) {
                 let freed;
                 (stock, freed) = self.pause_for_graphs(stock, |stock| {
                     self.poll_whole_backlog(stock, None)?;
-                    Ok((pinned_bytes(stock) <= most).then_some(()))
+                    Ok((bytes_in_use(stock) <= most).then_some(()))
                 })?;
                 if freed.is_none() {
                     let what = "of pages or slabs that live blocks and graphs use";
-                    return refusal(pinned_bytes(&stock), what);
+                    return refusal(bytes_in_use(&stock), what);
                 }
                 if attempt(&mut stock)?.is_some() {
                     return Ok(());
@@ -106,7 +106,7 @@ impl Core {
         (stock.limit, stock.most_held, stock.reserve) = (limit, most, stock.reserve.min(most));
         // A slab or a large page goes back whole, which can cut into the reserve. The limit is set
         // whatever the driver says now, and the next miss measures the room again.
-        let lacking = reserved.saturating_sub(stock.held());
+        let lacking = if stock.is_asleep() { 0 } else { reserved.saturating_sub(stock.held()) };
         let measured = grow(self, stock, lacking).and_then(|_| measure_room(self, stock));
         measured.map_or_else(|error| self.driver.report(error), drop);
         Ok(Some(()))
@@ -116,13 +116,9 @@ impl Core {
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         refuse_if_forked()?;
         let stock = &mut *self.stock();
+        stock.check_awake()?;
         check_reserve(bytes, stock.limit)?;
-        // A reserve above the device's memory must fail, and one just under the limit must not.
-        let wanted = align_up(TOO_LARGE.min(bytes as u64), PAGE);
-        let is_possible = bytes as u64 <= self.most_held(stock, None);
-        let wanted = if is_possible { wanted.min(stock.most_held) } else { wanted };
-        let lacking =
-            if self.settings.pass_through { 0 } else { wanted.saturating_sub(stock.held()) };
+        let lacking = self.lacking_for_reserve(stock, bytes as u64);
         // The reserve counts towards the room, and that sets the size of the new pages.
         let before = std::mem::replace(&mut stock.reserve, bytes as u64);
         let result = grow(self, stock, lacking).and_then(|has_grown| {
@@ -132,6 +128,14 @@ impl Core {
             stock.reserve = before;
             measure_room(self, stock).map_or_else(|error| self.driver.report(error), drop);
         })
+    }
+
+    pub(super) fn lacking_for_reserve(&self, stock: &Stock, reserve: u64) -> u64 {
+        // A reserve above the device's memory must fail, and one just under the limit must not.
+        let wanted = align_up(TOO_LARGE.min(reserve), PAGE);
+        let is_possible = reserve <= self.most_held(stock, None);
+        let wanted = if is_possible { wanted.min(stock.most_held) } else { wanted };
+        if self.settings.pass_through { 0 } else { wanted.saturating_sub(stock.held()) }
     }
 
     /// Makes each peak the present figure. The slack's bound follows the peak of the live bytes, so a pool
@@ -153,21 +157,26 @@ impl Core {
     }
 
     /// Returns every slab or page that is known to be wholly finished to the driver, and says how
-    /// many bytes that was. It only polls, unless a caller has tied blocks to a raw stream.
+    /// many bytes that was. It only polls, unless a caller has tied blocks to a raw stream. It also frees
+    /// the host memory that the last sleep has left.
     pub fn trim(&self) -> Result<u64> {
-        self.trim_to(0)
+        let returned = self.trim_to(0)?;
+        self.free_saved(&mut self.stock());
+        Ok(returned)
     }
 
-    /// The same, as long as `keep` bytes stay held.
+    /// The same for device memory alone, as long as `keep` bytes stay held.
     pub fn trim_to(&self, keep: u64) -> Result<u64> {
         refuse_if_forked()?;
         self.wait_for_tied_blocks()?;
         let mut stock = self.stock();
-        let before = stock.held();
+        let before = stock.space.ledger().held;
         self.collect_all(&mut stock, Take::Finished, None)?;
         stock.release_finished(keep)?;
-        let returned = before - stock.held();
+        stock.space.free_empty_ranges()?;
+        let returned = before - stock.space.ledger().held;
         drop(stock);
+        self.tend_exports()?;
         self.arenas.sweep();
         self.streams.sweep().map(|()| returned)
     }

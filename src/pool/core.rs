@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::arena::Arena;
 use super::arenas::Arenas;
 use super::builder::Builder;
+use super::dedicated::Dedicated;
 use super::graphs::{Capture, Captures};
 use super::guard::Guarded;
 use super::labels::Labels;
@@ -41,6 +42,8 @@ pub struct Core {
     pub(super) detached: Mutex<HashMap<u64, Detached>>,
     pub(super) observer: Option<Arc<Observer>>,
     pub(super) labels: Labels,
+    #[cfg(feature = "ipc")]
+    pub(super) exports: super::exports::Exports,
     pub(super) counts: Counts,
 }
 
@@ -63,6 +66,7 @@ pub enum Detached {
         thread: u64,
     },
     Guarded(Box<Guarded>),
+    Dedicated(Dedicated),
 }
 
 impl Core {
@@ -136,6 +140,13 @@ impl Core {
         self.receive(stock);
         self.captures.collect(stock)?;
         stock.poll_backlog(usize::MAX, Effort::Exact, named)
+    }
+
+    /// Lets go of what earlier exports no longer need.
+    pub(super) fn tend_exports(&self) -> Result<()> {
+        #[cfg(feature = "ipc")]
+        self.exports.tend(&*self.driver)?;
+        Ok(())
     }
 
     /// Sums the live bytes of all arenas, and returns that with the highest peak of any one.

@@ -64,7 +64,7 @@ impl Core {
         let mut result = Ok(());
         if block.node == DETACHED {
             match self.free_detached(
-                block.span,
+                (block.span, size),
                 &mut parked,
                 release.captured_users,
                 release.is_drop,
@@ -82,10 +82,10 @@ impl Core {
         result
     }
 
-    /// Adds what a detached block has to wait for. Returns true if its capture keeps it instead.
+    /// Adds what a detached block has to wait for. Returns true if nothing is left for the backlog.
     fn free_detached(
         &self,
-        span: Span,
+        (span, size): (Span, u64),
         parked: &mut Parked<Freed>,
         captured_users: Option<Vec<Name>>,
         is_drop: bool,
@@ -101,6 +101,9 @@ impl Core {
             Some(Detached::Guarded(guarded)) => {
                 parked.item = Freed::Guarded(guarded);
                 Ok(false)
+            }
+            Some(Detached::Dedicated(dedicated)) => {
+                Ok(dedicated.given_up(size, 0).map(|pages| parked.item = pages).is_none())
             }
             None => Ok(false),
         }

@@ -1,7 +1,7 @@
 //! Guard bytes around a block, checked once the work before its free has finished.
 
 use super::observer::{Observer, Origin};
-use crate::driver::Driver;
+use crate::driver::{Driver, Transfer};
 use crate::error::{Error, Result};
 use crate::placement::Span;
 use crate::space::address;
@@ -21,8 +21,12 @@ pub struct Guarded {
 impl Guarded {
     /// Writes the guards. No work may be using the memory.
     pub fn paint(&self, driver: &dyn Driver) -> Result<()> {
-        let paint =
-            |guard: Span| driver.write(address(guard.start), &vec![GUARD; guard.len as usize]);
+        let paint = |guard: Span| {
+            driver.transfer_one(Transfer::Write(
+                address(guard.start),
+                &vec![GUARD; guard.len as usize],
+            ))
+        };
         self.outer.without(self.inner).try_for_each(paint)
     }
 
@@ -31,7 +35,7 @@ impl Guarded {
         let guards = self.outer.without(self.inner);
         let problems: Result<Vec<_>> = guards.map(|guard| self.inspect(driver, guard)).collect();
         let problems = problems?;
-        driver.fill(address(self.outer.start), self.outer.len, POISON)?;
+        driver.transfer_one(Transfer::Fill(address(self.outer.start), self.outer.len, POISON))?;
         if let Some(observer) = observer {
             problems.into_iter().flatten().for_each(|problem| observer.report(problem));
         }
@@ -40,7 +44,7 @@ impl Guarded {
 
     fn inspect(&self, driver: &dyn Driver, guard: Span) -> Result<Option<Error>> {
         let mut bytes = vec![0; guard.len as usize];
-        driver.read(address(guard.start), &mut bytes)?;
+        driver.transfer_one(Transfer::Read(address(guard.start), &mut bytes))?;
         let offsets = (guard.start as i64 - self.inner.start as i64..).zip(bytes);
         let mut damaged = offsets.filter(|&(_, byte)| byte != GUARD).map(|(offset, _)| offset);
         Ok(damaged.next().map(|first| {

@@ -1,38 +1,56 @@
-//! The live bytes of each label.
+//! The live blocks of each label.
 //!
-//! Each labelled handle has a counter of its own, so two streams that use one label share nothing.
-//! Reading the statistics sums the counters by name.
+//! Each labelled handle has a table of its own, so two streams that use one label share nothing. A raw
+//! block gets its label after its allocation, and its arena keeps that.
 
 use std::collections::BTreeMap;
 
 use crossbeam::utils::CachePadded;
 
-use crate::sync::{Arc, AtomicU64, Mutex, Ordering};
+use super::core::Core;
+use super::raw_blocks::RawBlocks;
+use crate::driver::refuse_if_forked;
+use crate::error::Result;
+use crate::placement::{Block, Span};
+use crate::space::address;
+use crate::sync::{Arc, Mutex, SpinLock};
 
 pub struct Label {
     pub name: Arc<str>,
-    live: CachePadded<AtomicU64>,
+    table: CachePadded<SpinLock<Table>>,
+}
+
+#[derive(Default)]
+struct Table {
+    blocks: RawBlocks,
+    live: u64,
 }
 
 impl Label {
-    #[inline(always)]
-    pub fn allocated(&self, size: u64) {
-        self.live.fetch_add(size, Ordering::Relaxed);
+    #[inline(never)]
+    pub fn allocated(&self, block: Block, size: u64) {
+        if size > 0 {
+            let table = &mut *self.table.lock();
+            table.blocks.insert(block, size);
+            table.live += size;
+        }
     }
 
-    #[inline(always)]
-    pub fn freed(&self, size: u64) {
-        self.live.fetch_sub(size, Ordering::Relaxed);
+    #[inline(never)]
+    pub fn freed(&self, block: Block) {
+        let table = &mut *self.table.lock();
+        let removed = table.blocks.remove_if(address(block.span.start), |_| true);
+        table.live -= removed.map_or(0, |(_, size)| size);
     }
 }
 
-/// The counters that are in use, by their addresses.
+/// The tables that are in use, by their addresses.
 #[derive(Default)]
 pub struct Labels(Mutex<BTreeMap<usize, Arc<Label>>>);
 
 impl Labels {
     pub fn add(&self, name: Arc<str>) -> Arc<Label> {
-        let label = Arc::new(Label { name, live: AtomicU64::new(0).into() });
+        let label = Arc::new(Label { name, table: SpinLock::new(Table::default()).into() });
         self.0.lock().insert(Arc::as_ptr(&label).addr(), label.clone());
         label
     }
@@ -40,13 +58,39 @@ impl Labels {
     pub fn remove(&self, label: &Arc<Label>) {
         self.0.lock().remove(&Arc::as_ptr(label).addr());
     }
+}
 
-    pub fn live_bytes(&self) -> BTreeMap<String, usize> {
-        let mut sums = BTreeMap::new();
-        for label in self.0.lock().values() {
-            let live = label.live.load(Ordering::Relaxed) as usize;
-            *sums.entry(label.name.to_string()).or_default() += live;
+impl Core {
+    /// Gives a live raw block a label, in place of any that it has. Address 0 is ignored.
+    pub fn label_raw(&self, address: u64, label: &str) -> Result<()> {
+        refuse_if_forked()?;
+        if address != 0 {
+            let label = label.into();
+            self.with_raw_block(address, &self.streams.host, |it| it.set_label(address, label))?;
         }
+        Ok(())
+    }
+
+    pub(super) fn live_bytes_by_label(&self) -> BTreeMap<String, usize> {
+        let mut sums = BTreeMap::new();
+        let mut add = |label: &str, bytes| *sums.entry(label.into()).or_default() += bytes as usize;
+        self.labels.0.lock().values().for_each(|label| add(&label.name, label.table.lock().live));
+        self.each_labelled_raw_block(|label, block| add(label, block.len));
         sums
+    }
+
+    /// `visit` gets each label, with the offset and the requested size of each of its blocks.
+    pub(super) fn each_labelled_block(&self, mut visit: impl FnMut(&str, Span)) {
+        for label in self.labels.0.lock().values() {
+            label.table.lock().blocks.requests().for_each(|block| visit(&label.name, block));
+        }
+        self.each_labelled_raw_block(visit);
+    }
+
+    fn each_labelled_raw_block(&self, mut visit: impl FnMut(&str, Span)) {
+        for arena in self.arenas.all().0 {
+            let labelled = arena.lock().raw_blocks.labelled();
+            labelled.into_iter().for_each(|(label, block)| visit(&label, block));
+        }
     }
 }

@@ -9,7 +9,8 @@
 //!
 //! The warm paths, in [`owned`] and [`raw`], touch one arena. A request that misses it goes to
 //! [`alloc`], and from there to the [`search`], which lists the order of attempts. [`free`] has the
-//! frees that need a fence or involve a second stream, and [`graphs`] the memory of captures.
+//! frees that need a fence or involve a second stream, and [`graphs`] the memory of captures. Blocks
+//! that grow in place or go to another process are [`dedicated`] ones.
 
 mod alloc;
 mod arena;
@@ -17,6 +18,9 @@ mod arenas;
 mod builder;
 mod controls;
 mod core;
+mod dedicated;
+#[cfg(feature = "ipc")]
+mod exports;
 mod free;
 mod graphs;
 mod guard;
@@ -31,6 +35,7 @@ mod raw;
 mod raw_blocks;
 mod search;
 mod shelf;
+mod sleep;
 mod stats;
 mod stock;
 mod survey;
@@ -39,6 +44,8 @@ mod waiting;
 
 pub use builder::{Backing, Builder, Zeroing};
 pub use core::Core;
+#[cfg(feature = "ipc")]
+pub use exports::Export;
 pub use hold::{Hold, Payload};
 pub use owned::{EarlierOwners, Owned};
 pub use plain::{Occupant, RawLease};

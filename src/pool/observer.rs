@@ -57,6 +57,10 @@ impl Observer {
         let Some(address) = address else {
             return self.write(log, format_args!("allocate failure,(nil)"), size, stream);
         };
+        // A growable block can have no bytes.
+        if size == 0 {
+            return;
+        }
         log.live += size;
         log.peak_live = log.peak_live.max(log.live);
         if let Some(blocks) = &mut log.blocks {
@@ -67,6 +71,9 @@ impl Observer {
 
     /// Comes before the block can be taken again, so the log never has an address live twice.
     pub fn freed(&self, address: u64, size: u64, stream: Name) {
+        if size == 0 {
+            return;
+        }
         let log = &mut *self.log.lock();
         log.live -= size;
         if let Some(blocks) = &mut log.blocks {

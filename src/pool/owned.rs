@@ -123,8 +123,8 @@ pub enum EarlierOwners {
 /// A block that goes back to the pool when it is dropped, behind the work on its stream.
 pub struct Owned<P: Payload> {
     hold: ManuallyDrop<Hold<P>>,
-    block: Block,
-    size: u64,
+    pub(super) block: Block,
+    pub(super) size: u64,
     /// Covers the block's earlier owners.
     ticket: u64,
 }
@@ -133,16 +133,21 @@ impl<P: Payload> Owned<P> {
     #[inline(always)]
     fn new(hold: ManuallyDrop<Hold<P>>, block: Block, size: u64, ticket: u64) -> Self {
         if let Some(label) = &hold.label {
-            label.allocated(size);
+            label.allocated(block, size);
         }
         Self { hold, block, size, ticket }
     }
 
+    /// A dedicated block that has no pages yet.
+    pub(super) fn empty_at(hold: &Hold<P>, block: Block) -> Self {
+        Self::new(ManuallyDrop::new(hold.clone()), block, 0, 0)
+    }
+
     /// Comes once for each block, when it stops being this value's.
     #[inline(always)]
-    fn leave_label(&self) {
+    fn leave_label(&self, block: Block) {
         if let Some(label) = &self.hold.label {
-            label.freed(self.size);
+            label.freed(block);
         }
     }
 
@@ -184,14 +189,8 @@ impl<P: Payload> Owned<P> {
         if block.span.len == 0 {
             return Ok(());
         }
-        self.leave_label();
-        let mut found = Ok(());
-        if !hold.is_here() {
-            // The handle means another stream on this thread, and that one may have used the block.
-            let here = hold.core.streams.find(hold.name.handle, None);
-            users.add_stream(here.as_ref().unwrap_or(&hold.core.streams.lost(None)));
-            found = here.map(drop);
-        }
+        self.leave_label(block);
+        let found = self.add_stream_of_this_thread(&mut users);
         let captured_users = (block.node == DETACHED).then(|| users.captured()).flatten();
         let freed = hold.core.free(Release {
             block,
@@ -208,13 +207,24 @@ impl<P: Payload> Owned<P> {
         found.and(freed)
     }
 
-    /// Makes the block a raw one, and leaves `self` empty.
+    /// If the handle means another stream on this thread, that one may have used the block too.
+    pub(super) fn add_stream_of_this_thread(&self, users: &mut Users) -> Result<()> {
+        let streams = &self.hold.core.streams;
+        if self.hold.is_here() {
+            return Ok(());
+        }
+        let here = streams.find(self.hold.name.handle, None);
+        users.add_stream(here.as_ref().unwrap_or(&streams.lost(None)));
+        here.map(drop)
+    }
+
+    /// Makes the block a raw one, and leaves `self` empty. One with no bytes stays, and gives address 0.
     pub fn disown(&mut self, users: Users) -> u64 {
-        let block = std::mem::replace(&mut self.block, NOTHING);
-        if block.span.len == 0 {
+        if self.size == 0 || self.block.span.len == 0 {
             return 0;
         }
-        self.leave_label();
+        let block = std::mem::replace(&mut self.block, NOTHING);
+        self.leave_label(block);
         self.hold.arena.lock().raw_blocks.insert_used(RawBlock { block, size: self.size, users })
     }
 
@@ -248,7 +258,7 @@ impl<P: Payload> Drop for Owned<P> {
         if !(self.hold.plain && self.block.node != DETACHED && self.hold.is_here()) {
             return self.drop_slowly();
         }
-        self.leave_label();
+        self.leave_label(self.block);
         // SAFETY: the binding keeps its arena alive, and is freed only after the arena is unlocked.
         // Nobody else can free it until then, and unlocking is the guard's last access.
         let mut state = unsafe { &*Arc::as_ptr(&self.hold.arena.arena) }.lock();

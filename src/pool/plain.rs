@@ -134,7 +134,7 @@ impl Core {
     pub fn returnable_bytes(&self) -> Result<u64> {
         let stock = &mut *self.stock();
         self.collect_all(stock, Take::Finished, None)?;
-        Ok(stock.returnable_bytes())
+        Ok(if stock.is_asleep() { 0 } else { stock.returnable_bytes() })
     }
 
     /// `handle` is alive, and nobody begins to capture it during the call. A stream that is capturing

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use crate::order::Users;
 use crate::placement::{Block, Span};
 use crate::space::address;
+use crate::sync::Arc;
 
 const LEAST_SLOTS: usize = 256;
 /// The table doubles when one slot in this many is in use, which keeps most probes to one slot.
@@ -26,7 +27,8 @@ struct Slot {
     span: Span,
     size: u64,
     node: u32,
-    has_users: bool,
+    /// Whether it has other users or a label.
+    has_more: bool,
 }
 
 impl Slot {
@@ -46,6 +48,7 @@ pub struct RawBlocks {
     spare: usize,
     /// By address.
     users: BTreeMap<u64, Users>,
+    labels: BTreeMap<u64, Arc<str>>,
 }
 
 /// Hashes an address or a handle to a number of `bits` bits.
@@ -127,7 +130,7 @@ impl RawBlocks {
             self.grow();
         }
         self.spare -= 1;
-        self.place(Slot { span, size, node, has_users: false });
+        self.place(Slot { span, size, node, has_more: false });
         address(span.start)
     }
 
@@ -149,30 +152,47 @@ impl RawBlocks {
         self.find(address).map(|at| Block { span: self.slots[at].span, node: self.slots[at].node })
     }
 
-    /// The address and the requested size of each block.
-    fn requests(&self) -> impl Iterator<Item = Span> {
+    /// The offset and the requested size of each block.
+    pub fn requests(&self) -> impl Iterator<Item = Span> {
         let used = self.slots.iter().filter(|slot| slot.span.start != 0);
-        used.map(|slot| Span::new(slot.address(), slot.size))
+        used.map(|slot| Span::new(slot.span.start, slot.size))
     }
 
     pub fn addresses(&self) -> Vec<u64> {
-        self.requests().map(|request| request.start).collect()
+        self.requests().map(|request| address(request.start)).collect()
     }
 
     /// The address and the requested size of the block that has a byte at `address`.
     pub fn around(&self, address: u64) -> Option<Span> {
         let starting = self.find(address).map(|at| Span::new(address, self.slots[at].size));
-        starting.or_else(|| self.requests().find(|it| (it.start..it.end()).contains(&address)))
+        let mut all = self.requests().map(|it| Span::new(self::address(it.start), it.len));
+        starting.or_else(|| all.find(|it| (it.start..it.end()).contains(&address)))
+    }
+
+    pub fn set_label(&mut self, address: u64, label: Arc<str>) -> Option<()> {
+        let at = self.find(address)?;
+        self.slots[at].has_more = true;
+        self.labels.insert(address, label);
+        Some(())
+    }
+
+    /// The label, the offset and the requested size of each block that has a label.
+    pub fn labelled(&self) -> Vec<(Arc<str>, Span)> {
+        let with_block = |(&address, label): (&u64, &Arc<str>)| {
+            let Slot { span, size, .. } = self.slots[self.find(address)?];
+            Some((label.clone(), Span::new(span.start, size)))
+        };
+        self.labels.iter().filter_map(with_block).collect()
     }
 
     /// The block's other users, for the caller to add to.
     pub fn users_of(&mut self, address: u64) -> Option<&mut Users> {
         let at = self.find(address)?;
-        self.slots[at].has_users = true;
+        self.slots[at].has_more = true;
         Some(self.users.entry(address).or_default())
     }
 
-    /// Removes a block and gives its size too, unless it has other users or `is_wanted` says no.
+    /// Removes a block and gives its size too, unless it has other users or a label, or `is_wanted` says no.
     #[inline(always)]
     pub fn remove_if(
         &mut self,
@@ -180,8 +200,8 @@ impl RawBlocks {
         is_wanted: impl FnOnce(Block) -> bool,
     ) -> Option<(Block, u64)> {
         let at = self.find(address)?;
-        let Slot { span, size, node, has_users } = self.slots[at];
-        if has_users || !is_wanted(Block { span, node }) {
+        let Slot { span, size, node, has_more } = self.slots[at];
+        if has_more || !is_wanted(Block { span, node }) {
             return None;
         }
         self.vacate(at);
@@ -192,6 +212,7 @@ impl RawBlocks {
         let at = self.find(address)?;
         let Slot { span, size, node, .. } = self.slots[at];
         self.vacate(at);
+        self.labels.remove(&address);
         let users = self.users.remove(&address).unwrap_or_default();
         Some(RawBlock { block: Block { span, node }, size, users })
     }

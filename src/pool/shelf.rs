@@ -5,12 +5,16 @@ use crate::order::{Allowance, Budget, Key, Stream};
 use crate::placement::{Block, Heap, Placement, Span, Strategy};
 use crate::space::{PAGE, Zone};
 
+/// More bytes than any shelf has.
+const CLOSED: u64 = 1 << 62;
+
 #[repr(C)]
 pub struct Shelf {
     /// The bytes in the heap.
     free: u64,
-    /// The warm path leaves this many of them. See `Tuning::small_spare`.
-    pub spare: u64,
+    /// The warm path leaves this many of them. See `Tuning::small_spare`. It includes [`CLOSED`] while
+    /// the pool sleeps, so that the warm path needs no test of its own for that.
+    spare: u64,
     /// In pages.
     allowance: Allowance,
     /// The bytes in the heap and in the live blocks that came from it.
@@ -46,7 +50,8 @@ impl Shelf {
 
     /// Makes an unused shelf ready for another stream, whose tickets start again.
     pub fn reset(&mut self) {
-        (self.spare, self.allowance, self.sifted_at) = (0, Allowance::default(), None);
+        self.set_spare(0);
+        (self.allowance, self.sifted_at) = (Allowance::default(), None);
         (self.log, self.at_rest, self.was_cut) = (Log::default(), u64::MAX, false);
     }
 
@@ -57,6 +62,24 @@ impl Shelf {
     #[inline(always)]
     pub fn free_bytes(&self) -> u64 {
         self.free
+    }
+
+    #[inline(always)]
+    pub fn spare(&self) -> u64 {
+        self.spare
+    }
+
+    pub fn set_spare(&mut self, bytes: u64) {
+        self.spare = self.spare & CLOSED | bytes;
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.spare >= CLOSED
+    }
+
+    /// A closed shelf takes frees, but the warm path gets nothing from it.
+    pub fn set_closed(&mut self, is_closed: bool) {
+        self.spare = if is_closed { CLOSED } else { 0 };
     }
 
     /// Whether all that it has is the holes of blocks around which other streams have taken the memory.
@@ -145,7 +168,8 @@ impl Shelf {
             self.heap.add(span);
         }
         let bytes: u64 = parts.iter().map(|(span, _)| span.len).sum();
-        (self.free, self.owned, self.spare) = (self.free - bytes, self.owned - bytes, 0);
+        (self.free, self.owned) = (self.free - bytes, self.owned - bytes);
+        self.set_spare(0);
         parts
     }
 

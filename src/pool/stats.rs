@@ -36,7 +36,7 @@ pub struct Stats {
     pub peak_held_bytes: usize,
     /// The longest range of cached bytes.
     pub largest_free_block: usize,
-    /// Requests that were served, except those for no bytes.
+    /// Requests that were served, except those for no bytes. Each growth of a buffer is one.
     pub allocations: u64,
     /// Driver calls that took memory.
     pub driver_allocations: u64,
@@ -68,6 +68,12 @@ pub struct Stats {
     /// The live bytes of each [label](crate::StreamPool::labeled) that a handle or a buffer still
     /// carries. Empty for a stream.
     pub live_bytes_by_label: BTreeMap<String, usize>,
+    /// Whether the pool is [asleep](crate::Pool::sleep). Its held bytes are then only those that are still on
+    /// the device. False for a stream.
+    pub is_asleep: bool,
+    /// The host memory that a sleep saves to. It stays for the next sleep, until a [trim](crate::Pool::trim).
+    /// Zero for a stream.
+    pub host_bytes: usize,
 }
 
 /// One stream's share of a pool.
@@ -138,6 +144,10 @@ impl fmt::Display for Stats {
             [self.largest_free_block, self.graph_bytes, self.tied_bytes].map(|n| Bytes(n as u64));
         for (label, &live) in &self.live_bytes_by_label {
             writeln!(f, "live    {:>12}   as {label:?}", Bytes(live as u64))?;
+        }
+        if self.is_asleep || self.host_bytes > 0 {
+            let state = if self.is_asleep { "asleep" } else { "kept for the next sleep" };
+            writeln!(f, "host    {:>12}   {state}", Bytes(self.host_bytes as u64))?;
         }
         write!(f, "largest free block {largest}; in graphs {graphs}; tied {tied}; ")?;
         match self.limit {

@@ -6,10 +6,10 @@ use super::arenas::Arenas;
 use super::guard::Guarded;
 use super::observer::Observer;
 use crate::driver::Driver;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::order::{Backlog, Budget, Effort, Parked, Stream, Ticket};
 use crate::placement::{FirstFit, Placement, Span};
-use crate::space::{Space, Zone};
+use crate::space::{DedicatedRange, Saved, Space, Zone, is_dedicated};
 use crate::sync::Arc;
 
 /// What the backlog holds, by what becomes of it when its waits are over.
@@ -20,13 +20,16 @@ pub enum Freed {
     Guarded(Box<Guarded>),
     /// The old address of a page that has moved. It is unmapped.
     Vacated(Span),
+    /// Pages of a dedicated range, which gets no other block meanwhile. They become finished memory,
+    /// unless another process may have them. Then they go back to the driver.
+    Dedicated { pages: Span, is_reusable: bool, _range: DedicatedRange },
 }
 
 impl Freed {
     /// The memory that comes back with it.
     pub fn span(&self) -> Option<Span> {
         match self {
-            Self::Span(span) => Some(*span),
+            Self::Span(span) | Self::Dedicated { pages: span, .. } => Some(*span),
             Self::Guarded(guarded) => Some(guarded.outer),
             Self::Vacated(_) => None,
         }
@@ -53,7 +56,8 @@ pub struct Stock {
     pub driver: Arc<dyn Driver>,
     observer: Option<Arc<Observer>>,
     pub space: Space,
-    finished: [FirstFit; 2],
+    /// That of each zone, and then that of the dedicated ranges.
+    finished: [FirstFit; 3],
     pub backlog: Backlog<Freed>,
     /// The limit as the user gave it, and the most that the pool may hold under it or with none.
     pub limit: Option<usize>,
@@ -71,11 +75,16 @@ pub struct Stock {
     /// See `Tuning::growth_for_polls`.
     pub grown_for_polls: u64,
     pub shown: Shown,
+    /// While the pool sleeps, the blocks whose bytes were not saved.
+    pub discarded: Option<Vec<Span>>,
+    pub saved: Saved,
 }
 
 impl Stock {
     pub fn new(driver: Arc<dyn Driver>, observer: Option<Arc<Observer>>, space: Space) -> Self {
         Self {
+            discarded: None,
+            saved: Saved::new(driver.clone()),
             driver,
             observer,
             space,
@@ -93,12 +102,30 @@ impl Stock {
         }
     }
 
+    /// For a sleeping pool, what it will hold when it wakes.
     pub fn held(&self) -> u64 {
-        self.space.ledger().held
+        self.space.ledger().held + self.space.dormant_bytes()
+    }
+
+    pub fn is_asleep(&self) -> bool {
+        self.discarded.is_some()
+    }
+
+    pub fn check_awake(&self) -> Result<()> {
+        if self.is_asleep() { Err(Error::Asleep) } else { Ok(()) }
     }
 
     pub fn finished(&self, zone: Zone) -> &FirstFit {
         &self.finished[zone as usize]
+    }
+
+    /// Whole pages, which another block can use only by moving them.
+    pub fn finished_in_dedicated(&self) -> &FirstFit {
+        &self.finished[2]
+    }
+
+    fn finished_at(&mut self, offset: u64) -> &mut FirstFit {
+        &mut self.finished[if is_dedicated(offset) { 2 } else { Zone::at(offset) as usize }]
     }
 
     pub fn finished_bytes(&self) -> u64 {
@@ -111,11 +138,11 @@ impl Stock {
     }
 
     pub fn add_finished(&mut self, span: Span) {
-        self.finished[Zone::at(span.start) as usize].add(span);
+        self.finished_at(span.start).add(span);
     }
 
     pub fn remove_finished(&mut self, span: Span) {
-        let claimed = self.finished[Zone::at(span.start) as usize].claim(span);
+        let claimed = self.finished_at(span.start).claim(span);
         debug_assert!(claimed.is_some());
     }
 
@@ -132,6 +159,9 @@ impl Stock {
             match freed {
                 Freed::Span(span) => self.add_finished(span),
                 Freed::Vacated(span) => self.space.retire(span),
+                Freed::Dedicated { pages, is_reusable: true, .. } => self.add_finished(pages),
+                Freed::Dedicated { pages, .. } => self.space.retire(pages),
+                Freed::Guarded(guarded) if self.is_asleep() => self.add_finished(guarded.outer),
                 Freed::Guarded(guarded) => {
                     result = result
                         .and_then(|()| guarded.check(&*self.driver, self.observer.as_deref()));

@@ -33,7 +33,7 @@ impl Core {
 
     /// Cheaper than [`Self::stats`], which visits every free span.
     pub fn held_bytes(&self) -> u64 {
-        self.stock().held()
+        self.stock().space.ledger().held
     }
 
     /// The most held bytes since [`Self::reset_recent_peak_held`].
@@ -112,7 +112,9 @@ impl Core {
             stream_waits: self.counts.stream_waits.load(Ordering::Relaxed),
             host_waits: self.counts.host_waits.load(Ordering::Relaxed),
             host_wait_nanos: self.counts.host_wait_nanos.load(Ordering::Relaxed),
-            live_bytes_by_label: self.labels.live_bytes(),
+            live_bytes_by_label: self.live_bytes_by_label(),
+            is_asleep: stock.discarded.is_some(),
+            host_bytes: stock.saved.host_bytes() as usize,
         }
     }
 
@@ -189,6 +191,15 @@ impl Core {
             device_free_bytes: device_free.map(|free| free as usize),
             holders: self.holders(),
         }))
+    }
+
+    /// The error for a sleep that has found no host memory for `size` bytes.
+    pub(super) fn out_of_host_memory(&self, stock: &mut Stock, size: u64) -> Error {
+        let mut error = self.out_of_memory(stock, size, size);
+        if let Error::OutOfMemory(details) = &mut error {
+            details.cause = Shortage::Host;
+        }
+        error
     }
 
     /// Checks each structure, that no byte is in two places, and that the counts add up. No other

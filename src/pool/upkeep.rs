@@ -10,7 +10,7 @@ use crate::driver::{Driver, Memory, Peer, forked, refuse_if_forked};
 use crate::error::{Error, Result, warn};
 use crate::order::{Budget, Streams};
 use crate::placement::GRAIN;
-use crate::space::Space;
+use crate::space::{Saved, Space};
 use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, Queue};
 
 impl Core {
@@ -22,11 +22,16 @@ impl Core {
                 "the device lacks concurrent access to managed memory".into(),
             ));
         }
+        if settings.exportable && !(properties.can_export && memory == Memory::Device) {
+            return Err(Error::Unsupported(
+                "only device memory is exportable, on a device that has file descriptors for its pages".into(),
+            ));
+        }
         let granularity = settings.granularity(memory, properties.granularity)?;
         let least_align = if memory == Memory::Managed { host_page() } else { GRAIN };
         let (streams, observer) =
             (Streams::new(driver.clone(), &settings.tuning), Observer::new(&settings)?);
-        let space = Space::new(driver.clone(), memory, granularity);
+        let space = Space::new(driver.clone(), memory, granularity, settings.exportable);
         let core = Arc::new(Self {
             memory,
             align: least_align.max(settings.alignment.unwrap_or(1) as u64),
@@ -39,6 +44,8 @@ impl Core {
             has_shared_graphs: AtomicBool::new(false),
             detached: Mutex::default(),
             labels: Default::default(),
+            #[cfg(feature = "ipc")]
+            exports: Default::default(),
             counts: Default::default(),
             streams,
             observer,
@@ -88,12 +95,14 @@ impl Drop for Core {
         if let Err(error) = self.wait_for_frees().and_then(|()| self.stock().release_finished(0)) {
             self.driver.report(error);
         }
+        self.tend_exports().unwrap_or_else(|error| self.driver.report(error));
         if !self.captures.is_empty() {
-            let nothing = Space::new(self.driver.clone(), self.memory, None);
-            let stock = std::mem::replace(
+            let nothing = Space::new(self.driver.clone(), self.memory, None, false);
+            let mut stock = std::mem::replace(
                 &mut *self.stock(),
                 Stock::new(self.driver.clone(), None, nothing),
             );
+            stock.saved = Saved::new(self.driver.clone());
             std::mem::take(&mut self.captures).outlive_pool(stock);
         }
         let leaks = self.holders();

@@ -2,12 +2,17 @@
 //!
 //! This layer knows nothing of streams. Its caller makes sure that no work can reach what it retires.
 
+mod dedicated;
+mod dormant;
 mod offset;
 mod pages;
+mod saved;
 mod shared;
 
-pub use offset::{TOO_LARGE, Zone, address};
+pub use dedicated::DedicatedRange;
+pub use offset::{TOO_LARGE, Zone, address, is_dedicated};
 pub use pages::{PageSizes, refuses_addresses};
+pub use saved::Saved;
 
 use std::collections::{BTreeMap, HashMap};
 
@@ -15,6 +20,7 @@ use crate::driver::{Driver, Memory, Peer};
 use crate::error::{Error, Result};
 use crate::placement::{FirstFit, GRAIN, Placement, Span, align_up, merged};
 use crate::sync::Arc;
+use dormant::Dormant;
 use pages::{Page, PageId};
 
 /// The driver takes device memory in multiples of this, whatever it is asked for. Rule 3 and the
@@ -65,6 +71,8 @@ pub struct Space {
     memory: Memory,
     /// The least size of a page, as long as new memory is mapped.
     granularity: Option<u64>,
+    /// Whether new pages can be registered with NCCL or a network card.
+    is_exportable: bool,
     ledger: Ledger,
     /// The units that blocks may use, by offset. A page has at most one.
     units: BTreeMap<u64, Unit>,
@@ -73,11 +81,17 @@ pub struct Space {
     /// those of pages that graphs share.
     vacated: BTreeMap<u64, Unit>,
     pages: HashMap<PageId, Page>,
+    pages_made: u64,
+    /// By offset: the units that have been put to sleep. Each is in one of the other lists too.
+    dormant: BTreeMap<u64, Dormant>,
+    /// The bytes of the pages that have no memory.
+    dormant_bytes: u64,
     /// The bytes by which pages are larger than the least size, summed.
     oversize: u64,
     next_tag: u64,
     ranges: Vec<Span>,
     unmapped: [FirstFit; 2],
+    dedicated: Vec<DedicatedRange>,
     peers: Vec<Peer>,
     /// Units, and pages with no mapping, on their way back to the driver. What the driver refuses
     /// stays here and is tried again.
@@ -86,20 +100,30 @@ pub struct Space {
 }
 
 impl Space {
-    pub fn new(driver: Arc<dyn Driver>, memory: Memory, granularity: Option<u64>) -> Self {
+    pub fn new(
+        driver: Arc<dyn Driver>,
+        memory: Memory,
+        granularity: Option<u64>,
+        is_exportable: bool,
+    ) -> Self {
         Self {
             driver,
             memory,
             granularity,
+            is_exportable,
             ledger: Ledger::default(),
             units: BTreeMap::new(),
             zone_bytes: [0; 2],
             vacated: BTreeMap::new(),
             pages: HashMap::new(),
+            pages_made: 0,
+            dormant: BTreeMap::new(),
+            dormant_bytes: 0,
             oversize: 0,
             next_tag: 0,
             ranges: Vec::new(),
             unmapped: Default::default(),
+            dedicated: Vec::new(),
             peers: Vec::new(),
             retired: Vec::new(),
             unused_pages: Vec::new(),
@@ -130,6 +154,10 @@ impl Space {
         self.zone_bytes[zone as usize]
     }
 
+    pub fn has_slabs(&self) -> bool {
+        self.units.values().any(|unit| unit.backing == Backed::Slab)
+    }
+
     /// Every slab or page that blocks may use, in the order of their offsets.
     pub fn units(&self) -> impl Iterator<Item = Span> {
         self.units.values().map(|unit| unit.span)
@@ -150,13 +178,14 @@ impl Space {
     }
 
     /// Gives new addresses offsets that touch no other slab or range.
-    fn label(&mut self, zone: Zone, address: u64, len: u64) -> Span {
+    fn label(&mut self, label: u64, address: u64, len: u64) -> Span {
         loop {
-            let span = Span::new(offset::new(zone, self.next_tag, address), len);
+            let span = Span::new(offset::new(label, self.next_tag, address), len);
             self.next_tag += 1;
             let before = self.units.range(..span.start).next_back().map(|(_, unit)| unit.span);
             let after = self.units.get(&span.end()).map(|unit| unit.span);
-            let mut others = self.ranges.iter().copied().chain(before).chain(after);
+            let ranges = self.ranges.iter().chain(self.dedicated.iter().map(|range| &**range));
+            let mut others = ranges.copied().chain(before).chain(after);
             if others.all(|other| other.end() != span.start && other.start != span.end()) {
                 return span;
             }
@@ -183,7 +212,7 @@ impl Space {
     /// Takes a fixed slab of exactly `len` bytes from the driver. It counts as whole grains.
     pub fn add_slab(&mut self, zone: Zone, len: u64) -> Result<Span> {
         let address = self.driver.alloc(self.memory, len)?;
-        let span = self.label(zone, address, align_up(len, GRAIN));
+        let span = self.label(zone as u64, address, align_up(len, GRAIN));
         self.ledger.took(span.len);
         self.enlist(Unit { span, backing: Backed::Slab });
         Ok(span)
@@ -242,7 +271,10 @@ impl Space {
         }
         // Access to a page is given to a device, and so to all of its contexts.
         if !is_here {
-            let mapped = self.units.values().filter(|unit| unit.backing != Backed::Slab);
+            let is_mapped = |unit: &&Unit| {
+                unit.backing != Backed::Slab && !self.dormant.contains_key(&unit.span.start)
+            };
+            let mapped = self.units.values().filter(is_mapped);
             self.set_access(&merged(mapped.map(|unit| unit.span).collect()), peer.ordinal)?;
         }
         self.peers.push(peer);
@@ -256,7 +288,9 @@ impl Space {
         let slabs: u64 =
             all().filter(|unit| unit.backing == Backed::Slab).map(|unit| unit.span.len).sum();
         let pages: u64 = self.pages.values().map(|page| page.len).sum();
-        assert_eq!(slabs + pages, self.ledger.held);
+        assert_eq!(slabs + pages, self.ledger.held + self.dormant_bytes);
+        let unmapped = self.dormant.values().filter(|it| !it.is_mapped).count();
+        assert_eq!(self.pages.values().map(|page| page.dormant_mappings).sum::<usize>(), unmapped);
         let mappings: usize = self.pages.values().map(|page| page.mappings).sum();
         assert_eq!(mappings, all().filter(|unit| unit.backing != Backed::Slab).count());
         assert_eq!(
@@ -269,6 +303,7 @@ impl Space {
 /// Frees the address ranges that hold no page. Pages that are left may be in use, so they stay.
 impl Drop for Space {
     fn drop(&mut self) {
+        self.free_empty_ranges().unwrap_or_else(|error| self.driver.report(error));
         for &range in &self.ranges {
             if self.unmapped[Zone::at(range.start) as usize].claim(range).is_some()
                 && let Err(error) = self.driver.free_addresses(address(range.start), range.len)

@@ -1,7 +1,8 @@
 //! The layers above work on *offsets*: an address, with two labels in bits that no address uses.
 //!
-//! One label is the [`Zone`]. The other is a tag that differs between neighbouring slabs or ranges,
-//! so that no block can straddle two of them. The driver refuses a copy that does.
+//! One label is the [`Zone`], or else says that the range is dedicated to one block. The other is a tag
+//! that differs between neighbouring slabs or ranges, so that no block can straddle two of them. The
+//! driver refuses a copy that does.
 
 use crate::placement::SMALL;
 
@@ -12,8 +13,15 @@ const ZONE_BIT: u32 = 62;
 /// No request or alignment is this large, which keeps all arithmetic on offsets from overflowing.
 pub const TOO_LARGE: u64 = 1 << (ADDRESS_BITS - 4);
 
-pub fn new(zone: Zone, tag: u64, address: u64) -> u64 {
-    (zone as u64) << ZONE_BIT | (tag % TAGS) << ADDRESS_BITS | address
+/// The first label of a dedicated range. Those of the zones are their numbers.
+pub const DEDICATED: u64 = 2;
+
+pub fn new(label: u64, tag: u64, address: u64) -> u64 {
+    label << ZONE_BIT | (tag % TAGS) << ADDRESS_BITS | address
+}
+
+pub fn is_dedicated(offset: u64) -> bool {
+    offset >> ZONE_BIT == DEDICATED
 }
 
 #[inline(always)]
@@ -23,7 +31,7 @@ pub fn address(offset: u64) -> u64 {
 
 /// Every offset that `address` could have.
 pub fn candidates(address: u64) -> impl Iterator<Item = u64> {
-    let labels = if address >> ADDRESS_BITS == 0 { 0..2 * TAGS } else { 0..0 };
+    let labels = if address >> ADDRESS_BITS == 0 { 0..(DEDICATED + 1) * TAGS } else { 0..0 };
     labels.map(move |labels| labels << ADDRESS_BITS | address)
 }
 
@@ -43,8 +51,9 @@ impl Zone {
         if len <= SMALL { Self::Small } else { Self::Large }
     }
 
+    /// A dedicated range counts as large.
     pub fn at(offset: u64) -> Self {
-        Self::BOTH[(offset >> ZONE_BIT & 1) as usize]
+        Self::BOTH[usize::from(offset >> ZONE_BIT != 0)]
     }
 
     pub fn other(self) -> Self {

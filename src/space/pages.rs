@@ -5,11 +5,10 @@
 
 use cudarc::driver::sys::CUresult;
 
-use super::{Backed, Space, Unit, Zone, address};
+use super::{Backed, Space, Unit, Zone, address, is_dedicated};
 use crate::error::{Error, Result};
 use crate::placement::{Placement, Span, align_up};
 
-/// The driver's handle of a page.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct PageId(u64);
 
@@ -17,6 +16,18 @@ pub struct Page {
     pub len: u64,
     /// At how many addresses it is mapped.
     pub mappings: usize,
+    /// How many of those have been unmapped for a sleep.
+    pub dormant_mappings: usize,
+    /// The driver's handle, unless the page has no memory while the pool sleeps.
+    pub handle: Option<u64>,
+    pub kind: PageKind,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum PageKind {
+    Own,
+    /// Another process may map it. It serves one block, and neither moves nor sleeps.
+    Exportable,
 }
 
 /// How large new pages may be.
@@ -41,7 +52,7 @@ impl Space {
             let asked = align_up(wanted, granularity).max(least);
             match self.driver.reserve_addresses(asked) {
                 Ok(start) => {
-                    let range = self.label(zone, start, asked);
+                    let range = self.label(zone as u64, start, asked);
                     self.ranges.push(range);
                     self.unmapped[zone as usize].add(range);
                 }
@@ -131,20 +142,36 @@ impl Space {
     }
 
     pub(super) fn create_page(&mut self, len: u64) -> Result<PageId> {
-        let page = PageId(self.driver.create_page(len)?);
-        self.pages.insert(page, Page { len, mappings: 0 });
-        self.oversize += self.oversize_of(len);
-        self.ledger.took(len);
-        Ok(page)
+        let handle = self.driver.create_page(len, self.is_exportable)?;
+        Ok(self.add_page(handle, len, PageKind::Own))
     }
 
-    fn oversize_of(&self, len: u64) -> u64 {
-        len.saturating_sub(self.driver.properties().granularity.unwrap_or(len))
+    pub(super) fn add_page(&mut self, handle: u64, len: u64, kind: PageKind) -> PageId {
+        let page = Page { len, mappings: 0, dormant_mappings: 0, handle: Some(handle), kind };
+        self.pages_made += 1;
+        self.oversize += self.oversize_of(&page);
+        self.ledger.took(len);
+        self.pages.insert(PageId(self.pages_made), page);
+        PageId(self.pages_made)
+    }
+
+    pub(super) fn page_of(&self, unit: &Unit) -> Option<&Page> {
+        match unit.backing {
+            Backed::Page(id) => self.pages.get(&id),
+            Backed::Slab => None,
+        }
+    }
+
+    /// No small block can pin an exportable page.
+    fn oversize_of(&self, page: &Page) -> u64 {
+        let least = self.driver.properties().granularity.filter(|_| page.kind == PageKind::Own);
+        page.len.saturating_sub(least.unwrap_or(page.len))
     }
 
     pub(super) fn map_page(&mut self, span: Span, page: PageId) -> Result<()> {
-        let result = self.driver.map(address(span.start), span.len, page.0);
-        if result.is_ok() {
+        let handle = self.pages.get(&page).and_then(|page| page.handle).ok_or(Error::Asleep)?;
+        let result = self.driver.map(address(span.start), span.len, handle);
+        if result.is_ok() && !is_dedicated(span.start) {
             self.unmapped[Zone::at(span.start) as usize].claim(span);
         }
         self.count_mappings(page, isize::from(result.is_ok()));
@@ -152,8 +179,15 @@ impl Space {
     }
 
     pub(super) fn unmap(&mut self, span: Span, page: PageId) -> Result<()> {
-        self.driver.unmap(address(span.start), span.len)?;
-        self.unmapped[Zone::at(span.start) as usize].add(span);
+        if self.dormant.get(&span.start).is_none_or(|dormant| dormant.is_mapped) {
+            self.driver.unmap(address(span.start), span.len)?;
+        } else if let Some(page) = self.pages.get_mut(&page) {
+            page.dormant_mappings -= 1;
+        }
+        self.dormant.remove(&span.start);
+        if !is_dedicated(span.start) {
+            self.unmapped[Zone::at(span.start) as usize].add(span);
+        }
         self.count_mappings(page, -1);
         Ok(())
     }
@@ -167,11 +201,18 @@ impl Space {
     }
 
     pub(super) fn release_unused_pages(&mut self) -> Result<()> {
-        while let Some(&page) = self.unused_pages.last() {
-            self.driver.release_page(page.0)?;
-            let len = self.pages.remove(&page).map_or(0, |page| page.len);
-            self.oversize -= self.oversize_of(len);
-            self.ledger.returned(len);
+        while let Some(id) = self.unused_pages.last() {
+            if let Some(page) = self.pages.get(id) {
+                match page.handle {
+                    Some(handle) => {
+                        self.driver.release_page(handle)?;
+                        self.ledger.returned(page.len);
+                    }
+                    None => self.dormant_bytes -= page.len,
+                }
+                self.oversize -= self.oversize_of(page);
+                self.pages.remove(id);
+            }
             self.unused_pages.pop();
         }
         Ok(())

@@ -53,7 +53,7 @@ fn mapped_twice() -> (Model, [u64; 2], [u64; 2]) {
     let mut model = Model::new(1 << 30);
     let memory = &mut model.memory;
     let start = memory.reserve(8 * PAGE).unwrap();
-    let pages = [(); 2].map(|()| memory.create(PAGE).unwrap());
+    let pages = [(); 2].map(|()| memory.create(PAGE, false).unwrap());
     for (slot, page) in [(0, 0), (1, 1), (4, 1), (5, 0)] {
         memory.map(start + slot * PAGE, PAGE, pages[page]).unwrap();
         memory.set_access(start + slot * PAGE, PAGE, 0).unwrap();

@@ -67,6 +67,9 @@ struct Settings {
     /// Never wait for the whole context to get memory back
     #[arg(long)]
     fence_every_free: bool,
+    /// Let other processes and RDMA devices map the pool's pages, as NCCL's registration needs
+    #[arg(long)]
+    exportable: bool,
     /// List the live blocks in an out-of-memory error
     #[arg(long)]
     track: bool,
@@ -93,6 +96,7 @@ impl Settings {
             ("plain", self.plain.as_deref()),
             ("record", self.record.as_deref()),
             ("fence-every-free", on(self.fence_every_free)),
+            ("exportable", on(self.exportable)),
             ("track", on(self.track)),
             ("guards", on(self.guards)),
             ("pass-through", on(self.pass_through)),

@@ -3,8 +3,9 @@
 //! A buffer that stays on its own stream while cudarc orders nothing takes only the inlined paths of
 //! this file. Otherwise [`first_use`] orders a stream after the block's earlier owners, [`uses`]
 //! orders and notes each use, and [`release`] hands all of them to the free.
-//! [`in_capture`] has the uses that become nodes of a graph.
+//! [`in_capture`] has the uses that become nodes of a graph, and [`dedicated`] what resizes a block.
 
+mod dedicated;
 mod first_use;
 mod in_capture;
 mod release;

@@ -5,7 +5,9 @@ pub mod model;
 use std::cell::Cell;
 
 use super::ending::Task;
-use super::{CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, this_thread};
+use super::{
+    CaptureInfo, Driver, Ending, EventName, Handle, Memory, Peer, Properties, Transfer, this_thread,
+};
 use crate::error::{Error, Result};
 use crate::sync::{Arc, AtomicBool, Mutex, MutexGuard, Ordering, per_thread};
 use model::{Code, GRANULARITY, Kind, Model, On, Outcome, Touch};
@@ -36,6 +38,7 @@ impl Sim {
             total_bytes: capacity,
             granularity: Some(GRANULARITY),
             concurrent_managed_access: true,
+            can_export: true,
         };
         change(&mut properties);
         Arc::new(Self {
@@ -117,8 +120,18 @@ impl Driver for Sim {
         })
     }
 
-    fn create_page(&self, len: u64) -> Result<u64> {
-        self.call("cuMemCreate", |model| model.memory.create(len))
+    fn create_page(&self, len: u64, is_exportable: bool) -> Result<u64> {
+        self.call("cuMemCreate", |model| model.memory.create(len, is_exportable))
+    }
+
+    fn export_page(&self, page: u64) -> Result<i32> {
+        self.call("cuMemExportToShareableHandle", |model| {
+            model.with_memory(|memory| memory.export(page))
+        })
+    }
+
+    fn import_page(&self, descriptor: i32) -> Result<u64> {
+        self.call("cuMemImportFromShareableHandle", |model| model.memory.import(descriptor))
     }
 
     fn release_page(&self, page: u64) -> Result<()> {
@@ -177,6 +190,15 @@ impl Driver for Sim {
 
     fn create_event(&self) -> Result<usize> {
         self.call("cuEventCreate", |model| Ok(model.create_event()))
+    }
+
+    fn create_named_event(&self) -> Result<(usize, EventName)> {
+        let event = self.create_event()?;
+        Ok((event, EventName(model::event_name(event))))
+    }
+
+    fn open_event(&self, name: EventName) -> Result<usize> {
+        self.call("cuIpcOpenEventHandle", |model| model.open_event(name.0))
     }
 
     fn destroy_event(&self, event: usize) -> Result<()> {
@@ -259,17 +281,37 @@ impl Driver for Sim {
         self.catch_up();
     }
 
-    fn read(&self, address: u64, bytes: &mut [u8]) -> Result<()> {
-        self.access(Touch::read(address, bytes.len() as u64), |memory| memory.read(address, bytes))
-    }
-
-    fn write(&self, address: u64, bytes: &[u8]) -> Result<()> {
-        self.access(Touch::write(address, bytes.len() as u64), |memory| {
-            memory.write(address, bytes)
+    fn transfer(
+        &self,
+        transfers: Vec<Transfer>,
+        meanwhile: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        // The transfers come last, so that `meanwhile` cannot take away their memory unnoticed.
+        meanwhile()?;
+        transfers.into_iter().try_for_each(|transfer| match transfer {
+            Transfer::Read(at, to) => {
+                self.access(Touch::read(at, to.len() as u64), |memory| memory.read(at, to))
+            }
+            Transfer::Write(at, from) => {
+                self.access(Touch::write(at, from.len() as u64), |memory| memory.write(at, from))
+            }
+            Transfer::Fill(at, len, byte) => {
+                self.access(Touch::write(at, len), |memory| memory.fill(at, len, byte))
+            }
         })
     }
 
-    fn fill(&self, address: u64, len: u64, byte: u8) -> Result<()> {
-        self.access(Touch::write(address, len), |memory| memory.fill(address, len, byte))
+    fn read_into_pageable(&self, parts: Vec<(u64, &mut [u8])>) -> Result<()> {
+        parts.into_iter().try_for_each(|(at, to)| self.transfer_one(Transfer::Read(at, to)))
+    }
+
+    fn pin(&self, bytes: &mut [u8]) -> Result<()> {
+        let (start, len) = (bytes.as_ptr().addr() as u64, bytes.len() as u64);
+        self.call("cuMemHostRegister", |model| model.with_memory(|memory| memory.pin(start, len)))
+    }
+
+    fn unpin(&self, bytes: &mut [u8]) -> Result<()> {
+        let start = bytes.as_ptr().addr() as u64;
+        self.call("cuMemHostUnregister", |model| model.with_memory(|memory| memory.unpin(start)))
     }
 }

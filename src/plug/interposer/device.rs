@@ -204,7 +204,8 @@ impl Device {
 pub fn retrying(driver: impl Fn() -> Code) -> Result<Code> {
     #[cold]
     fn give_back() -> bool {
-        Device::all().filter(|device| device.core.trim().is_ok_and(|bytes| bytes > 0)).count() > 0
+        Device::all().filter(|device| device.core.trim_to(0).is_ok_and(|bytes| bytes > 0)).count()
+            > 0
     }
     Ok(match driver() {
         OUT_OF_MEMORY if give_back() && driver() == SUCCESS => SUCCESS,

@@ -1,8 +1,8 @@
 //! Pages of the least size for a capture alone. Finished pages move there before the pool grows.
 
+use super::pages::finished_pages;
 use super::request::Search;
 use crate::error::Result;
-use crate::order::Effort;
 use crate::placement::{Span, align_up};
 use crate::pool::core::Core;
 use crate::pool::stock::Stock;
@@ -21,6 +21,7 @@ pub struct Growth {
 /// wait, or if the pool maps no pages. The request then has to take the usual way.
 pub fn pages_for_capture(core: &Core, size: u64, growth: Growth) -> Result<Option<Span>> {
     let stock = &mut *core.stock();
+    stock.check_awake()?;
     let mut search = Search::new(core, &core.arenas.host, stock, (size, growth.len, growth.align));
     let room = search.measure_room(stock)?.preferred.max(stock.held());
     if stock.space.granularity().is_none() || growth.len.max(growth.align) > room {
@@ -65,35 +66,4 @@ fn addresses(stock: &mut Stock, Growth { tail, len, align }: Growth) -> Result<O
             align_up(len, page),
         ))
     }))
-}
-
-impl Search<'_> {
-    fn poll_for_pages(&mut self, stock: &mut Stock, len: u64) -> Result<()> {
-        let polls =
-            self.core.tuning().polls_per_page.saturating_mul((len / stock.least_unit()) as usize);
-        self.core.captures.collect(stock)?;
-        stock.poll_backlog(polls, Effort::Exact, None)?;
-        Zone::BOTH.into_iter().try_for_each(|zone| self.poll_arenas(stock, zone, polls))
-    }
-}
-
-/// Up to `len` bytes of finished pages that can move.
-fn finished_pages(stock: &mut Stock, len: u64) -> Result<Vec<Span>> {
-    let count = (len / stock.least_unit()) as usize;
-    let units = stock.units_within(stock.finished_spans(stock.least_unit()));
-    let (mut pages, large): (Vec<Span>, Vec<Span>) =
-        units.partition(|&unit| stock.space.is_movable(unit));
-    for unit in large {
-        if pages.len() >= count {
-            break;
-        }
-        // A large page cannot be shared in part, so small ones take its place.
-        stock.retire(unit);
-        stock.space.sweep()?;
-        stock.space.map(&[unit], &[], PageSizes::default())?;
-        stock.add_finished(unit);
-        pages.extend(stock.space.units_within(unit));
-    }
-    pages.truncate(count);
-    Ok(pages)
 }

@@ -16,10 +16,13 @@
 //! 9. A short pause for the news that a graph is gone.
 //!
 //! For steps 3 to 8, [`plan`] chooses neighbouring spans and new or moved pages for the block, and
-//! [`assemble`] puts them together.
+//! [`assemble`] puts them together. A request for pages at given addresses goes through the same steps
+//! but the fifth, with [`dedicated`] in place of those two.
 
 mod assemble;
 mod capture;
+mod dedicated;
+mod pages;
 mod place;
 mod plan;
 mod request;
@@ -30,17 +33,40 @@ mod tight;
 
 use super::arena::Pin;
 use super::core::Core;
+use super::stock::Stock;
 use crate::error::Result;
+use crate::placement::GRAIN;
+use crate::sync::MutexGuard;
 use request::Search;
 
 pub use capture::{Growth, pages_for_capture};
+pub use dedicated::{Supply, Target};
 pub use request::Found;
 pub use reserve::{grow, measure_room};
 
 /// Finds `len` bytes for a request of `size`. The arena's stream is alive and not capturing.
 pub fn search(core: &Core, arena: &Pin, size: u64, len: u64, align: u64) -> Result<Found> {
     let mut stock = core.stock();
-    let mut search = Search::new(core, arena, &mut stock, (size, len, align));
+    let search = Search::new(core, arena, &mut stock, (size, len, align));
+    run(search, stock)
+}
+
+/// Puts pages behind `target`, for a block that grows by `size` bytes.
+pub fn search_for_target(core: &Core, size: u64, target: Target) -> Result<()> {
+    let mut stock = core.stock();
+    let mut search =
+        Search::new(core, &core.arenas.host, &mut stock, (size, target.span.len, GRAIN));
+    search.target = Some(target);
+    // An imported page is on the device already, so only the limit can stand in its way.
+    if let Supply::Imported(_) = target.supply {
+        search.driver_room.0 = stock.held() + core.driver.free_bytes()? + target.span.len;
+    }
+    run(search, stock).map(drop)
+}
+
+fn run<'a>(mut search: Search<'a>, mut stock: MutexGuard<'a, Stock>) -> Result<Found> {
+    stock.check_awake()?;
+    let Search { core, size, len, .. } = search;
     let resets = stock.peak_resets;
     let mut found = search.with_room(&mut stock)?;
     if found.is_none() {

@@ -146,7 +146,9 @@ impl Search<'_> {
         if sources.is_tight {
             let least =
                 if stock.space.granularity().is_some() { PAGE } else { self.len.min(PAGE) / 2 };
-            add(stock.finished_spans(least), Source::Finished);
+            for zone in Zone::BOTH {
+                add(stock.finished(zone).holes(least), Source::Finished);
+            }
         } else if self.zone == Zone::Large {
             add(stock.finished(Zone::Large).holes(1), Source::Finished);
             add(self.arena.lock().shelf(Zone::Large).spans(), Source::Own);
@@ -183,11 +185,13 @@ impl Search<'_> {
             return Some(plan);
         }
 
-        let (runs, aim) = match spend {
+        let (mut runs, aim) = match spend {
             Spend::SmallZoneFirst => (stock.finished(Zone::Small).holes(PAGE), stock.held()),
             _ if is_tight => (self.free_runs(stock, &plan), room.preferred),
-            _ => (Vec::new(), 0),
+            _ => (Vec::new(), stock.held()),
         };
+        // No block can use these where they are, so they move even if there is room to grow.
+        runs.extend(stock.finished_in_dedicated().holes(1));
         let is_finished =
             |unit: Span| plan.within(unit).all(|part| part.source == Source::Finished);
         let candidates = || {
@@ -219,7 +223,7 @@ impl Search<'_> {
     /// The runs of finished and usable pending memory.
     fn free_runs(&self, stock: &Stock, plan: &Plan) -> Vec<Span> {
         if stock.space.granularity().is_none() {
-            return stock.finished_spans(1);
+            return Zone::BOTH.into_iter().flat_map(|zone| stock.finished(zone).holes(1)).collect();
         }
         let free = plan.pieces.iter().filter(|piece| piece.source != Source::Unmapped);
         merged(free.map(|piece| piece.span).collect())

@@ -1,5 +1,6 @@
 //! One request that has missed its arena, and how it hands memory to that arena.
 
+use super::dedicated::Target;
 use crate::order::{Key, Stream};
 use crate::placement::{Block, Span};
 use crate::pool::arena::{Pin, Tally};
@@ -19,6 +20,8 @@ pub struct Search<'a> {
     pub len: u64,
     pub align: u64,
     pub zone: Zone,
+    /// The addresses that need pages, if the request is not free to choose them.
+    pub target: Option<Target>,
     /// The most live bytes that the pool is known to have had, with this request.
     pub peak_live: u64,
     /// What the driver has shown during this search: it has room for the pool to hold at least the
@@ -46,6 +49,7 @@ impl<'a> Search<'a> {
             len,
             align,
             zone: Zone::for_len(len),
+            target: None,
             peak_live: stock.peak_live.max(tally.peak_live).max(tally.live + size),
             driver_room: (0, u64::MAX),
             retreat: PAGE,
@@ -88,7 +92,7 @@ impl<'a> Search<'a> {
         let shelf = state.shelf(self.zone);
         spans.iter().for_each(|&(span, ticket)| shelf.receive(span, ticket));
         if self.zone == Zone::Small {
-            shelf.spare = self.small_spare(stock, shelf.owned_bytes());
+            shelf.set_spare(self.small_spare(stock, shelf.owned_bytes()));
         }
         let block = shelf.alloc(self.len, self.align).or_else(|| shelf.claim(place?));
         let found = block.map(|block| (block, shelf.ticket()));

@@ -13,6 +13,9 @@ use crate::sync::Arc;
 
 impl Search<'_> {
     pub fn with_room(&mut self, stock: &mut Stock) -> Result<Option<Found>> {
+        if let Some(target) = self.target {
+            return self.target_with_room(stock, target);
+        }
         if self.core.settings.pass_through {
             return Ok(None);
         }
@@ -53,7 +56,7 @@ impl Search<'_> {
         // The arena may have a fit that the warm path has left as its spare.
         let mut state = self.arena.lock();
         let shelf = state.shelf(self.zone);
-        shelf.spare = 0;
+        shelf.set_spare(0);
         Ok(shelf.alloc(self.len, self.align).map(|block| (block, shelf.ticket())))
     }
 
@@ -200,7 +203,7 @@ impl Search<'_> {
     /// grows rather than take that. What streams keep this way is within the budget.
     fn lets_keep(&self, other: &mut ArenaState, zone: Zone, arenas: usize) -> bool {
         let by_live =
-            other.tally.live * self.core.tuning().kept_over_live + other.shelf(zone).spare;
+            other.tally.live * self.core.tuning().kept_over_live + other.shelf(zone).spare();
         let by_budget = self.core.budget.total() * PAGE / arenas.max(1) as u64;
         // The gaps between large blocks are costly, so those stay only with another thread's stream.
         other.key != Key::Host

@@ -77,7 +77,12 @@ impl<'a> Search<'a> {
 
     /// Steps 4 and 5, on all the free memory that there is now.
     fn attempt(&mut self, stock: &mut Stock, spend: Spend) -> Result<Option<Found>> {
+        // The pool may have fallen asleep while the request waited.
+        stock.check_awake()?;
         self.collect_listed(stock)?;
+        if let Some(target) = self.target {
+            return self.fill_target(stock, target, spend);
+        }
         if self.core.settings.pass_through {
             return self.own_slab(stock);
         }

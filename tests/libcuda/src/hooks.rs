@@ -46,7 +46,8 @@ extern "C" fn stand_in_violations() -> *const c_char {
 /// A line such as `3 events` for each kind of thing that is alive.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_leaks() -> *const c_char {
-    let cu = driver();
+    let mut cu = driver();
+    cu.note_closed_descriptors();
     let counts = [
         (cu.streams.alive(), "streams"),
         (cu.graphs.alive(), "graphs"),

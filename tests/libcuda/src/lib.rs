@@ -22,6 +22,7 @@ macro_rules! export {
 }
 
 mod contexts;
+mod exports;
 mod graphs;
 mod hooks;
 mod kernels;
@@ -72,6 +73,7 @@ struct Driver {
     contexts: contexts::Contexts,
     streams: streams::Streams,
     allocations: memory::Allocations,
+    exports: exports::Exports,
     graphs: graphs::Graphs,
     pools: pools::Pools,
     fault: Option<hooks::Fault>,
@@ -107,6 +109,7 @@ fn call(name: &'static str, body: impl FnOnce(&mut Driver) -> Result) -> u32 {
         return Failure::DEINITIALIZED.0;
     }
     let cu = &mut *driver();
+    cu.note_closed_descriptors();
     *cu.model.calls.entry(name).or_default() += 1;
     let known = cu.model.violations.len();
     let result = cu.injected(name).and_then(|()| body(cu));

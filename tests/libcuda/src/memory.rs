@@ -4,6 +4,7 @@ use std::alloc::Layout;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::exports::FILE_DESCRIPTOR;
 use crate::model::{GRANULARITY, Kind, Memory, Model, Touch};
 use crate::streams::PER_THREAD;
 use crate::{CAPACITY, Driver, Failure, Out, Result};
@@ -200,6 +201,13 @@ macro_rules! export_copies {
 
 export_copies!(cuMemcpyAsync cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyDtoDAsync_v2);
 
+/// The start of a `CUmemAllocationProp`.
+#[repr(C)]
+pub struct PageProperties {
+    _kind: u32,
+    handle_types: u32,
+}
+
 /// `CUmemAccessDesc`.
 #[repr(C)]
 pub struct Access {
@@ -223,6 +231,12 @@ export! {
     };
     cuMemFree_v2(address: u64) |cu| cu.free_now(address, false)?;
     cuMemFreeHost(address: u64) |cu| cu.free_now(address, true)?;
+    // Copies go on treating such memory as pageable.
+    cuMemHostRegister_v2(address: u64, len: u64, _flags: u32) |cu| {
+        cu.current()?;
+        cu.model.with_memory(|memory| memory.pin(address, len))?;
+    };
+    cuMemHostUnregister(address: u64) |cu| cu.model.with_memory(|memory| memory.unpin(address))?;
 
     // Each counts as a write on its stream. Addresses are never used twice.
     cuMemAllocAsync(address: Out<u64>, len: u64, stream: usize) |cu| address.set(cu.alloc_async(len, stream)?);
@@ -253,8 +267,9 @@ export! {
     cuMemAddressFree(address: u64, len: u64) |cu| {
         cu.model.with_memory(|memory| memory.unreserve(address, len))?
     };
-    cuMemCreate(page: Out<u64>, len: u64, _properties: usize, _flags: u64) |cu| {
-        page.set(cu.model.memory.create(len)?);
+    cuMemCreate(page: Out<u64>, len: u64, properties: Option<&PageProperties>, _flags: u64) |cu| {
+        let is_exportable = properties.is_some_and(|it| it.handle_types == FILE_DESCRIPTOR);
+        page.set(cu.model.memory.create(len, is_exportable)?);
     };
     cuMemRelease(page: u64) |cu| cu.model.with_memory(|memory| memory.release(page))?;
     cuMemMap(address: u64, len: u64, _offset: u64, page: u64, _flags: u64) |cu| {

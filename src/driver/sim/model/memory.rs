@@ -11,6 +11,7 @@ use super::{Code, Outcome};
 
 pub const GRANULARITY: u64 = 2 << 20;
 const CHUNK: u64 = 4096;
+const UNWRITTEN: [u8; CHUNK as usize] = [0xcd; CHUNK as usize];
 /// All addresses lie below this, and the physical addresses of pages lie above.
 const ADDRESS_END: u64 = 1 << 55;
 
@@ -23,10 +24,13 @@ pub enum Kind {
     Managed,
 }
 
+/// One handle of some physical memory. An import makes another, and so does a file descriptor.
+#[derive(Clone, Copy)]
 struct Page {
     len: u64,
     physical: u64,
     mappings: usize,
+    is_exportable: bool,
 }
 
 struct Mapping {
@@ -56,7 +60,12 @@ pub struct Memory {
     allocations: BTreeMap<u64, (u64, Kind)>,
     ranges: BTreeMap<u64, u64>,
     pages: IdMap<u64, Page>,
+    descriptors: BTreeMap<i32, Page>,
+    /// By physical address: how many pages and descriptors keep the memory alive.
+    holders: IdMap<u64, usize>,
     mappings: BTreeMap<u64, Mapping>,
+    /// The ranges of the host's own memory that have been pinned.
+    pinned: BTreeMap<u64, u64>,
     /// The contents, by physical address.
     chunks: BTreeMap<u64, Box<[u8]>>,
 }
@@ -74,11 +83,13 @@ fn ensure(condition: bool, misuse: &'static str) -> Misuse<()> {
 }
 
 impl Memory {
-    pub(super) fn counts(&self) -> [(&'static str, usize); 3] {
+    pub(super) fn counts(&self) -> [(&'static str, usize); 5] {
         [
             ("allocations", self.allocations.len()),
             ("address ranges", self.ranges.len()),
             ("pages", self.pages.len()),
+            ("descriptors", self.descriptors.len()),
+            ("pinned ranges", self.pinned.len()),
         ]
     }
 
@@ -90,7 +101,7 @@ impl Memory {
         Ok(start)
     }
 
-    fn take(&mut self, len: u64, kind: Kind) -> Outcome<()> {
+    fn occupy(&mut self, len: u64, kind: Kind) -> Outcome<()> {
         if len == 0 {
             return Err(Code::InvalidValue);
         }
@@ -98,19 +109,18 @@ impl Memory {
             return Err(Code::OutOfMemory);
         }
         self.used += device_cost(len, kind);
-        self.held += len;
-        self.peak_held = self.peak_held.max(self.held);
         Ok(())
     }
 
-    fn give_back(&mut self, len: u64, kind: Kind) {
-        self.used -= device_cost(len, kind);
-        self.held -= len;
+    fn hold(&mut self, len: u64) {
+        self.held += len;
+        self.peak_held = self.peak_held.max(self.held);
     }
 
     /// `at` is for host memory that really exists.
     pub fn alloc(&mut self, kind: Kind, len: u64, at: Option<u64>) -> Outcome<u64> {
-        self.take(len, kind)?;
+        self.occupy(len, kind)?;
+        self.hold(len);
         let address = at.map_or_else(
             || self.addresses(len, if len > GRANULARITY / 2 { GRANULARITY } else { 256 }),
             Ok,
@@ -123,7 +133,8 @@ impl Memory {
     pub fn free(&mut self, address: u64) -> Misuse<u64> {
         let (len, kind) =
             self.allocations.remove(&address).ok_or("freeing what is no allocation")?;
-        self.give_back(len, kind);
+        self.used -= device_cost(len, kind);
+        self.held -= len;
         self.erase(address, len);
         Ok(len)
     }
@@ -154,26 +165,89 @@ impl Memory {
         ensure(self.ranges.remove(&address) == Some(len), "freeing what is no address range")
     }
 
-    pub fn create(&mut self, len: u64) -> Outcome<u64> {
+    pub fn create(&mut self, len: u64, is_exportable: bool) -> Outcome<u64> {
+        let page = self.new_memory(len, is_exportable)?;
+        Ok(self.add_handle(page))
+    }
+
+    fn new_memory(&mut self, len: u64, is_exportable: bool) -> Outcome<Page> {
         if !len.is_multiple_of(GRANULARITY) {
             return Err(Code::InvalidValue);
         }
-        self.take(len, Kind::Device)?;
-        self.last_page += 1;
-        let physical = ADDRESS_END + self.created;
+        self.occupy(len, Kind::Device)?;
         self.created += len;
-        self.pages.insert(self.last_page, Page { len, physical, mappings: 0 });
-        Ok(self.last_page)
+        Ok(Page { len, physical: ADDRESS_END + self.created - len, mappings: 0, is_exportable })
+    }
+
+    fn add_handle(&mut self, page: Page) -> u64 {
+        self.hold(page.len);
+        *self.holders.entry(page.physical).or_default() += 1;
+        self.last_page += 1;
+        self.pages.insert(self.last_page, page);
+        self.last_page
+    }
+
+    fn add_descriptor(&mut self, page: Page) -> i32 {
+        *self.holders.entry(page.physical).or_default() += 1;
+        self.last_page += 1;
+        self.descriptors.insert(self.last_page as i32, Page { mappings: 0, ..page });
+        self.last_page as i32
+    }
+
+    fn let_go(&mut self, Page { len, physical, .. }: Page) {
+        let holders = self.holders.entry(physical).or_default();
+        *holders -= 1;
+        if *holders == 0 {
+            self.holders.remove(&physical);
+            self.used -= len;
+            self.erase(physical, len);
+        }
     }
 
     /// Work reaches a page only through a mapping, and each unmapping is checked against that work.
     /// So releasing a page under pending work is always reported, here or there.
     pub fn release(&mut self, page: u64) -> Misuse<()> {
-        let Page { len, physical, mappings } =
-            self.pages.remove(&page).ok_or("releasing what is no page")?;
-        self.give_back(len, Kind::Device);
-        self.erase(physical, len);
-        ensure(mappings == 0, "releasing a page that is mapped")
+        let page = self.pages.remove(&page).ok_or("releasing what is no page")?;
+        self.held -= page.len;
+        self.let_go(page);
+        ensure(page.mappings == 0, "releasing a page that is mapped")
+    }
+
+    pub fn export(&mut self, page: u64) -> Misuse<i32> {
+        let page = self.pages.get(&page).filter(|page| page.is_exportable);
+        Ok(self.add_descriptor(*page.ok_or("exporting what is no exportable page")?))
+    }
+
+    /// The descriptor of new memory, as if another process had exported it.
+    pub fn export_from_elsewhere(&mut self, len: u64) -> Outcome<i32> {
+        self.new_memory(len, true).map(|page| self.add_descriptor(page))
+    }
+
+    pub fn import(&mut self, descriptor: i32) -> Outcome<u64> {
+        let page = *self.descriptors.get(&descriptor).ok_or(Code::InvalidValue)?;
+        Ok(self.add_handle(page))
+    }
+
+    /// The physical bytes that the holder of a descriptor can reach.
+    pub fn reach(&self, descriptor: i32) -> Option<Range<u64>> {
+        self.descriptors.get(&descriptor).map(|page| page.physical..page.physical + page.len)
+    }
+
+    pub fn close(&mut self, descriptor: i32) -> Misuse<()> {
+        let page = self.descriptors.remove(&descriptor).ok_or("closing what is no descriptor")?;
+        self.let_go(page);
+        Ok(())
+    }
+
+    pub fn pin(&mut self, address: u64, len: u64) -> Misuse<()> {
+        let last = self.pinned.range(..address + len).next_back();
+        ensure(last.is_none_or(|(start, len)| start + len <= address), "pinning what is pinned")?;
+        self.pinned.insert(address, len);
+        Ok(())
+    }
+
+    pub fn unpin(&mut self, address: u64) -> Misuse<()> {
+        ensure(self.pinned.remove(&address).is_some(), "unpinning what is not pinned")
     }
 
     /// A page may be mapped at any number of addresses.
@@ -311,7 +385,7 @@ impl Memory {
             let part = &mut bytes[part];
             match self.chunks.get(&self.locate(chunk)) {
                 Some(chunk) => part.copy_from_slice(&chunk[offset..offset + part.len()]),
-                None => part.fill(0xcd),
+                None => part.fill(UNWRITTEN[0]),
             }
         }
     }
@@ -319,8 +393,12 @@ impl Memory {
     pub fn write(&mut self, address: u64, bytes: &[u8]) {
         for (chunk, offset, part) in Self::parts(address, bytes.len()) {
             let physical = self.locate(chunk);
-            let chunk =
-                self.chunks.entry(physical).or_insert_with(|| vec![0xcd; CHUNK as usize].into());
+            if bytes[part.clone()] == UNWRITTEN[..part.len()]
+                && !self.chunks.contains_key(&physical)
+            {
+                continue;
+            }
+            let chunk = self.chunks.entry(physical).or_insert_with(|| UNWRITTEN.into());
             chunk[offset..offset + part.len()].copy_from_slice(&bytes[part]);
         }
     }

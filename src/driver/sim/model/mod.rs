@@ -20,6 +20,7 @@ use std::sync::Arc;
 pub use clock::{Clock, covers, join};
 use ids::IdMap;
 pub use memory::{GRANULARITY, Kind, Memory};
+pub use streams::event_name;
 pub use watch::{Fence, Phase, Scope, Wait, WaitKind, Watch};
 
 /// A `CUresult` other than success.
@@ -102,6 +103,8 @@ pub struct Model {
     ids: IdMap<(usize, u64), u64>,
     free_handles: Vec<usize>,
     events: IdMap<usize, streams::Event>,
+    /// The events that were opened by name, each with the one that it stands for.
+    opened: BTreeMap<usize, usize>,
     accesses: accesses::Accesses,
     graphs: IdMap<u64, graphs::Graph>,
 }

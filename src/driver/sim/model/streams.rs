@@ -39,6 +39,13 @@ fn key(on: On) -> (usize, u64) {
     }
 }
 
+/// What [`Model::open_event`] takes.
+pub fn event_name(event: usize) -> [u8; 64] {
+    let mut name = [0; 64];
+    name[..8].copy_from_slice(&event.to_le_bytes());
+    name
+}
+
 /// The streams that are idle when the stream `on`, whose id is `id`, is.
 fn scope(on: On, id: u64) -> Scope {
     if key(on).0 == NULL { Scope::Blocking } else { Scope::Stream(id) }
@@ -319,7 +326,20 @@ impl Model {
         event
     }
 
+    /// Another process's view of an event, as it was last recorded. That event must outlive it.
+    pub fn open_event(&mut self, name: [u8; 64]) -> Outcome<usize> {
+        let original = usize::from_le_bytes(name.as_chunks().0[0]);
+        let (clock, event) = (self.clock_at(original)?, self.create_event());
+        self.events.insert(event, Event::After(clock, Phase::Program));
+        self.opened.insert(event, original);
+        Ok(event)
+    }
+
     pub fn destroy_event(&mut self, event: usize) -> Outcome<()> {
+        self.opened.remove(&event);
+        if self.opened.values().any(|&original| original == event) {
+            self.violations.push("destroying an event that another process has open".into());
+        }
         match self.events.remove(&event) {
             Some(_) => Ok(()),
             None => self.violate(Code::InvalidHandle, "using an event that is not alive"),

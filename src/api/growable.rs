@@ -1,0 +1,96 @@
+//! Buffers that change their length in place.
+
+use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
+
+use super::{Buffer, StreamPool, byte_count};
+use crate::bridge::Memory;
+use crate::error::Result;
+
+impl StreamPool {
+    /// An empty buffer that can grow to `max_len` elements with no copy and no change of address.
+    ///
+    /// It reserves only addresses, so `max_len` may pass the limit and the device's memory. The buffer
+    /// takes the pool's memory as it grows, in pages of 2 MiB. A graph that uses it stays valid for as
+    /// long as the buffer has the elements that the graph touches.
+    ///
+    /// ```no_run
+    /// # fn main() -> cuslab::Result<()> {
+    /// # let pool = cuslab::Pool::open(0)?;
+    /// # let gpu = pool.on(&pool.context().default_stream());
+    /// let mut cache = gpu.growable::<f32>(1 << 30)?;
+    /// cache.resize_zeros(4096)?;
+    /// gpu.stream().memcpy_htod(&[1.0; 4096], &mut cache)?;
+    /// cache.resize_zeros(1 << 20)?; // the first 4,096 elements stay where they are
+    /// cache.truncate(4096)?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// It fails if the device cannot map pages or has no such range of addresses, during a capture on
+    /// this stream, and while the pool sleeps.
+    pub fn growable<T: DeviceRepr>(&self, max_len: usize) -> Result<Buffer<T>> {
+        Ok(Buffer::new(Memory::dedicated(self.0.alloc_growable(byte_count::<T>(max_len)?)?), 0))
+    }
+}
+
+impl<T> Buffer<T> {
+    /// The most elements that it can have. That is its length, unless it is [growable](StreamPool::growable).
+    pub fn max_len(&self) -> usize {
+        self.memory.most().map_or(self.len(), |most| most as usize / size_of::<T>().max(1))
+    }
+
+    /// Shortens a [growable](StreamPool::growable) buffer to at most `len` elements. The pages that it no
+    /// longer needs go back to the pool behind the work that uses the buffer, as after a drop.
+    ///
+    /// # Errors
+    /// It fails, and changes nothing, if the buffer is not growable or its stream is capturing.
+    #[track_caller]
+    pub fn truncate(&mut self, len: usize) -> Result<()> {
+        // SAFETY: it adds no element.
+        unsafe { self.resize(len.min(self.len())) }
+    }
+
+    /// Gives a [growable](StreamPool::growable) buffer `len` elements, and zeroes the new ones on its stream.
+    ///
+    /// # Errors
+    /// As for [`Self::resize`].
+    #[track_caller]
+    pub fn resize_zeros(&mut self, len: usize) -> Result<()>
+    where
+        T: DeviceRepr + ValidAsZeroBits,
+    {
+        let (before, gpu) = (self.len(), StreamPool(self.memory.hold().clone()));
+        // SAFETY: the new elements are zeroed below, or else cut off again.
+        unsafe { self.resize(len) }?;
+        if len <= before {
+            return Ok(());
+        }
+        gpu.zero_from(self, before * size_of::<T>()).inspect_err(|_| {
+            // If the pages cannot go now, they go with the next change or the drop.
+            let _ = self.truncate(before);
+            self.len = before;
+        })
+    }
+
+    /// Gives a [growable](StreamPool::growable) buffer `len` elements. It shrinks as with [`Self::truncate`].
+    ///
+    /// Any stream may use the new elements at once. Elements that are cut off and added again are the same
+    /// ones to the ordering of streams: work on them must come after the earlier work, as for any write.
+    /// At the limit, growth waits on the host for memory that was freed behind running work.
+    ///
+    /// # Errors
+    /// It fails, and changes nothing, if the buffer is not growable, if `len` passes [`Self::max_len`] or
+    /// the pool has no memory for it, and during a capture on the buffer's stream.
+    ///
+    /// # Safety
+    /// The new elements are whatever their memory last held. Write them before reading them.
+    #[track_caller]
+    pub unsafe fn resize(&mut self, len: usize) -> Result<()> {
+        let size = byte_count::<T>(len)?;
+        if size != self.num_bytes() as u64 {
+            self.memory.resize(size)?;
+        }
+        self.len = len;
+        Ok(())
+    }
+}
