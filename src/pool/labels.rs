@@ -62,6 +62,7 @@ impl Labels {
 
 impl Core {
     /// Gives a live raw block a label, in place of any that it has. Address 0 is ignored.
+    #[cfg_attr(not(feature = "capi"), allow(dead_code))]
     pub fn label_raw(&self, address: u64, label: &str) -> Result<()> {
         refuse_if_forked()?;
         if address != 0 {

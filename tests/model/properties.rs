@@ -7,6 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use crate::check::rules::Rules;
+use crate::check::setup::Setup;
 use crate::check::{Step, placement, program};
 use crate::support::random_steps;
 
@@ -39,6 +40,12 @@ proptest! {
             program::run_with(rules(), strategy, &steps, None);
         }
     }
+
+    #[test]
+    fn every_server_keeps_the_rules(mut steps in vec(any::<Step>(), 1..400), strategy in 0..3usize) {
+        Setup::make_server(&mut steps[0]);
+        program::run_with(rules(), STRATEGIES[strategy], &steps, None);
+    }
 }
 
 #[test]
@@ -55,6 +62,10 @@ fn random_programs_reach_the_rare_paths() {
     at_least(10, "a move of a page", |run| run.page_moves);
     at_least(10, "graphs that share", |run| run.shared_graphs);
     at_least(10, "a limit below the held bytes", |run| run.lowered_limits);
+    at_least(20, "a block that changes its size", |run| run.resizes);
+    at_least(20, "a shared block", |run| run.shared_blocks);
+    at_least(20, "a sleep", |run| run.sleeps);
+    at_least(10, "a wake that finds no memory", |run| run.failed_wakes);
     at_least(10, "a wait of a stream", |run| run.reached.device_waits);
     at_least(10, "a wait of the host", |run| run.reached.host_waits);
     at_least(50, "the edge of rule 3a", |run| run.reached.near_the_edge);

@@ -19,6 +19,7 @@ pub enum Supply {
     /// One new page, which other processes can map.
     Exportable,
     /// The page of another process, given by this file descriptor.
+    #[cfg_attr(not(feature = "ipc"), allow(dead_code))]
     Imported(i32),
 }
 

@@ -38,6 +38,8 @@ struct Extent {
     addresses: Range<u64>,
     least: Ranges,
     most: Ranges,
+    /// A dedicated block has whole pages, and no more.
+    is_exact: bool,
 }
 
 impl Extent {
@@ -46,7 +48,22 @@ impl Extent {
         let mut most = memory.physical(address, size + size / 8 + 256);
         let is_in_page = least.first().map(|first| Memory::is_in_page(first.start));
         most.retain(|range| Some(Memory::is_in_page(range.start)) == is_in_page);
-        Self { addresses: address..address + size, least, most }
+        Self { addresses: address..address + size, least, most, is_exact: false }
+    }
+
+    fn exact(memory: &Memory, addresses: Range<u64>) -> Self {
+        let least = memory.physical(addresses.start, addresses.end - addresses.start);
+        Self { addresses, most: least.clone(), least, is_exact: true }
+    }
+
+    /// The bytes that are behind the same addresses now.
+    fn found_again(&self, memory: &Memory) -> Self {
+        let Range { start, end } = self.addresses;
+        if self.is_exact {
+            Self::exact(memory, start..end)
+        } else {
+            Self::new(memory, start, end - start)
+        }
     }
 }
 
@@ -109,9 +126,29 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    /// The new block takes the place of the freed bytes that it reuses.
     pub fn allocated(&mut self, memory: &Memory, address: u64, size: u64) {
-        let extent = Extent::new(memory, address, size);
+        self.add(Extent::new(memory, address, size));
+    }
+
+    /// A dedicated block now has `len` bytes of pages. What it has given up is freed behind `ties`.
+    pub fn resized(
+        &mut self,
+        model: &Model,
+        address: u64,
+        len: u64,
+        ties: &[Tie],
+        graphs: Vec<u64>,
+    ) {
+        let end = address + len;
+        if let Some(before) = self.live.remove(&address).filter(|it| it.addresses.end > end) {
+            self.live.insert(end, Extent::exact(&model.memory, end..before.addresses.end));
+            self.freed(model, end, ties, graphs);
+        }
+        self.add(Extent::exact(&model.memory, address..end));
+    }
+
+    /// The new block takes the place of the freed bytes that it reuses.
+    fn add(&mut self, extent: Extent) {
         for free in &mut self.frees {
             cut(&mut free.extent.least, &extent.most);
             // Graphs may share their scratch, and each of them goes on owning it.
@@ -119,14 +156,26 @@ impl Ledger {
                 cut(&mut free.extent.most, &extent.least);
             }
         }
-        self.live.insert(address, extent);
+        self.live.insert(extent.addresses.start, extent);
+    }
+
+    /// A sleep waits for all work, and gives back all freed bytes that no graph owns.
+    pub fn fell_asleep(&mut self) {
+        self.frees.retain(|free| !free.graphs.is_empty());
+    }
+
+    /// Every block has other pages after a sleep.
+    pub fn woke(&mut self, memory: &Memory) {
+        self.live.values_mut().for_each(|extent| *extent = extent.found_again(memory));
+        for free in &mut self.frees {
+            free.extent = Extent { least: Vec::new(), ..free.extent.found_again(memory) };
+        }
     }
 
     /// Finds the pages that are now under the freed blocks of `graph`.
     pub fn remapped(&mut self, memory: &Memory, graph: u64) {
         for free in self.frees.iter_mut().filter(|free| free.graphs.contains(&graph)) {
-            let Range { start, end } = free.extent.addresses;
-            let most = Extent::new(memory, start, end - start).most;
+            let most = free.extent.found_again(memory).most;
             if most != free.extent.most {
                 (free.extent.least, free.extent.most) = (Vec::new(), most);
             }

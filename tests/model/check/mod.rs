@@ -5,7 +5,7 @@ mod ledger;
 pub mod placement;
 pub mod program;
 pub mod rules;
-mod setup;
+pub mod setup;
 mod subject;
 
 /// One step of a program: what to do, and the choices that it needs.

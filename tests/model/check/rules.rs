@@ -252,6 +252,11 @@ impl Oracle {
     ) -> T {
         self.tally.remove(address);
         self.ledger.freed(&self.sim.model(), address, ties, graphs);
+        self.freeing(ties, call)
+    }
+
+    /// A call that gives memory up behind `ties`.
+    pub fn freeing<T>(&mut self, ties: &[Tie], call: impl FnOnce() -> T) -> T {
         let (result, mut waits) = self.observe(Phase::Free, call);
         let on_null = ties.iter().any(|tie| tie.handle == Handle::NULL);
         waits.retain(|wait| !(on_null && wait.kind == WaitKind::NullRecord));
@@ -266,6 +271,36 @@ impl Oracle {
         request: Request,
         call: impl FnOnce() -> Result<(u64, T), Error>,
     ) -> Result<(u64, T), Error> {
+        self.request(subject, request, call).inspect(|&(address, _)| {
+            self.ledger.allocated(&self.sim.model().memory, address, request.size);
+            self.tally.add(address, request);
+        })
+    }
+
+    /// Notes a dedicated block's first or new size. `graphs` own the pages that it has given up.
+    pub fn resized(&mut self, address: u64, whole: Request, ties: &[Tie], graphs: Vec<u64>) {
+        if self.tally.requests.contains_key(&address) {
+            self.tally.remove(address);
+        }
+        self.tally.add(address, whole);
+        self.ledger.resized(&self.sim.model(), address, whole.pages(), ties, graphs);
+    }
+
+    pub fn fell_asleep(&mut self) {
+        self.ledger.fell_asleep();
+    }
+
+    pub fn woke(&mut self) {
+        self.ledger.woke(&self.sim.model().memory);
+    }
+
+    /// A call that asks for memory.
+    pub fn request<T>(
+        &mut self,
+        subject: &Subject,
+        request: Request,
+        call: impl FnOnce() -> Result<T, Error>,
+    ) -> Result<T, Error> {
         // A wait lets work finish, so the premises are taken before the call.
         self.ledger.update(&self.sim.model());
         let live = self.tally.live + request.size;
@@ -307,10 +342,6 @@ impl Oracle {
         self.reached.host_waits += (waits.len() - on_device) as u64;
         self.reached.promised += u64::from(promised);
         self.reached.near_the_edge += u64::from(promised && needed * 5 > room * 4);
-        if let Ok((address, _)) = result {
-            self.ledger.allocated(&self.sim.model().memory, address, request.size);
-            self.tally.add(address, request);
-        }
         result
     }
 

@@ -26,6 +26,11 @@ pub struct Setup {
     pub scale: u64,
     /// Whether the program changes the limit and the reserve, resets the peaks and labels its blocks.
     pub is_steered: bool,
+    /// Whether the program has growable and shared blocks, and puts the pool to sleep.
+    pub is_server: bool,
+    pub exportable: bool,
+    /// The bytes of the device that another process keeps alive.
+    pub foreign: u64,
     pub reserve: u64,
     strategy: Strategy,
     track: bool,
@@ -44,9 +49,11 @@ impl Setup {
         let (is_large, index) = (may_be_large && pages >= 128, u64::from(pages % 32));
         let room = PAGE * if is_large { 64 + index * index / 2 } else { 6 + index };
         let (scale, pass_through) = (if is_large { room >> 24 } else { 1 }, debug % 16 == 15);
+        let mapped = memory == Memory::Device && backing % 4 < 3 && !pass_through;
+        let is_server = mapped && (debug >> 6 == 2 || debug >> 5 == 7);
         Self {
             memory,
-            mapped: memory == Memory::Device && backing % 4 < 3 && !pass_through,
+            mapped,
             capacity: if bound % 4 == 3 { room } else { (1 << 30).max(4 * room) },
             limit: (bound % 4 < 2).then_some(room),
             slack: (options >> 4 & 3 == 3).then_some(if options < 128 { 0.05 } else { 0.25 }),
@@ -56,10 +63,19 @@ impl Setup {
             tiny_tuning: backing & 4 != 0,
             scale,
             is_steered: debug >> 6 == 3,
+            is_server,
+            exportable: is_server && backing & 8 != 0,
+            foreign: 0,
             strategy,
             reserve: if options & 3 == 3 { 8 << 20 } else { 0 },
             track: options >> 4 == 0b1001,
         }
+    }
+
+    /// Changes a first step so that it chooses a server with exportable memory.
+    #[cfg(test)]
+    pub fn make_server([memory, backing, .., debug]: &mut Step) {
+        (*memory, *backing, *debug) = (0, *backing & 4 | 8, *debug & 0b0100_1110 | 0b1010_0000);
     }
 
     /// Whether the pool maps pages and gives a block no more than its own bytes.
@@ -69,7 +85,7 @@ impl Setup {
 
     /// What the pool can never hold more than.
     pub fn hard_room(&self) -> u64 {
-        self.limit.map_or(self.capacity, |limit| limit.min(self.capacity))
+        self.limit.unwrap_or(u64::MAX).min(self.capacity - self.foreign)
     }
 
     /// The room, once the live bytes have reached `peak`.
@@ -83,6 +99,7 @@ impl Setup {
             .backing(if self.mapped { Backing::Mapped } else { Backing::Slabs })
             .reserve(self.reserve as usize)
             .fence_every_free(self.fence_every_free)
+            .exportable(self.exportable)
             .guards(self.guards)
             .pass_through(self.pass_through)
             .track(self.track);

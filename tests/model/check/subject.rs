@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cuslab::model::{
-    EarlierOwners, Handle, Hold, Owned, Sim, SimPool, SimStream, Timing, Tuning, Users,
+    EarlierOwners, Export, Handle, Hold, Owned, Sim, SimPool, SimStream, Timing, Tuning, Users,
 };
 use cuslab::{Error, Snapshot, Stats};
 
@@ -45,6 +45,35 @@ impl Subject {
     /// Allocates pinned memory, which is on no stream. `stream` only takes the errors of its drop.
     pub fn alloc_on_host(&self, stream: &SimStream, size: u64, align: u64) -> Result<Block, Error> {
         Hold::host(&self.0.core, stream.clone()).alloc(size, align).map(Block::new)
+    }
+
+    pub fn alloc_growable(&self, lease: &Lease, most: u64) -> Result<Block, Error> {
+        lease.0.alloc_growable(most).map(Block::new)
+    }
+
+    pub fn resize(&self, Block(owned, users): &mut Block, size: u64) -> Result<(), Error> {
+        owned.resize(size, users)
+    }
+
+    pub fn alloc_exportable(&self, lease: &Lease, size: u64) -> Result<Block, Error> {
+        lease.0.alloc_exportable(size).map(Block::new)
+    }
+
+    /// Also returns a descriptor of the block's page.
+    pub fn export(&self, block: &Block) -> Result<(Export, i32), Error> {
+        block.0.export()
+    }
+
+    pub fn import(&self, lease: &Lease, export: Export, page: i32) -> Result<Block, Error> {
+        lease.0.import(export, page).map(Block::new)
+    }
+
+    pub fn sleep(&self, discard: &[&str]) -> Result<(), Error> {
+        self.0.core.sleep(discard)
+    }
+
+    pub fn wake(&self) -> Result<(), Error> {
+        self.0.core.wake()
     }
 
     /// Makes `stream` wait for the block's earlier owners alone, and says whether that was possible.
@@ -96,7 +125,7 @@ impl Subject {
     }
 
     pub fn trim_to(&self, keep: u64) -> Result<u64, Error> {
-        self.0.core.trim_to(keep)
+        if keep == 0 { self.0.core.trim() } else { self.0.core.trim_to(keep) }
     }
 
     pub fn set_limit(&self, limit: Option<u64>) -> Result<(), Error> {

@@ -14,7 +14,7 @@ pub const LABEL: &str = "leased";
 
 /// A stream that the pool has been told uses a block.
 #[derive(Clone, Copy)]
-struct User {
+pub struct User {
     id: u64,
     handle: Handle,
     /// Whether the block holds a lease of the stream.
@@ -23,15 +23,35 @@ struct User {
     identified: bool,
 }
 
+impl User {
+    /// The stream that the pool counts this user's blocks on, if it can identify one.
+    pub fn counted(self) -> Option<u64> {
+        self.identified.then_some(self.id)
+    }
+}
+
+pub enum Form {
+    Plain,
+    /// `reached` is the most bytes that it has had, and `reads` has an event after each read.
+    Growable {
+        most: u64,
+        reached: u64,
+        reads: Vec<usize>,
+    },
+    /// Exportable or imported.
+    Shared,
+}
+
 pub struct Live {
-    address: u64,
+    pub address: u64,
+    pub form: Form,
     pub size: u64,
     /// `None` for a raw block.
-    owned: Option<Block>,
+    pub owned: Option<Block>,
     /// The stream that allocated it. Pinned memory has none.
-    home: Option<User>,
+    pub home: Option<User>,
     /// Recorded right after the first write.
-    written: usize,
+    pub written: usize,
     readers: Vec<User>,
     /// An event after each read that the pool was not told of.
     hidden_reads: Vec<usize>,
@@ -39,6 +59,12 @@ pub struct Live {
 }
 
 impl Live {
+    pub fn dedicated(block: Block, size: u64, home: User, written: usize, form: Form) -> Self {
+        let (address, owned, home) = (block.address(), Some(block), Some(home));
+        let (readers, hidden_reads) = Default::default();
+        Self { address, form, size, owned, home, written, readers, hidden_reads, capture: None }
+    }
+
     pub fn is_from_lease(&self) -> bool {
         self.home.is_some_and(|home| home.leased)
     }
@@ -57,7 +83,7 @@ impl Program {
     }
 
     /// The program's lease of a stream, which it makes if it has none.
-    fn lease(&mut self, on: usize) -> (Lease, User) {
+    pub(super) fn lease(&mut self, on: usize) -> (Lease, User) {
         let user = self.user(&self.streams[on].stream, true);
         if self.streams[on].lease.is_none() {
             self.note_lease(user);
@@ -82,8 +108,8 @@ impl Program {
             _ => Some(self.lease(on)).unzip(),
         };
         let capture = self.capture_of(&stream);
-        let counted = home.filter(|home| home.identified && capture.is_none());
-        let request = Request { size, align, stream: counted.map(|home| home.id) };
+        let counted = home.filter(|_| capture.is_none()).and_then(User::counted);
+        let request = Request { size, align, stream: counted };
         let (subject, typed) = (&self.subject, |block: Block| (block.address(), Some(block)));
         let result = self.oracle.alloc(subject, request, || match (lease, home) {
             (Some(lease), _) => subject.alloc(&lease, size, align).map(typed),
@@ -115,6 +141,7 @@ impl Program {
         }
         self.blocks.push(Live {
             address,
+            form: Form::Plain,
             size,
             owned,
             home,
@@ -140,16 +167,20 @@ impl Program {
     }
 
     /// Whether the pool could have waited for enough memory, by a count that errs towards no.
-    fn must_fit(&self, request: Request) -> bool {
+    pub(super) fn must_fit(&self, request: Request) -> bool {
         self.may_need_only_waits() && self.oracle.fits_beside_live_blocks(request)
     }
 
     /// Whether the pool can get all freed memory back by waiting.
     pub(super) fn may_need_only_waits(&self) -> bool {
-        let stranded = self.summary.unfenced && self.setup.fence_every_free;
         let graphs = self.sim.model().graph_count() > 0
             || self.blocks.iter().any(|block| block.capture.is_some());
-        !self.has_failed() && !graphs && !stranded
+        !self.has_failed() && !graphs && !self.is_stranded()
+    }
+
+    /// Whether some freed memory may need a wait for the context, which the settings forbid.
+    pub(super) fn is_stranded(&self) -> bool {
+        self.summary.unfenced && self.setup.fence_every_free
     }
 
     /// Reads a block on any stream. A stream that reads a block of the open capture joins it. With
@@ -171,6 +202,21 @@ impl Program {
             self.sim.model().record(event, stream.on()).unwrap();
             return self.blocks[at].hidden_reads.push(event);
         }
+        if !self.record_user(at, on) {
+            return;
+        }
+        stream.read(address, size);
+        if let Form::Growable { reads, .. } = &mut self.blocks[at].form {
+            let event = self.sim.model().create_event();
+            self.sim.model().record(event, stream.on()).unwrap();
+            reads.push(event);
+        }
+    }
+
+    /// Tells the pool that a stream uses a block, and returns whether that has worked.
+    pub(super) fn record_user(&mut self, at: usize, on: usize) -> bool {
+        let (stream, block) = (self.streams[on].stream.clone(), &self.blocks[at]);
+        let (address, is_raw) = (block.address, block.owned.is_none());
         let user = self.user(&stream, !is_raw);
         self.note_lease(user);
         self.blocks[at].readers.push(user);
@@ -180,9 +226,19 @@ impl Program {
             None => self.subject.record_stream(address, &stream),
         };
         let recorded = self.oracle.never_waits("recording a stream", record);
-        if self.tolerate(recorded).is_some() {
-            stream.read(address, size);
-        }
+        self.tolerate(recorded).is_some()
+    }
+
+    /// Whether the stream that a lease's handle means on this thread is capturing.
+    pub(super) fn is_capturing_for(&self, user: User) -> bool {
+        let is_per_thread = user.handle == Handle::PER_THREAD;
+        let id = if is_per_thread { self.id(&self.streams[1].stream) } else { user.id };
+        self.sim.model().capture_on(id).is_some()
+    }
+
+    /// The null stream may not be used beside a blocking capture.
+    pub(super) fn can_ask(&self, user: User) -> bool {
+        user.handle != Handle::NULL || self.can_use_null_stream()
     }
 
     /// The place of the block's stream in the program's list, if the program can still name it.
@@ -204,7 +260,8 @@ impl Program {
         for &event in block.hidden_reads.iter().chain(is_async.then_some(&block.written)) {
             self.sim.model().stream_wait(stream.on(), event).unwrap();
         }
-        for &event in block.hidden_reads.iter().chain([&block.written]) {
+        let reads = if let Form::Growable { reads, .. } = &block.form { &reads[..] } else { &[] };
+        for &event in block.hidden_reads.iter().chain(reads).chain([&block.written]) {
             self.sim.model().destroy_event(event).unwrap();
         }
 
@@ -226,7 +283,12 @@ impl Program {
     }
 
     /// The streams that the block's free waits for, and the graphs that own the block.
-    fn ties(&self, block: &Live, stream: &SimStream, is_async: bool) -> (Vec<Tie>, Vec<u64>) {
+    pub(super) fn ties(
+        &self,
+        block: &Live,
+        stream: &SimStream,
+        is_async: bool,
+    ) -> (Vec<Tie>, Vec<u64>) {
         let named = block.owned.is_none().then(|| self.user(stream, false));
         let home = block.home.filter(|_| !is_async);
         let users: Vec<User> = block.readers.iter().copied().chain(home).chain(named).collect();

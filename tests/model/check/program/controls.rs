@@ -21,10 +21,10 @@ impl Program {
     }
 
     pub(super) fn trim(&mut self, keep: u64) {
-        let before = self.subject.stats();
-        let trimmed = self.oracle.trim(before.tied_bytes > 0, || self.subject.trim_to(keep));
+        let (is_tied, before) = (self.subject.stats().tied_bytes > 0, self.own_bytes());
+        let trimmed = self.oracle.trim(is_tied, || self.subject.trim_to(keep));
         if self.tolerate(trimmed).is_some() && !self.has_failed() {
-            assert!(self.held() >= keep.min(before.held_bytes as u64), "{:?}", self.setup);
+            assert!(self.held() >= keep.min(before), "{:?}", self.setup);
         }
     }
 
@@ -32,14 +32,22 @@ impl Program {
         self.subject.stats().held_bytes as u64
     }
 
+    /// The held bytes without the pages of freed shared blocks, which any call may give back.
+    fn own_bytes(&self) -> u64 {
+        self.held() - self.freed_shared_bytes()
+    }
+
     fn set_limit(&mut self, limit: Option<u64>) {
-        let (held, most) = (self.held(), limit.unwrap_or(u64::MAX));
+        let (held, own, most) = (self.held(), self.own_bytes(), limit.unwrap_or(u64::MAX));
         let is_possible = self.may_need_only_waits() && self.oracle.is_above_live_blocks(most);
         let subject = &self.subject;
         match self.oracle.shrink(subject, (held, most), || subject.set_limit(limit)) {
             Err(Error::InvalidArgument(refusal)) => {
                 assert!(!is_possible, "{refusal}, with {:?}\n{:#}", self.setup, subject.snapshot());
-                assert!(self.held() == held || self.has_failed(), "a refusal has changed the pool");
+                assert!(
+                    self.own_bytes() == own || self.has_failed(),
+                    "a refusal has changed the pool"
+                );
             }
             result => {
                 if self.tolerate(result).is_some() {

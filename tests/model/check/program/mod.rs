@@ -6,8 +6,11 @@
 
 mod blocks;
 mod controls;
+mod dedicated;
 mod graphs;
+mod sleep;
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use cuslab::model::model::{Fault, On};
@@ -19,6 +22,7 @@ use super::setup::Setup;
 use super::subject::{Lease, Subject};
 use super::{Step, alignment, pick, scaled_size, size};
 use blocks::{LABEL, Live};
+use dedicated::Foreign;
 use graphs::Graph;
 
 struct Stream {
@@ -39,7 +43,13 @@ pub struct Summary {
     pub shared_graphs: u64,
     /// New limits that made the pool give memory back.
     pub lowered_limits: u64,
+    pub resizes: u64,
+    pub shared_blocks: u64,
+    pub sleeps: u64,
+    pub failed_wakes: u64,
     pub reached: Reached,
+    /// Whether it has asked for a sleep, which waits for the whole context under any settings.
+    has_slept: bool,
     /// Whether it has left memory that only a wait for the whole context can bring back.
     unfenced: bool,
 }
@@ -56,6 +66,11 @@ struct Program {
     /// The capture in progress: where it began, and its graph.
     capture: Option<(On, u64)>,
     graphs: Vec<Graph>,
+    foreign: Vec<Foreign>,
+    /// The address and the physical bytes of each shared block so far.
+    shared_pages: Vec<(u64, Range<u64>)>,
+    /// Whether faults have kept the pool from waking, which ends the program.
+    is_left_asleep: bool,
     summary: Summary,
 }
 
@@ -81,6 +96,9 @@ pub fn run_with(rules: Rules, strategy: Strategy, steps: &[Step], fault: Option<
             let period = if setup.scale > 1 { 8 } else { 1 };
             for (index, &step) in steps.iter().enumerate() {
                 program.step(step);
+                if program.is_left_asleep {
+                    break;
+                }
                 program.check_rules();
                 if index % period == 0 {
                     program.check_statistics();
@@ -106,7 +124,8 @@ pub fn run_with(rules: Rules, strategy: Strategy, steps: &[Step], fault: Option<
     summary.failed_calls = model.failed.clone();
     assert!(fault.is_some() || summary.driver_errors == 0);
     let stranded = setup.fence_every_free && (summary.unfenced || fault.is_some());
-    assert!(!(setup.fence_every_free && model.calls.contains_key("cuCtxSynchronize")));
+    let may_synchronize = !setup.fence_every_free || summary.has_slept;
+    assert!(may_synchronize || !model.calls.contains_key("cuCtxSynchronize"));
     if fault.is_none_or(|fault| !fault.for_good)
         && summary.failed_calls != ["cuEventDestroy"]
         && !stranded
@@ -126,6 +145,9 @@ impl Program {
             allocations: 0,
             capture: None,
             graphs: Vec::new(),
+            foreign: Vec::new(),
+            shared_pages: Vec::new(),
+            is_left_asleep: false,
             summary: Summary::default(),
             setup,
             sim,
@@ -151,6 +173,8 @@ impl Program {
             _ if kind % 128 == 125 && self.setup.memory == Memory::Device => {
                 self.capture_step(on, step)
             }
+            (0, _) if self.setup.is_server => self.sleep(on, which, detail),
+            (8..=15, _) if self.setup.is_server => self.use_dedicated(on, step),
             (16..=19, _) if self.setup.is_steered => self.steer(which, detail),
             (0..=19, _) => {
                 let size = scaled_size(scale, detail, self.setup.scale);
@@ -228,7 +252,10 @@ impl Program {
         match &result {
             Ok(_) => {}
             Err(Error::OutOfMemory(_)) => self.summary.out_of_memory += 1,
-            Err(Error::Driver { .. }) if self.has_failed() => self.summary.driver_errors += 1,
+            // A refusal of addresses is reported as a limit of the device.
+            Err(Error::Driver { .. } | Error::Unsupported(_)) if self.has_failed() => {
+                self.summary.driver_errors += 1
+            }
             Err(error) => panic!("{error}"),
         }
         result.ok()
@@ -263,6 +290,7 @@ impl Program {
     fn check_rules(&mut self) {
         assert_eq!(self.sim.model().violations, [""; 0], "{:?}", self.setup);
         self.oracle.check_budget();
+        self.check_foreign_reach();
     }
 
     fn check_statistics(&mut self) {
@@ -301,6 +329,9 @@ impl Program {
         self.sim.model().fault.take_if(|fault| !fault.for_good);
         while !self.blocks.is_empty() {
             self.free(0, &SimStream::null(&self.sim), false);
+        }
+        while !self.foreign.is_empty() {
+            self.end_foreign(0);
         }
         self.check_rules();
         self.check_statistics();
