@@ -1,5 +1,5 @@
 #!/bin/sh
-# Runs the C ABI, the interposer and the Prometheus example on the stand-in libcuda. Needs Linux, cc and c++, and no GPU.
+# Runs the C ABI, the interposer and some examples on the stand-in libcuda. Needs Linux, cc and c++, and no GPU.
 set -eu
 cd "$(dirname "$0")/.."
 target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
@@ -29,7 +29,9 @@ run strategy=best-fit "$scratch/c_abi" 'not one of first-fit, buddy, caching'
 run limit=8GB! "$scratch/c_abi" '"limit=8GB!"'
 run reserve=2GiB,limit=1GiB "$scratch/c_abi" 'above the limit'
 
-cargo build --example prometheus
+cargo build --example prometheus --example server --example sleep
+run "" "$target/debug/examples/server" 200
+run "" "$target/debug/examples/sleep" 256
 run "" "$target/debug/examples/prometheus" > "$scratch/metrics"
 grep -Fx 'cuslab_label_live_bytes{label="KV cache"} 31457280' "$scratch/metrics"
 grep -x 'cuslab_failed_allocations_total 1\(.0\)*' "$scratch/metrics"

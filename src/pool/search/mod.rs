@@ -34,7 +34,7 @@ mod tight;
 use super::arena::Pin;
 use super::core::Core;
 use super::stock::Stock;
-use crate::error::Result;
+use crate::error::{Error, Result, Shortage};
 use crate::placement::GRAIN;
 use crate::sync::MutexGuard;
 use request::Search;
@@ -57,11 +57,18 @@ pub fn search_for_target(core: &Core, size: u64, target: Target) -> Result<()> {
     let mut search =
         Search::new(core, &core.arenas.host, &mut stock, (size, target.span.len, GRAIN));
     search.target = Some(target);
-    // An imported page is on the device already, so only the limit can stand in its way.
-    if let Supply::Imported(_) = target.supply {
-        search.driver_room.0 = stock.held() + core.driver.free_bytes()? + target.span.len;
+    if !matches!(target.supply, Supply::Imported(_)) {
+        return run(search, stock).map(drop);
     }
-    run(search, stock).map(drop)
+    // An imported page is on the device already, so only the limit can stand in its way.
+    search.driver_room.0 = stock.held() + core.driver.free_bytes()? + target.span.len;
+    let mut result = run(search, stock).map(drop);
+    if let Err(Error::OutOfMemory(details)) = &mut result
+        && details.limit.is_some()
+    {
+        details.cause = Shortage::Limit;
+    }
+    result
 }
 
 fn run<'a>(mut search: Search<'a>, mut stock: MutexGuard<'a, Stock>) -> Result<Found> {

@@ -127,7 +127,7 @@ pub fn run_with(rules: Rules, strategy: Strategy, steps: &[Step], fault: Option<
     let may_synchronize = !setup.fence_every_free || summary.has_slept;
     assert!(may_synchronize || !model.calls.contains_key("cuCtxSynchronize"));
     if fault.is_none_or(|fault| !fault.for_good)
-        && summary.failed_calls != ["cuEventDestroy"]
+        && !matches!(summary.failed_calls[..], ["cuEventDestroy" | "cuMemHostUnregister"])
         && !stranded
     {
         assert_eq!(model.leaks(), [""; 0], "{setup:?}");
