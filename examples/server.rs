@@ -6,7 +6,7 @@
 //!
 //! An optional argument gives the number of requests in place of 100,000.
 
-#[allow(dead_code, reason = "other examples use the rest")]
+#[expect(dead_code, reason = "other examples use the rest")]
 mod common;
 
 use std::collections::VecDeque;

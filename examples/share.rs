@@ -3,7 +3,7 @@
 //! The program starts itself as the other process, with a Unix socket as its standard input. cudarc loads
 //! NCCL as `libnccl.so`, so that name must be on the library path.
 
-#[allow(dead_code, reason = "other examples use the rest")]
+#[expect(dead_code, reason = "other examples use the rest")]
 mod common;
 
 use std::io::{Read, Write};

@@ -2,7 +2,7 @@
 //!
 //! An optional argument gives another size, in MiB. The host needs twice that much memory.
 
-#[allow(dead_code, reason = "other examples use the rest")]
+#[expect(dead_code, reason = "other examples use the rest")]
 mod common;
 
 use std::time::Instant;

@@ -15,6 +15,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parents[1]
 COPY = ROOT / "target/planted"
 PROGRAMS = "--test model every_program"
+SERVERS = "--test model every_server"
 USERS = "--test driver users::"
 
 
@@ -153,6 +154,48 @@ BUGS = [
         "self.view.memory.divide();",
         "",
         "--test driver porting::",
+    ),
+    Bug(
+        "growth: a cut tail does not wait for its readers",
+        "pool/dedicated.rs",
+        "users.fence_into(&mut waits, None)?;",
+        "",
+        SERVERS,
+    ),
+    Bug(
+        "growth: a tail that is added again stays in the backlog",
+        "pool/search/dedicated.rs",
+        "finished != present",
+        "false",
+        SERVERS,
+    ),
+    Bug(
+        "sharing: the page of a shared block is reused",
+        "pool/dedicated.rs",
+        "(self.pages_between(kept, size), self.supply == Supply::Pool)",
+        "(self.pages_between(kept, size), true)",
+        SERVERS,
+    ),
+    Bug(
+        "sleep: running work is not waited for",
+        "pool/sleep.rs",
+        "self.wait_for_all_work(stock)?;",
+        "",
+        SERVERS,
+    ),
+    Bug(
+        "sleep: the shelves stay open",
+        "pool/sleep.rs",
+        "self.arenas.set_closed(true);",
+        "",
+        "--test driver sleep::",
+    ),
+    Bug(
+        "sleep: discarded blocks are not zeroed",
+        "pool/sleep.rs",
+        "intersection(discarded, &mapped)",
+        "intersection(&discarded[..0], &mapped)",
+        SERVERS,
     ),
 ]
 

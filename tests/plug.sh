@@ -31,7 +31,7 @@ run reserve=2GiB,limit=1GiB "$scratch/c_abi" 'above the limit'
 
 cargo build --example prometheus --example server --example sleep
 run "" "$target/debug/examples/server" 200
-run "" "$target/debug/examples/sleep" 256
+run "" "$target/debug/examples/sleep" 64
 run "" "$target/debug/examples/prometheus" > "$scratch/metrics"
 grep -Fx 'cuslab_label_live_bytes{label="KV cache"} 31457280' "$scratch/metrics"
 grep -x 'cuslab_failed_allocations_total 1\(.0\)*' "$scratch/metrics"

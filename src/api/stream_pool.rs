@@ -38,7 +38,8 @@ impl StreamPool {
     }
 
     /// A handle whose blocks carry `label`. The [statistics](crate::Stats::live_bytes_by_label) count the
-    /// live bytes of each label, a [sleep](Pool::sleep) can discard them, and leak, overrun and out-of-memory reports name it.
+    /// live bytes of each label, a [sleep](Pool::sleep) can discard them, and leak, overrun and
+    /// out-of-memory reports name it.
     #[must_use]
     pub fn labeled(&self, label: &str) -> Self {
         Self(self.0.renew(Some(label.into())))

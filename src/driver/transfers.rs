@@ -35,6 +35,17 @@ impl Side {
         }
     }
 
+    /// Waits for `stream`, whose copies have ended even after an error. One failed wait does not prove
+    /// that, so it is repeated. Only a broken context fails both, and that one runs no more work.
+    ///
+    /// # Safety
+    /// The stream must be alive.
+    unsafe fn finish(self, stream: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let wait = || unsafe { self.cu.synchronize_stream(stream) };
+        wait().inspect_err(|_| drop(wait()))
+    }
+
     /// See [`Driver::transfer`](super::Driver::transfer).
     pub fn transfer(
         self,
@@ -54,7 +65,7 @@ impl Side {
                 }
                 Transfer::Fill(at, len, byte) => cu.fill(*at, *byte, *len as usize, stream),
             });
-            queued.and_then(|()| meanwhile()).and(cu.synchronize_stream(stream))
+            queued.and_then(|()| meanwhile()).and(self.finish(stream))
         })
     }
 
@@ -89,7 +100,7 @@ impl Side {
             cu.alloc_pinned(&mut stage, STAGE_BYTES, 0)?;
             let copied = std::iter::from_fn(next).try_for_each(|(from, to)| {
                 cu.copy(exposed(stage), from, to.len(), stream)?;
-                cu.synchronize_stream(stream)?;
+                self.finish(stream)?;
                 to.as_mut_ptr().copy_from_nonoverlapping(stage.cast(), to.len());
                 Ok(())
             });

@@ -231,18 +231,18 @@ fn a_wake_on_a_full_device_can_be_tried_again(rig: &Rig) -> Outcome {
     Ok(rig.check(&stream, &buffer, 1)?)
 }
 
-/// Fails each call of two sleeps and wakes in turn, once and for good.
+/// Fails each call of two sleeps and wakes in turn. The calls on memory also fail for good.
 fn any_call_may_fail(rig: &Rig) -> Outcome {
     // What a failed call was to destroy stays.
     expect_leaks();
     let [stream] = rig.streams();
-    for for_good in [false, true] {
+    for (prefix, for_good) in [(c"cu", false), (c"cuMem", true)] {
         for number in 0.. {
             let pool = Pool::new(&rig.ctx)?;
             let mut buffers =
                 [uninit(&pool.on(&stream), KIB)?, uninit(&pool.on(&stream), 3 * MIB)?];
             buffers.iter_mut().try_for_each(|buffer| rig.fill(&stream, buffer, 1))?;
-            hooks::fail(c"cu", number, for_good);
+            hooks::fail(prefix, number, for_good);
             let naps = (0..2).try_for_each(|_| sleep(&pool, &[]).and_then(|()| pool.wake()));
             let is_past_the_end = hooks::heal() && naps.is_ok();
             let _ = rig.ctx.check_err();
@@ -252,7 +252,7 @@ fn any_call_may_fail(rig: &Rig) -> Outcome {
             buffers.iter().try_for_each(|buffer| rig.check(&stream, buffer, 1))?;
             rig.verify().map_err(|error| format!("call {number}, for good {for_good}: {error}"))?;
             if is_past_the_end {
-                assert!(number > 30, "the sleeps have made only {number} calls");
+                assert!(number > 20, "the sleeps have made only {number} calls");
                 break;
             }
         }

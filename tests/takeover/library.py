@@ -10,7 +10,7 @@ library, expect = cuslab.Library(), unittest.TestCase().assertRaisesRegex
 assert library.stats().limit == cuslab.NO_LIMIT
 library.set_limit(64 * MIB)
 library.reserve(32 * MIB)
-library.malloc(4 * MIB, 0, 0)
+block = library.malloc(4 * MIB, 0, 0)
 library.trim_to(16 * MIB)
 library.reset_peaks()
 with expect(MemoryError, "limit 64.00 MiB"):
@@ -24,3 +24,15 @@ assert (stats.live_bytes, stats.peak_held_bytes, stats.limit) == (4 * MIB, 16 * 
 assert stats.failed_allocations == 1
 library.set_limit(None)
 library.malloc(62 * MIB, 0, 0)
+
+library.label(block, "cache")
+with expect(ValueError, "null character"):
+    library.sleep(["cache\0"])
+library.sleep("cache")
+stats = library.stats()
+assert (stats.is_asleep, stats.held_bytes, stats.host_bytes) == (1, 0, 62 * MIB)
+with expect((MemoryError, RuntimeError), "asleep"):
+    library.malloc(MIB, 0, 0)
+library.wake()
+with expect(RuntimeError, "awake already"):
+    library.wake()
