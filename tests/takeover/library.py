@@ -31,7 +31,7 @@ with expect(ValueError, "null character"):
 library.sleep("cache")
 stats = library.stats()
 assert (stats.is_asleep, stats.held_bytes, stats.host_bytes) == (1, 0, 62 * MIB)
-with expect((MemoryError, RuntimeError), "asleep"):
+with expect(RuntimeError, "asleep"):
     library.malloc(MIB, 0, 0)
 library.wake()
 with expect(RuntimeError, "awake already"):
