@@ -37,10 +37,10 @@ pub fn random(sizes: std::ops::RangeInclusive<u64>, window: usize, steps: u64, s
     Trace {
         ops,
         slots: window,
-        streams: vec![0, 1],
+        streams: vec!["0x0".into(), "0x1".into()],
         allocations: steps,
         peak_live_bytes,
-        warnings: Vec::new(),
+        ..Trace::default()
     }
 }
 

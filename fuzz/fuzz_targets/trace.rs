@@ -1,8 +1,11 @@
-//! The trace reader. What it accepts must add up, and must replay.
+//! The trace reader. What it accepts must add up, must replay, and must give a report.
 #![no_main]
+
+use std::time::Duration;
 
 use cuslab::trace::read::Trace;
 use cuslab::trace::replay::measure;
+use cuslab::trace::report::{Report, Subject};
 use cuslab::trace::targets::Simulated;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
@@ -17,5 +20,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             (trace.allocations, 0)
         ),
         Err(error) => assert!(matches!(error, cuslab::Error::OutOfMemory(_)), "{error}"),
+    }
+    // A report takes far longer than reading, so only some inputs get one.
+    if bytes.len().is_multiple_of(8) {
+        let device_memory = Some(2 << 30);
+        let subject =
+            Subject { path: "trace".as_ref(), is_lasting: true, device: None, device_memory };
+        Report::new(&trace, &subject, Duration::ZERO, &|_| {}).html().unwrap();
     }
 });

@@ -40,8 +40,13 @@ impl Core {
         // A buffer that asks for finished memory holds its own lock, and can do without.
         let result = self.with_callback(request.needs != Needs::Finished, || self.place(&request));
         if let Some(observer) = &self.observer {
-            let address = result.as_ref().ok().map(|(block, _)| address(block.span.start));
-            observer.allocated(address, request.size, request.stream, request.origin);
+            let Request { size, stream, origin, .. } = request;
+            match &result {
+                Ok((block, _)) => {
+                    observer.allocated(address(block.span.start), size, stream, origin)
+                }
+                Err(error) => observer.failed(error, size, stream, &origin),
+            }
         }
         result
     }

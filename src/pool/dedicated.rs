@@ -183,11 +183,10 @@ impl<P: Payload> Owned<P> {
             _ => search_for_target(&hold.core, added, target),
         });
         if let Err(error) = grown {
-            let origin = Origin { site: Location::caller(), label: hold.label_name() };
-            hold.core
-                .observer
-                .iter()
-                .for_each(|it| it.allocated(None, added, hold.name, origin.clone()));
+            if let Some(observer) = &hold.core.observer {
+                let origin = Origin { site: Location::caller(), label: hold.label_name() };
+                observer.failed(&error, added, hold.name, &origin);
+            }
             return Err(error);
         }
         self.set_size(size);
@@ -207,7 +206,7 @@ impl<P: Payload> Owned<P> {
         if let Some(observer) = &hold.core.observer {
             let origin = Origin { site: Location::caller(), label: hold.label_name() };
             observer.freed(address, before, hold.name);
-            observer.allocated(Some(address), size, hold.name, origin);
+            observer.allocated(address, size, hold.name, origin);
         }
     }
 }

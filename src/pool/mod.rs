@@ -33,6 +33,7 @@ mod owned;
 mod plain;
 mod raw;
 mod raw_blocks;
+mod recording;
 mod search;
 mod shelf;
 mod sleep;

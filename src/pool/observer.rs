@@ -1,13 +1,10 @@
 //! Sees every request while a debug setting is on: records it, and remembers who holds each block.
 
 use std::collections::HashMap;
-use std::fs::File;
-use std::io::Write;
 use std::panic::Location;
-use std::path::PathBuf;
-use std::time::SystemTime;
 
 use super::builder::Builder;
+use super::recording::{Action, Recording};
 use crate::error::{Error, Holder, Holders, Result, warn};
 use crate::order::Name;
 use crate::sync::{Arc, Mutex};
@@ -26,7 +23,7 @@ pub struct Observer {
 }
 
 struct Log {
-    file: Option<(File, PathBuf)>,
+    recording: Option<Recording>,
     /// By address, if blocks are tracked.
     blocks: Option<HashMap<u64, (u64, Origin)>>,
     live: u64,
@@ -38,35 +35,29 @@ impl Observer {
         if settings.record.is_none() && !settings.track && !settings.isolates_blocks() {
             return Ok(None);
         }
-        let create = |path: &PathBuf| {
-            let header = b"Thread,Time,Action,Pointer,Size,Stream\n";
-            let file = File::create(path)
-                .and_then(|mut file| file.write_all(header).map(|()| (file, path.clone())));
-            file.map_err(|error| {
-                Error::Recording(format!("cannot record to {}: {error}", path.display()))
-            })
-        };
-        let file = settings.record.as_ref().map(create).transpose()?;
-        let log = Log { file, blocks: settings.track.then(HashMap::new), live: 0, peak_live: 0 };
+        let recording = settings.record.as_deref().map(Recording::create).transpose()?;
+        let blocks = settings.track.then(HashMap::new);
+        let log = Log { recording, blocks, live: 0, peak_live: 0 };
         Ok(Some(Arc::new(Self { log: Mutex::new(log), problem: Mutex::default() })))
     }
 
-    /// Comes after the block is taken. No address means that the request failed.
-    pub fn allocated(&self, address: Option<u64>, size: u64, stream: Name, origin: Origin) {
-        let log = &mut *self.log.lock();
-        let Some(address) = address else {
-            return self.write(log, format_args!("allocate failure,(nil)"), size, stream);
-        };
+    pub fn failed(&self, error: &Error, size: u64, stream: Name, origin: &Origin) {
+        self.record(&mut self.log.lock(), Action::Fail(error, origin), size, stream);
+    }
+
+    /// Comes after the block is taken.
+    pub fn allocated(&self, address: u64, size: u64, stream: Name, origin: Origin) {
         // A growable block can have no bytes.
         if size == 0 {
             return;
         }
+        let log = &mut *self.log.lock();
+        self.record(log, Action::Allocate(address, &origin), size, stream);
         log.live += size;
         log.peak_live = log.peak_live.max(log.live);
         if let Some(blocks) = &mut log.blocks {
             blocks.insert(address, (size, origin));
         }
-        self.write(log, format_args!("allocate,{address:#x}"), size, stream);
     }
 
     /// Comes before the block can be taken again, so the log never has an address live twice.
@@ -79,33 +70,14 @@ impl Observer {
         if let Some(blocks) = &mut log.blocks {
             blocks.remove(&address);
         }
-        self.write(log, format_args!("free,{address:#x}"), size, stream);
+        self.record(log, Action::Free(address), size, stream);
     }
 
-    /// Each row is one write with no buffer, so that a crash loses nothing.
-    fn write(
-        &self,
-        log: &mut Log,
-        action_and_pointer: std::fmt::Arguments,
-        size: u64,
-        stream: Name,
-    ) {
-        let Some((file, path)) = &mut log.file else {
-            return;
-        };
-        let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let (seconds, micros) = (time.as_secs(), time.subsec_micros());
-        let (hour, minute, second) = (seconds / 3600 % 24, seconds / 60 % 60, seconds % 60);
-        let (thread, stream) = (crate::driver::this_thread(), stream.number());
-        let row = format!(
-            "{thread},{hour:02}:{minute:02}:{second:02}.{micros:06},{action_and_pointer},{size},{stream:#x}\n"
-        );
-        if let Err(error) = file.write_all(row.as_bytes()) {
-            self.report(Error::Recording(format!(
-                "recording to {} has stopped: {error}",
-                path.display()
-            )));
-            log.file = None;
+    /// A write that fails ends the recording.
+    fn record(&self, log: &mut Log, action: Action, size: u64, stream: Name) {
+        if let Some(Err(error)) = log.recording.as_mut().map(|it| it.write(action, size, stream)) {
+            self.report(error);
+            log.recording = None;
         }
     }
 

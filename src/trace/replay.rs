@@ -116,7 +116,8 @@ impl<'a, T: Target> Replay<'a, T> {
 pub struct Outcome {
     /// The counts after all passes.
     pub stats: Stats,
-    /// The counts after the first.
+    /// The counts before the first pass, and after it.
+    pub start_stats: Stats,
     pub first_stats: Stats,
     pub first_pass_ms: f64,
     /// The median of the passes after the first, or the first if it is the only one.
@@ -131,6 +132,7 @@ pub fn measure(
     mut progress: impl FnMut(usize),
 ) -> Result<Outcome> {
     let mut replay = Replay::new(trace, target)?;
+    let start_stats = target.stats()?;
     progress(1);
     // The driver's own allocators report no peak, so ask once when the live bytes are at theirs.
     let (mut live, mut at_peak, start) = (0, None, Instant::now());
@@ -153,7 +155,7 @@ pub fn measure(
     let mut stats = target.stats()?;
     stats.peak_held_bytes =
         stats.peak_held_bytes.max(at_peak.transpose()?.map_or(0, |stats| stats.peak_held_bytes));
-    Ok(Outcome { stats, first_stats, first_pass_ms, ns_per_pair })
+    Ok(Outcome { stats, start_stats, first_stats, first_pass_ms, ns_per_pair })
 }
 
 pub fn median(mut values: Vec<f64>) -> Option<f64> {

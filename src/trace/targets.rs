@@ -1,8 +1,12 @@
 //! The allocators that a trace can be replayed on.
 
+use std::fmt;
+
 use cudarc::driver::sys::{self, CUmemPool_attribute};
 use cudarc::driver::{CudaContext, CudaStream, result};
 
+use super::Bytes;
+use super::read::Trace;
 use super::replay::Target;
 use crate::driver::sim::Sim;
 use crate::error::Result;
@@ -11,8 +15,37 @@ use crate::pool::{Hold, Owned};
 use crate::sync::Arc;
 use crate::{Buffer, Builder, Pool, Stats, StreamPool};
 
-/// The memory of the simulated device.
+/// The memory of the simulated device, unless the user or the trace gives another size.
 pub const SIMULATED_BYTES: u64 = 80_000_000_000;
+/// The model keeps a record for each page, so this bounds its time and memory.
+pub const MOST_SIMULATED_BYTES: u64 = 4 << 40;
+
+/// The device on which a trace is simulated. It displays as its name.
+#[derive(Clone, Copy)]
+pub struct SimulatedDevice {
+    pub bytes: u64,
+    is_recorded: bool,
+}
+
+impl SimulatedDevice {
+    pub fn new(chosen_bytes: Option<u64>, trace: &Trace) -> Self {
+        let is_possible = |bytes: &u64| (1..=MOST_SIMULATED_BYTES).contains(bytes);
+        let recorded = trace.device_bytes.filter(is_possible).filter(|_| chosen_bytes.is_none());
+        let bytes = chosen_bytes.or(recorded).unwrap_or(SIMULATED_BYTES);
+        Self { bytes, is_recorded: recorded.is_some() }
+    }
+}
+
+impl fmt::Display for SimulatedDevice {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        const GB: u64 = 1_000_000_000;
+        match self.bytes {
+            bytes if bytes.is_multiple_of(GB) => write!(f, "simulated {} GB device", bytes / GB)?,
+            bytes => write!(f, "simulated {} device", Bytes(bytes))?,
+        }
+        f.write_str(if self.is_recorded { " (as in the snapshot)" } else { "" })
+    }
+}
 
 /// Device 0's primary context, or why there is none.
 pub fn gpu() -> Result<Arc<CudaContext>> {
@@ -57,7 +90,15 @@ pub struct Simulated(SimPool);
 
 impl Simulated {
     pub fn new(settings: Builder) -> Result<Self> {
-        SimPool::new(&Sim::new(SIMULATED_BYTES), crate::driver::Memory::Device, settings).map(Self)
+        Self::on_device(SIMULATED_BYTES, settings)
+    }
+
+    pub fn on_device(bytes: u64, settings: Builder) -> Result<Self> {
+        SimPool::new(&Sim::new(bytes), crate::driver::Memory::Device, settings).map(Self)
+    }
+
+    pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
+        self.0.core.set_limit(limit)
     }
 
     /// Cheaper than `stats`.

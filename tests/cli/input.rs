@@ -36,7 +36,7 @@ fn a_log_cut_at_both_ends_replays_with_warnings() {
     let ran = replay(&folder.file("cut.csv", format!("{HEADER}{rows}")), &["--json"]);
     assert_eq!(ran.err.matches("warning: ").count(), 2, "{ran:?}");
     let json = ran.json();
-    assert_eq!((&json["allocations"], &json["peak_live_bytes"]), (&1.into(), &4096.into()));
+    assert_eq!((&json["allocations"], &json["peak_live_bytes"]), (&2.into(), &4096.into()));
     assert_eq!(json["warnings"].as_array().unwrap().len(), 2);
 }
 

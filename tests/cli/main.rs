@@ -1,6 +1,7 @@
 //! The `cuslab` command as users run it, on the simulated device.
 
 mod input;
+mod kinds;
 mod replay;
 mod report;
 #[cfg(target_os = "linux")]

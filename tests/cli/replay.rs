@@ -62,7 +62,8 @@ fn the_table_has_each_strategy_and_agrees_with_json() {
         let ratio = json["peak_held_bytes"].as_f64().unwrap() / 586_788_884.0;
         let cells = Vec::from_iter(line.split_whitespace());
         assert_eq!((cells[0], &json["strategy"]), (strategy, &strategy.into()));
-        assert_eq!(cells[4..], [format!("{ratio:.3}"), json["driver_allocations"].to_string()]);
+        let [calls, moves] = ["driver_allocations", "page_moves"].map(|key| json[key].to_string());
+        assert_eq!(cells[4..], [format!("{ratio:.3}"), calls, moves]);
     }
 }
 

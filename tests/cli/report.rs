@@ -6,18 +6,9 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// The data in the page for `trace`, and the command's messages.
-fn report(folder: &Folder, trace: &str, patience: &str) -> (Value, String) {
-    let path = folder.path("page.html");
-    let ran = cuslab(&["report", trace, "-o", &path, "--patience", patience]).succeeded();
-    let page = fs::read_to_string(path).unwrap();
-    let data = page.split_once(r#"type="application/json">"#).unwrap().1;
-    (serde_json::from_str(data.split_once("</script>").unwrap().0).unwrap(), ran.err)
-}
-
 #[test]
 fn each_figure_is_what_replay_gives() {
-    let (data, _) = report(&Folder::new(), SNAPSHOT, "600");
+    let (data, _) = report(&Folder::new(), SNAPSHOT, &["--patience", "600"]);
     assert_eq!(data["name"], "pytorch-snapshot.pickle");
     assert_eq!(data["profile"]["peak"]["bytes"], 586_788_884);
     for run in data["runs"].as_array().unwrap() {
@@ -32,7 +23,8 @@ fn each_figure_is_what_replay_gives() {
         let pairs = choice["variable"].as_str().unwrap().split(',');
         let flags = Vec::from_iter(pairs.map(|pair| format!("--{pair}")));
         assert!(flags[1].starts_with(&format!("--{key}=")), "{flags:?}");
-        let json = replay(SNAPSHOT, &["--json", &flags[0], &flags[1]]).json();
+        let passes = choice["passes"].to_string();
+        let json = replay(SNAPSHOT, &["--json", &flags[0], &flags[1], "--passes", &passes]).json();
         for field in ["peak_held_bytes", "page_moves"] {
             assert_eq!(choice["figures"][field], json[field], "{flags:?}");
         }
@@ -44,7 +36,8 @@ fn each_figure_is_what_replay_gives() {
 fn a_small_log_is_described_exactly() {
     let folder = Folder::new();
     let rest = "1,0,allocate,0x9,300,0xb\n1,0,free,0x1,1024,0\n1,0,allocate,0x1,7,0\n";
-    let (data, _) = report(&folder, &folder.file("log.csv", log(&[1024, 1024]) + rest), "600");
+    let (data, _) =
+        report(&folder, &folder.file("log.csv", log(&[1024, 1024]) + rest), &["--patience", "600"]);
     let profile = &data["profile"];
     assert_eq!(profile["live"], json!([1024, 2048, 2348, 1331]));
     assert_eq!(profile["kept"], json!([0, 1024, 1324, 1331]));
@@ -56,14 +49,20 @@ fn a_small_log_is_described_exactly() {
     let class =
         |power, requests, bytes| json!({"power": power, "requests": requests, "bytes": bytes});
     assert_eq!(profile["sizes"], json!([class(8, 1, 7), class(9, 1, 300), class(10, 2, 2048)]));
-    let blocks = json!([[1024, 0, 3, 0], [1024, 1, 4, 0], [300, 2, 4, 1], [7, 3, 4, 0]]);
+    let blocks = json!([
+        [1024, 0, 3, 0, 0, null],
+        [1024, 1, 4, 0, 1, null],
+        [300, 2, 4, 1, 1, null],
+        [7, 3, 4, 0, 1, null]
+    ]);
     assert_eq!(data["drawn"]["blocks"], blocks);
 }
 
 #[test]
 fn blocks_that_are_live_together_do_not_overlap_on_the_map() {
-    let (data, _) = report(&Folder::new(), SNAPSHOT, "0");
-    let blocks: Vec<[u64; 4]> = serde_json::from_value(data["drawn"]["blocks"].clone()).unwrap();
+    let (data, _) = report(&Folder::new(), SNAPSHOT, &["--patience", "0"]);
+    let numbers = |block: &Value| [0, 1, 2, 3].map(|index| block[index].as_u64().unwrap());
+    let blocks = Vec::from_iter(data["drawn"]["blocks"].as_array().unwrap().iter().map(numbers));
     for run in data["runs"].as_array().unwrap() {
         let offsets: Vec<u64> = serde_json::from_value(run["map"]["offsets"].clone()).unwrap();
         let placed = Vec::from_iter(blocks.iter().zip(offsets));
@@ -81,7 +80,7 @@ fn a_trace_too_large_for_the_device_is_reported_as_far_as_it_goes() {
     let folder = Folder::new();
     for last in [50_000_000_000, u64::MAX - 40_000_000_000] {
         let trace = folder.file("large.csv", log(&[40_000_000_000, last]));
-        let (data, messages) = report(&folder, &trace, "600");
+        let (data, messages) = report(&folder, &trace, &["--patience", "600"]);
         assert!(messages.contains("warning: caching: out of memory"), "{messages}");
         assert_eq!(data["profile"]["peak"]["bytes"], 40_000_000_000 + last);
         assert_eq!((&data["runs"][2]["served"], &data["advice"]), (&1.into(), &Value::Null));
@@ -90,7 +89,7 @@ fn a_trace_too_large_for_the_device_is_reported_as_far_as_it_goes() {
 
 #[test]
 fn a_setting_that_was_not_replayed_is_not_recommended() {
-    let (data, messages) = report(&Folder::new(), SNAPSHOT, "0");
+    let (data, messages) = report(&Folder::new(), SNAPSHOT, &["--patience", "0"]);
     for key in ["reserve", "slack", "limit"] {
         assert!(data["advice"][key]["Err"].as_str().unwrap().contains("--patience"));
         assert!(messages.contains(&format!("no {key} is recommended")), "{messages}");

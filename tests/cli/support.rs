@@ -61,6 +61,19 @@ pub fn replay(trace: &str, flags: &[&str]) -> Ran {
     Ran::new(command(&["replay", trace, "--simulate"]).args(flags))
 }
 
+/// The data in the page for `trace`, and the command's messages.
+pub fn report(folder: &Folder, trace: &str, flags: &[&str]) -> (Value, String) {
+    let path = folder.path("page.html");
+    let ran = Ran::new(command(&["report", trace, "-o", &path]).args(flags)).succeeded();
+    let page = fs::read_to_string(path).unwrap();
+    let data = page.split_once(r#"type="application/json">"#).unwrap().1;
+    (serde_json::from_str(data.split_once("</script>").unwrap().0).unwrap(), ran.err)
+}
+
+pub fn input(name: &str) -> String {
+    format!("{}/tests/inputs/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
 /// The writing end of a pipe that nobody reads.
 pub fn closed_pipe() -> std::io::PipeWriter {
     std::io::pipe().unwrap().1

@@ -18,6 +18,7 @@ tests! {
         pass_through_gives_each_request_its_own_allocation,
         holders_are_listed_by_call_site_and_label,
         a_recording_has_the_pools_counts,
+        a_recording_keeps_call_sites_labels_and_failures,
         a_recording_that_fails_does_not_stop_allocation,
     ],
     stand_in: [pass_through_lets_a_checker_see_an_overrun],
@@ -125,6 +126,31 @@ fn a_recording_has_the_pools_counts(rig: &Rig) -> Outcome {
 }
 
 /// A pipe that loses its reader takes the header and refuses a later row, as a disk that fills does.
+fn a_recording_keeps_call_sites_labels_and_failures(rig: &Rig) -> Outcome {
+    let path = scratch().join("labels.csv");
+    let pool = Pool::builder().record(&path).limit(8 * MIB).build(&rig.ctx)?;
+    let gpu = pool.on(&rig.ctx.default_stream());
+    let labels = ["kv cache", "a,\"b\";c", "=1+1", "'x", "\"quoted\"", "two\nlines", "größe"];
+    let (_kept, line) = (labels.map(|label| gpu.labeled(label).alloc_zeros::<u8>(10)), line!());
+    let error = gpu.labeled("too large").alloc_zeros::<u8>(9 * MIB).unwrap_err();
+
+    let text = std::fs::read_to_string(&path)?;
+    assert_eq!(text.lines().count(), labels.len() + 2);
+    assert!(text.contains(",\"'=1+1\",") && text.contains(",allocate failure,0x0,"), "{text}");
+    let trace = Trace::from_reader(text.as_bytes())?;
+    let origins = &trace.origins;
+    for (index, label) in labels.iter().enumerate() {
+        let origin = origins.get(trace.origin(index));
+        assert_eq!(origins.text(origin.label), label.replace('\n', "\\n"));
+        assert_eq!((origins.text(origin.frames[0].file), origin.frames[0].line), (file!(), line));
+    }
+    let [failure] = trace.failures[..] else { panic!("{:?}", trace.failures) };
+    assert_eq!((failure.position, failure.size), (labels.len(), 9 * MIB as u64));
+    assert_eq!(origins.text(origins.get(failure.origin).label), "too large");
+    assert_eq!(origins.text(failure.error), error.to_string());
+    Ok(())
+}
+
 fn a_recording_that_fails_does_not_stop_allocation(rig: &Rig) -> Outcome {
     let unwritable = Pool::builder().record(scratch().join("no folder/trace.csv")).build(&rig.ctx);
     assert!(matches!(unwritable, Err(Error::Recording(_))));

@@ -35,7 +35,7 @@ fn buffers_and_graphs_work_after_each_sleep(rig: &Rig) -> Outcome {
     let gpu = pool.on(&a);
     let mut cache = gpu.growable::<u8>(64 * MIB)?;
     cache.resize_zeros(3 * MIB)?;
-    let mut buffers = vec![uninit(&gpu, 1)?, uninit(&gpu, 40 * MIB + 1)?, cache];
+    let mut buffers = [uninit(&gpu, 1)?, uninit(&gpu, 40 * MIB + 1)?, cache];
     let graphs = [with_scratch(rig, &gpu, 4 * MIB, 8)?, with_scratch(rig, &gpu, 2 * MIB, 9)?];
     let addresses = Vec::from_iter(buffers.iter().map(address));
     for round in 0..3 {

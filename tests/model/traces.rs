@@ -137,7 +137,7 @@ fn traces_keep_to_their_slack() {
 #[test]
 fn fragmenting_traces_finish_by_default_and_with_twelve_per_cent_to_spare() {
     for name in ["fragments-small-kept", "fragments-every-other"] {
-        let trace = open(&format!("tests/model/{name}.csv.gz"));
+        let trace = open(&format!("tests/inputs/{name}.csv.gz"));
         for settings in [Builder::default(), limited(trace.peak_live_bytes * 112 / 100)] {
             let outcome = measure(&trace, &Simulated::new(settings).unwrap(), 2, |_| {});
             assert_eq!(outcome.unwrap().stats.allocations, 2 * trace.allocations, "{name}");

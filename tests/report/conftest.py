@@ -32,7 +32,7 @@ def problems() -> Iterator[list[str]]:
 def show(browser: Browser, problems: list[str], tmp_path: Path) -> Iterator[Callable[..., Page]]:
     """Writes the report of a trace to `report.html` in `tmp_path`, and opens it."""
     output = tmp_path / "report.html"
-    page = browser.new_page(viewport={"width": 1200, "height": 1400}, offline=True)
+    page = browser.new_page(viewport={"width": 1200, "height": 1400}, offline=True, has_touch=True)
     page.on("console", lambda message: problems.append(message.text))
     page.on("pageerror", lambda error: problems.append(str(error)))
     page.on(

@@ -4,58 +4,18 @@ import os
 import pty
 import subprocess
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from command import BINARY, ROOT, replay
-from playwright.sync_api import Page, expect
-
-Show = Callable[..., Page]
-# An action, a pointer, a size and a stream.
-Row = tuple[str, int, int, int]
-
-MIB = 1 << 20
-SNAPSHOT = ROOT / "traces/pytorch-snapshot.pickle"
-
-
-def write_log(path: Path, rows: Iterable[Row]) -> Path:
-    with path.open("w") as log:
-        log.write("Thread,Time,Action,Pointer,Size,Stream\n")
-        log.writelines(f"1,0,{act},{at:#x},{size},{stream:#x}\n" for act, at, size, stream in rows)
-    return path
+from command import BINARY, MIB, SNAPSHOT, TRACES, Row, paste, replay, write_log
+from looking import Show, cells, map_pixel, point_at
+from playwright.sync_api import expect
 
 
 def shown(size: int) -> str:
-    """A size as the page shows it, where halves round up."""
     power = (size.bit_length() - 1) // 10
-    hundredths = (200 * size // 1024**power + 1) // 2
-    return f"{hundredths / 100:.2f} {['B', 'KiB', 'MiB', 'GiB'][power]}"
-
-
-def cells(page: Page, table: str) -> list[list[str]]:
-    rows = page.locator(f"#{table} tbody tr").all()
-    return [row.locator("td").all_inner_texts() for row in rows]
-
-
-def point_at(page: Page, across: float, up: float) -> None:
-    """Moves the pointer to these shares of the map's width and height."""
-    canvas = page.locator("#map canvas")
-    canvas.scroll_into_view_if_needed()
-    box = canvas.bounding_box()
-    assert box
-    page.mouse.move(box["x"] + across * box["width"], box["y"] + (1 - up) * box["height"])
-
-
-def map_pixel(page: Page, across: float, up: float) -> list[int]:
-    script = """(canvas, [x, y]) =>
-        [...canvas.getContext("2d").getImageData(x * canvas.width, y * canvas.height, 1, 1).data]"""
-    # Reading a copy keeps Chromium from logging advice about repeated reads.
-    copy = """canvas => { const copy = canvas.cloneNode();
-        copy.getContext("2d").drawImage(canvas, 0, 0); return copy; }"""
-    return list(
-        page.locator("#map canvas").evaluate_handle(copy).evaluate(script, [across, 1 - up])
-    )
+    return f"{size / 1024**power:.2f} {['B', 'KiB', 'MiB', 'GiB'][power]}"
 
 
 @pytest.fixture
@@ -65,7 +25,7 @@ def two_blocks(tmp_path: Path) -> Path:
     return write_log(tmp_path / "two.csv", rows)
 
 
-@pytest.mark.parametrize("trace", sorted((ROOT / "traces").iterdir()), ids=lambda path: path.name)
+@pytest.mark.parametrize("trace", TRACES, ids=lambda path: path.name)
 def test_figures_are_those_of_replay(show: Show, trace: Path) -> None:
     page = show(trace)
     expect(page.locator("header")).to_contain_text("simulated")
@@ -80,7 +40,6 @@ def test_figures_are_those_of_replay(show: Show, trace: Path) -> None:
     assert headline[:3] == [f"{json['allocations']:,}", shown(live), shown(held)]
     expect(page.locator("#peak-note")).to_contain_text(f"({live:,} bytes)")
     assert sum(int(row[1].replace(",", "")) for row in cells(page, "sizes")) == json["allocations"]
-    expect(page.locator("#advice .verdict")).to_have_count(3)
 
 
 def test_each_recommendation_is_borne_out_by_its_own_command(show: Show) -> None:
@@ -91,9 +50,10 @@ def test_each_recommendation_is_borne_out_by_its_own_command(show: Show) -> None
         value = variable.removeprefix(f"CUSLAB=strategy=caching,{key}=")
         assert f".{key}({value.replace('MiB', ' << 20')})" in code
         assert command.endswith(f"--{key} {value}")
-        json = replay(SNAPSHOT, *command.removeprefix("cuslab replay TRACE ").split())
-        expect(card).to_contain_text(f"Holds {shown(json['peak_held_bytes'])}")
-        expect(card).to_contain_text(f"{json['page_moves']:,} page move")
+        _, _, held, unit, ratio, calls, moves = paste(command).splitlines()[4].split()
+        expect(card).to_contain_text(f"Holds {held} {unit}, {ratio}× the live bytes")
+        expect(card).to_contain_text(f"with {int(calls):,} driver allocation")
+        expect(card).to_contain_text(f"and {int(moves):,} page move")
 
 
 def test_a_setting_that_ran_out_of_time_is_left_out(show: Show) -> None:
@@ -166,7 +126,8 @@ def test_a_file_name_stays_text(show: Show, tmp_path: Path, name: str) -> None:
     assert page.text_content("h1") == name
     expect(page.locator("h1 *, img")).to_have_count(0)
     expect(page.locator("script")).to_have_count(2)
-    assert "secret" not in page.content()
+    assert "secret" not in page.inner_text("header")
+    expect(page.locator("#advice-reserve .check")).to_contain_text("secret</script>")
 
 
 def test_the_policy_lets_nothing_else_load(show: Show, problems: list[str]) -> None:
@@ -183,8 +144,8 @@ def test_the_policy_lets_nothing_else_load(show: Show, problems: list[str]) -> N
 
 
 def test_an_empty_trace_says_so_with_its_warnings(show: Show, tmp_path: Path) -> None:
-    page = show(write_log(tmp_path / "empty.csv", [("free", 1, 8, 0)]))
-    expect(page.locator(".alert")).to_contain_text(["no allocations", "1 free of unknown blocks"])
+    page = show(write_log(tmp_path / "empty.csv", []))
+    expect(page.locator(".alert")).to_contain_text(["no allocations", "the log has no rows"])
     expect(page.locator("main")).to_be_hidden()
 
 
@@ -192,7 +153,17 @@ def test_one_byte_fills_the_map(show: Show, tmp_path: Path) -> None:
     page = show(write_log(tmp_path / "one.csv", [("allocate", 1, 1, 0)]))
     point_at(page, 0.5, 0.5)
     expect(page.locator("#tooltip strong")).to_have_text("1 B")
-    expect(page.locator("#advice .verdict")).to_have_count(3)
+
+
+def test_a_setting_that_saves_nothing_is_not_offered(show: Show, two_blocks: Path) -> None:
+    page = show(two_blocks)
+    for key in ("slack", "limit"):
+        expect(page.locator(f"#advice-{key}")).to_contain_text(f"No {key} is needed")
+        expect(page.locator(f"#advice-{key} pre")).to_have_count(0)
+
+
+def test_only_blocks_that_are_never_freed_are_kept_to_the_end(show: Show) -> None:
+    expect(show(SNAPSHOT).locator("#headline .figure").last).to_have_text("65.00 MiB")
 
 
 @pytest.mark.parametrize("sizes", [[30 << 30] * 4, [2**64 - 1]])
@@ -208,7 +179,7 @@ def test_a_trace_too_large_shows_where_it_fails(
 
 def test_many_streams_are_summed_up(show: Show, tmp_path: Path) -> None:
     page = show(write_log(tmp_path / "many.csv", [("allocate", n, MIB, n) for n in range(1, 501)]))
-    assert cells(page, "streams")[-1][:2] == ["494 others", "494.00 MiB"]
+    assert cells(page, "streams")[-1][:4] == ["484 others", "up to 1.00 MiB", "", "484.00 MiB"]
     expect(page.locator("#map-legend")).to_contain_text("Other streams")
 
 

@@ -2,6 +2,7 @@
 PyTorch and CuPy."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -43,3 +44,32 @@ def test_pytorch_keeps_its_memory_features():
 @pytest.mark.parametrize("library", ["torch", "cupy"])
 def test_the_pluggable_routes_are_safe_and_silent(library):
     assert "cuslab:" not in run(sys.executable, HERE / "plugged.py", library).stderr
+
+
+@pytest.mark.parametrize(
+    "kind", ["started-late", "wrapped", "out-of-memory", "two-streams", "two-streams-recorded"]
+)
+def test_a_snapshot_gives_pytorchs_own_peak(kind, tmp_path):
+    path = tmp_path / f"{kind}.pickle"
+    peak = int(run(sys.executable, HERE / "record_snapshot.py", kind, path).stdout)
+    for saved in (path, path.with_suffix(".html")):
+        ours = json.loads(run("cuslab", "replay", saved, "--simulate", "--json").stdout)
+        print(kind, peak, ours)
+        assert "earlier peaks are unknown" in ours["warnings"][0]
+        # After `record_stream`, PyTorch counts a freed block until the other stream has finished.
+        if kind == "two-streams-recorded":
+            assert f"({peak} bytes)" in ours["warnings"][1]
+        else:
+            assert ours["peak_live_bytes"] == peak
+
+
+@pytest.mark.parametrize("trace", sorted(HERE.glob("../../traces/*.gz")), ids=lambda it: it.name)
+def test_the_recommended_settings_work_on_a_gpu(trace, tmp_path):
+    page = tmp_path / "report.html"
+    run("cuslab", "report", trace, "-o", page)
+    commands = re.findall(r'"command":"([^"]+)"', page.read_text())
+    assert commands
+    for command in commands:
+        output = run("sh", "-c", command.replace(" --simulate", "")).stdout
+        print(command, output)
+        assert "simulated" not in output

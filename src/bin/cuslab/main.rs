@@ -6,16 +6,14 @@ mod replay;
 mod report;
 #[cfg(target_os = "linux")]
 mod run;
+mod source;
 #[cfg(target_os = "linux")]
 mod supervise;
 
 use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
 
 use clap::Parser;
-use cuslab::trace::read::Trace;
-use progress::Progress;
 
 /// Runs CUDA programs and allocation traces on the cuslab memory pool, and reports on them.
 #[derive(Parser)]
@@ -35,19 +33,6 @@ type Failure = Box<dyn std::error::Error>;
 /// Unlike `eprintln!`, this does not panic when nobody is listening.
 fn note(text: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "{text}");
-}
-
-fn read(path: &Path) -> Result<Trace, Failure> {
-    let mut progress = Progress::new();
-    let mut show = |read: u64, size: u64| match (read * 100).checked_div(size) {
-        Some(percent) => progress.show(format_args!("reading: {percent}%")),
-        None => progress.show(format_args!("reading: {} MB", read / 1_000_000)),
-    };
-    let trace =
-        Trace::open(path, &mut show).map_err(|error| format!("{}: {error}", path.display()))?;
-    drop(progress);
-    trace.warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
-    Ok(trace)
 }
 
 fn main() -> ExitCode {

@@ -1,23 +1,23 @@
 //! `cuslab replay`.
 
 use std::io::{Write, stdout};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use cudarc::driver::CudaContext;
 use cuslab::trace::read::Trace;
 use cuslab::trace::replay::{Outcome, Target, measure};
-use cuslab::trace::targets::{DriverAllocator, Simulated, gpu};
+use cuslab::trace::targets::{DriverAllocator, Simulated, SimulatedDevice, gpu};
 use cuslab::trace::{Bytes, STRATEGIES, parse_size};
 use cuslab::{Backing, Builder, Error, Strategy};
 
 use crate::progress::Progress;
-use crate::{Failure, note, read};
+use crate::source::Source;
+use crate::{Failure, note};
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// An RMM-style CSV log or a PyTorch snapshot, plain or gzipped
-    trace: PathBuf,
+    #[command(flatten)]
+    source: Source,
     /// first-fit, buddy or caching [default: a table of all three, or caching with --json]
     #[arg(long)]
     strategy: Option<Strategy>,
@@ -36,7 +36,7 @@ pub struct Options {
     /// How often to run the trace; the passes after the first are timed
     #[arg(long, value_name = "N", default_value_t = 6, value_parser = clap::value_parser!(u32).range(1..))]
     passes: u32,
-    /// Use a simulated 80 GB device even if there is a GPU
+    /// Use a simulated device even if there is a GPU; --device-memory implies this
     #[arg(long)]
     simulate: bool,
     /// Print one JSON object for one strategy
@@ -48,14 +48,19 @@ struct Run<'a> {
     options: &'a Options,
     trace: Trace,
     gpu: Option<Arc<CudaContext>>,
+    /// It is used if there is no GPU.
+    simulated: SimulatedDevice,
 }
 
 pub fn run(options: &Options) -> Result<(), Failure> {
-    let trace = read(&options.trace)?;
+    let trace = options.source.read()?;
+    let chosen_bytes = options.source.device_memory;
+    let simulated = SimulatedDevice::new(chosen_bytes, &trace);
     let no_gpu = |error| note(format_args!("no GPU ({error}), so the device is simulated"));
-    let gpu = if options.simulate { None } else { gpu().map_err(no_gpu).ok() };
-    let device = gpu.as_ref().map_or(Ok("simulated 80 GB device".into()), |gpu| gpu.name())?;
-    let run = Run { options, trace, gpu };
+    let simulate = options.simulate || chosen_bytes.is_some();
+    let gpu = if simulate { None } else { gpu().map_err(no_gpu).ok() };
+    let device = gpu.as_ref().map_or(Ok(simulated.to_string()), |gpu| gpu.name())?;
+    let run = Run { options, trace, gpu, simulated };
     if options.json { run.json(&device) } else { run.table(&device) }
 }
 
@@ -75,13 +80,17 @@ impl Run<'_> {
         settings = settings.backing(if slabs { Backing::Slabs } else { Backing::Auto });
         match &self.gpu {
             Some(gpu) => self.measure(&strategy.to_string(), &settings.build(gpu)?, passes),
-            None => self.measure(&strategy.to_string(), &Simulated::new(settings)?, passes),
+            None => {
+                let pool = Simulated::on_device(self.simulated.bytes, settings)?;
+                self.measure(&strategy.to_string(), &pool, passes)
+            }
         }
     }
 
     fn json(&self, device: &str) -> Result<(), Failure> {
         let strategy = self.options.strategy.unwrap_or_default();
-        let Outcome { stats, first_stats, first_pass_ms, ns_per_pair } = self.pool(strategy)?;
+        let Outcome { stats, start_stats, first_stats, first_pass_ms, ns_per_pair } =
+            self.pool(strategy)?;
         let object = serde_json::json!({
             "device": device,
             "simulated": self.gpu.is_none(),
@@ -91,6 +100,7 @@ impl Run<'_> {
             "peak_live_bytes": self.trace.peak_live_bytes,
             "peak_held_bytes": stats.peak_held_bytes,
             "driver_allocations": stats.driver_allocations,
+            "startup_driver_allocations": start_stats.driver_allocations,
             "warm_driver_allocations": stats.driver_allocations - first_stats.driver_allocations,
             "driver_frees": stats.driver_frees,
             "page_moves": stats.page_moves,
@@ -109,24 +119,27 @@ impl Run<'_> {
         writeln!(out, "{device}, {passes} pass{}\n", if passes == 1 { "" } else { "es" })?;
         writeln!(
             out,
-            "{:<16}{:>12}{:>12}{:>11}{:>20}",
-            "", "ns per pair", "peak held", "held/live", "driver allocations"
+            "{:<16}{:>12}{:>12}{:>11}{:>20}{:>12}",
+            "", "ns per pair", "peak held", "held/live", "driver allocations", "page moves"
         )?;
 
         // One allocator that runs out of memory does not hide the others.
         let mut failure = None;
         let mut row = |name: &str, outcome: Result<Outcome, Error>, is_pool: bool| match outcome {
-            Ok(Outcome { stats, ns_per_pair, .. }) => {
+            Ok(Outcome { stats, start_stats, ns_per_pair, .. }) => {
                 let held = stats.peak_held_bytes as u64;
                 let ratio = if *live == 0 {
                     "-".into()
                 } else {
                     format!("{:.3}", held as f64 / *live as f64)
                 };
-                let calls = if is_pool { stats.driver_allocations.to_string() } else { "-".into() };
+                let counts =
+                    [stats.driver_allocations - start_stats.driver_allocations, stats.page_moves];
+                let [calls, moves] =
+                    counts.map(|count| if is_pool { count.to_string() } else { "-".into() });
                 writeln!(
                     out,
-                    "{name:<16}{ns_per_pair:>12.1}{:>12}{ratio:>11}{calls:>20}",
+                    "{name:<16}{ns_per_pair:>12.1}{:>12}{ratio:>11}{calls:>20}{moves:>12}",
                     Bytes(held)
                 )
             }
@@ -148,6 +161,9 @@ impl Run<'_> {
             let ordered = DriverAllocator::stream_ordered(gpu)
                 .and_then(|pool| self.measure("cuMemAllocAsync", &pool, passes));
             row("cuMemAllocAsync", ordered, false)?;
+        }
+        if self.options.reserve.is_some() {
+            writeln!(out, "\nTaking the reserve at start-up is not counted.")?;
         }
         failure.map_or(Ok(()), |failure| Err(failure.into()))
     }

@@ -1,38 +1,49 @@
 //! `cuslab report`.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use cuslab::trace::report::Report;
+use cuslab::trace::report::{Report, Subject};
 
 use crate::output::Output;
 use crate::progress::Progress;
-use crate::{Failure, note, read};
+use crate::source::Source;
+use crate::{Failure, note};
 
 pub const PATIENCE: u64 = 30;
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// An RMM-style CSV log or a PyTorch snapshot, plain or gzipped
-    pub trace: PathBuf,
+    #[command(flatten)]
+    pub source: Source,
     /// The page to write
     #[arg(short, long, value_name = "FILE.html")]
     pub output: PathBuf,
     /// How long to look for settings; one whose replay takes longer is left out
     #[arg(long, value_name = "SECONDS", default_value_t = PATIENCE)]
     pub patience: u64,
+    /// Whether the trace is deleted once the page is written.
+    #[arg(skip)]
+    pub is_temporary: bool,
 }
 
-pub fn run(Options { trace, output: path, patience }: &Options) -> Result<(), Failure> {
+pub fn run(options: &Options) -> Result<(), Failure> {
+    let Options { source, output: path, patience, is_temporary } = options;
     let cannot_write = |error: io::Error| {
         io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
     };
-    let output = Output::new(path, trace).map_err(cannot_write)?;
-    // Pages get passed around, so the folders above the trace stay out of it.
-    let name = trace.file_name().unwrap_or_default().to_string_lossy();
-    let trace = read(trace)?;
+    let output = Output::new(path, &source.trace).map_err(cannot_write)?;
+    let trace = source.read()?;
+    let subject = Subject {
+        path: &source.trace,
+        is_lasting: !is_temporary
+            && source.trace.is_file()
+            && source.trace != Path::new("/dev/stdin"),
+        device: source.device,
+        device_memory: source.device_memory,
+    };
 
     let progress = Mutex::new(Progress::new());
     let show = |allocations: u64| {
@@ -43,7 +54,7 @@ pub fn run(Options { trace, output: path, patience }: &Options) -> Result<(), Fa
             ));
         }
     };
-    let report = Report::new(&trace, &name, Duration::from_secs(*patience), &show);
+    let report = Report::new(&trace, &subject, Duration::from_secs(*patience), &show);
     drop(progress);
     report.failures().for_each(|failure| note(format_args!("warning: {failure}")));
 

@@ -10,6 +10,7 @@ use std::{env, fs, io};
 use cuslab::__run as shared;
 
 use crate::output::Output;
+use crate::source::Source;
 use crate::supervise::supervise;
 use crate::{Failure, note, report};
 
@@ -217,7 +218,9 @@ fn conclude(options: &Options, folder: &Path, recording: Option<&Path>) -> Resul
         let tag =
             Some(tag.trim_start_matches('.')).filter(|tag| !tag.is_empty()).unwrap_or("first");
         let output = if rank == 0 { page.clone() } else { shared::tagged(page, tag) };
-        report::run(&report::Options { trace, output, patience: report::PATIENCE })
+        let is_temporary = trace.starts_with(folder);
+        let source = Source { trace, device: None, device_memory: None };
+        report::run(&report::Options { source, output, patience: report::PATIENCE, is_temporary })
     };
     traces.into_iter().enumerate().map(write).fold(Ok(()), Result::and)
 }

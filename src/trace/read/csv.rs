@@ -4,18 +4,19 @@ use std::cell::Cell;
 use std::collections::HashSet;
 use std::io::BufRead;
 
-use super::builder::{Builder, Event};
-use super::error::quote;
-use super::fields::{ACTIONS, Action, parse_action, parse_handle, parse_size};
+use super::builder::{Builder, Event, PER_THREAD_STREAM, Stream};
+use super::error::{counted, quote};
+use super::fields::*;
+use super::header::{Columns, find_header};
+use super::origins::{Frame, Origin, OriginId, Origins, Text};
 use super::rows::{Lines, Row, is_blank};
-use super::{ReadError, Trace, limits};
+use super::{Failure, ReadError, Trace, limits};
 
 /// Reads a log. `cut` is set when `input` ends, if it is known to end too soon.
 pub fn read(input: impl BufRead, cut: &Cell<bool>) -> Result<Trace, ReadError> {
     let mut lines = Lines::new(input);
     let (mut row, columns) = find_header(&mut lines)?;
-    let mut log =
-        Log { columns, builder: Builder::default(), streams: HashSet::new(), warning: None };
+    let mut log = Log::new(columns);
     let (mut row_line, mut row_bytes, mut blank_bytes) = (0, 0, 0);
     while lines.advance()? {
         if !row.is_open() {
@@ -34,11 +35,11 @@ pub fn read(input: impl BufRead, cut: &Cell<bool>) -> Result<Trace, ReadError> {
             row.feed(&lines.text).map_err(here)?;
         }
         match (row.is_open(), lines.ended) {
-            (true, false) if row_line == lines.number => return Ok(log.finish_cut(row_line)),
+            (true, false) if row_line == lines.number => return log.finish_cut(row_line),
             (true, _) => {}
-            (false, true) => log.push(&row).map_err(here)?,
+            (false, true) => log.push(&row, row_line).map_err(here)?,
             (false, false) if cut.get() || log.looks_cut(&row) => {
-                return Ok(log.finish_cut(row_line));
+                return log.finish_cut(row_line);
             }
             (false, false) => log.push_unended(&row, row_line).map_err(here)?,
         }
@@ -46,93 +47,66 @@ pub fn read(input: impl BufRead, cut: &Cell<bool>) -> Result<Trace, ReadError> {
     if row.is_open() {
         return Err(unclosed_quote().at("line", row_line));
     }
-    Ok(log.finish())
+    log.finish()
 }
 
 fn unclosed_quote() -> ReadError {
     ReadError::new("a quote is not closed")
 }
 
-/// Where the columns that matter are.
-struct Columns {
-    action: usize,
-    pointer: usize,
-    size: usize,
-    stream: usize,
-    /// The number of columns, up to the last that has a name.
-    count: usize,
-}
-
-/// Skips to the header, and returns a parser for its delimiter.
-fn find_header(lines: &mut Lines<impl BufRead>) -> Result<(Row, Columns), ReadError> {
-    let (mut titles, mut blank_bytes) = (0, 0);
-    let mut near_miss = None;
-    while titles <= limits::TITLE.0 && lines.advance()? {
-        let here = |error: ReadError| error.at("line", lines.number);
-        if is_blank(&lines.text) {
-            blank_bytes += lines.text.len() as u64;
-            limits::BLANK.check(blank_bytes).map_err(here)?;
-            continue;
-        }
-        for delimiter in *b",;\t" {
-            let mut row = Row::new(delimiter);
-            row.feed(&lines.text).map_err(here)?;
-            match Columns::of(&row) {
-                Ok(Some(columns)) => return Ok((row, columns)),
-                Ok(None) => {}
-                Err(error) => near_miss = near_miss.or(Some(here(error))),
-            }
-        }
-        titles += 1;
-    }
-    Err(near_miss.unwrap_or_else(|| {
-        ReadError::new(format!(
-            "not a PyTorch snapshot or an RMM log: no header with Action, Pointer, Size and \
-             Stream within {} lines of the start",
-            limits::TITLE.0
-        ))
-    }))
-}
-
-impl Columns {
-    /// Returns `None` for a row that does not resemble a header.
-    fn of(row: &Row) -> Result<Option<Self>, ReadError> {
-        const NAMES: [&str; 4] = ["Action", "Pointer", "Size", "Stream"];
-        let fields = || 0..row.field_count();
-        let named = |name: &'static str| {
-            fields().filter(move |&index| row.field(index).eq_ignore_ascii_case(name.as_bytes()))
-        };
-        if row.is_open() || NAMES.into_iter().flat_map(named).count() < 2 {
-            return Ok(None);
-        }
-        let [action, pointer, size, stream] =
-            NAMES.map(|name| match named(name).collect::<Vec<_>>()[..] {
-                [index] => Ok(index),
-                [] => Err(ReadError::new(format!("the header has no {name} column"))),
-                _ => Err(ReadError::new(format!("the header has more than one {name} column"))),
-            });
-        Ok(Some(Self {
-            action: action?,
-            pointer: pointer?,
-            size: size?,
-            stream: stream?,
-            count: fields().rfind(|&index| !row.field(index).is_empty()).map_or(0, |last| last + 1),
-        }))
-    }
-}
-
 /// The rows below the header.
 struct Log {
     columns: Columns,
     builder: Builder,
+    origins: Origins,
     /// Every stream as the file spells it, by which to recognise one that is cut off.
     streams: HashSet<Vec<u8>>,
+    rows: u64,
+    /// How many lines other programs wrote, and the number of the first.
+    other_lines: Option<(u64, u64)>,
     warning: Option<String>,
 }
 
 impl Log {
-    fn push(&mut self, row: &Row) -> Result<(), ReadError> {
-        let Columns { action, pointer, size, stream, count } = self.columns;
+    fn new(columns: Columns) -> Self {
+        let (builder, origins, streams) = (Builder::new(), Origins::default(), HashSet::new());
+        Self { columns, builder, origins, streams, rows: 0, other_lines: None, warning: None }
+    }
+
+    fn push(&mut self, row: &Row, line: u64) -> Result<(), ReadError> {
+        if self.resembles_row(row) {
+            self.rows += 1;
+            return self.push_row(row);
+        }
+        if let Ok(Some(_)) = Columns::of(row) {
+            return Err(ReadError::new("a second header begins another log; split the file here"));
+        }
+        let (count, _) = self.other_lines.get_or_insert((0, line));
+        *count += 1;
+        limits::OTHER_LINES.check(count.saturating_sub(self.rows))
+    }
+
+    /// Tells a row, even a damaged one, from a line that another program wrote to the same file.
+    fn resembles_row(&self, row: &Row) -> bool {
+        let Columns { action, pointer, thread, .. } = self.columns;
+        let is_action = |text: &[u8]| parse_action(text).is_some();
+        let is_pointer = |text: &[u8]| text.starts_with(b"0x") && parse_handle(text).is_some();
+        let is_thread = |text: &[u8]| row.field_count() > 1 && parse_size(text).is_some();
+        let fields = || (0..row.field_count()).map(|index| row.field(index));
+        let is_number = |text: &[u8]| text.is_empty() || parse_handle(text).is_some();
+        let ends_in_numbers = || row.field_count() > 2 && fields().skip(1).all(is_number);
+        is_action(row.optional(Some(action)))
+            || is_pointer(row.optional(Some(pointer)))
+            // This is the end of a row whose start is lost.
+            || (ends_in_numbers() && fields().any(is_pointer))
+            || is_thread(row.optional(thread))
+            || (fields().any(is_action) && fields().any(is_pointer))
+            // A stray quote may have swallowed rows.
+            || fields().any(|text| text.contains(&b'\n'))
+    }
+
+    fn push_row(&mut self, row: &Row) -> Result<(), ReadError> {
+        let Columns { action, pointer, size, stream, count, .. } = self.columns;
         let found = row.field_count();
         let short = found <= action.max(pointer).max(size).max(stream);
         if short || (count..found).any(|index| !row.field(index).is_empty()) {
@@ -145,30 +119,67 @@ impl Log {
             parse_handle(row.field(index))
                 .ok_or_else(|| invalid(index, name, "a 64-bit hexadecimal number"))
         };
-        let free = match parse_action(row.field(action)) {
-            Some(Action::Allocate) => false,
-            Some(Action::Free) => true,
-            Some(Action::Failure) => return Ok(()),
-            None => {
-                return Err(invalid(action, "Action", "allocate, free or allocate failure"));
-            }
+        let action = parse_action(row.field(action))
+            .ok_or_else(|| invalid(action, "Action", "allocate, free or allocate failure"))?;
+        let size = parse_size(row.field(size))
+            .ok_or_else(|| invalid(size, "Size", "a 64-bit number of bytes in plain digits"));
+        let origin = self.origin(row)?;
+        let push = match action {
+            Action::Allocate => Builder::allocate,
+            Action::Free => Builder::free,
+            // A failure with no size tells nothing, and changes no other figure.
+            Action::Failure => return size.map_or(Ok(()), |size| self.fail(row, size, origin)),
         };
-        self.builder.push(Event {
-            free,
-            pointer: handle(pointer, "Pointer")?,
-            size: parse_size(row.field(size))
-                .ok_or_else(|| invalid(size, "Size", "a 64-bit number of bytes in plain digits"))?,
-            stream: handle(stream, "Stream")?,
-        })?;
+        let (pointer, size) = (handle(pointer, "Pointer")?, size?);
+        let handle = handle(stream, "Stream")?;
+        let thread = self.text(row, self.columns.thread.filter(|_| handle == PER_THREAD_STREAM));
+        push(
+            &mut self.builder,
+            Event { pointer, size, stream: Stream { handle, thread }, origin },
+        )?;
         if !self.streams.contains(row.field(stream)) {
             self.streams.insert(row.field(stream).to_vec());
         }
         Ok(())
     }
 
+    fn fail(&mut self, row: &Row, size: u64, origin: OriginId) -> Result<(), ReadError> {
+        let (error, held_bytes, device_free_bytes) =
+            (self.text(row, self.columns.error), None, None);
+        self.builder.fail(Failure {
+            position: 0,
+            size,
+            origin,
+            held_bytes,
+            device_free_bytes,
+            error,
+        })
+    }
+
+    fn text(&mut self, row: &Row, column: Option<usize>) -> Text {
+        match parse_text(row.optional(column)) {
+            [] => Text::default(),
+            text => self.origins.add_text(text),
+        }
+    }
+
+    fn origin(&mut self, row: &Row) -> Result<OriginId, ReadError> {
+        limits::MEMORY.check(self.origins.bytes())?;
+        let label = self.text(row, self.columns.label);
+        let frames: Box<[Frame]> = match parse_site(parse_text(row.optional(self.columns.site))) {
+            ([], _) if label == Text::default() => return Ok(OriginId::default()),
+            ([], _) => [].into(),
+            (file, line) => {
+                [Frame { file: self.origins.add_text(file), line, function: Text::default() }]
+                    .into()
+            }
+        };
+        Ok(self.origins.add(Origin { frames, label }))
+    }
+
     /// Whether a last row that has no line ending is visibly incomplete.
     fn looks_cut(&self, row: &Row) -> bool {
-        let Columns { action, pointer, size, stream, count } = self.columns;
+        let Columns { action, pointer, size, stream, count, .. } = self.columns;
         if row.field_count() != count {
             return row.field_count() < count;
         }
@@ -194,17 +205,23 @@ impl Log {
             self.warning =
                 Some(format!("line {line} has no line ending, so its last number may be cut off"));
         }
-        self.push(row)
+        self.push(row, line)
     }
 
-    fn finish_cut(mut self, line: u64) -> Trace {
+    fn finish_cut(mut self, line: u64) -> Result<Trace, ReadError> {
         self.warning = Some(format!("1 cut-off line left out: line {line}, the last"));
         self.finish()
     }
 
-    fn finish(self) -> Trace {
-        let mut trace = self.builder.finish();
+    fn finish(self) -> Result<Trace, ReadError> {
+        let mut trace = self.builder.finish(self.origins)?;
+        let skipped = |(count, first)| {
+            let lines = counted(count, "line");
+            format!("{lines} skipped as another program's output; the first is line {first}")
+        };
+        trace.warnings.extend((self.rows == 0).then(|| "the log has no rows".to_owned()));
+        trace.warnings.extend(self.other_lines.map(skipped));
         trace.warnings.extend(self.warning);
-        trace
+        Ok(trace)
     }
 }

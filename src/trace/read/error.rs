@@ -38,3 +38,8 @@ pub fn quote(text: &[u8]) -> String {
     let more = if text.len() > SHOWN { "..." } else { "" };
     format!("{shown:?}{more}")
 }
+
+/// Gives "1 line" or "2 lines".
+pub fn counted(count: u64, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}

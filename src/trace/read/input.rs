@@ -1,32 +1,31 @@
 //! Adapters between a file's bytes and the parsers.
 
 use std::cell::Cell;
-use std::io::{self, BufRead, BufReader, Cursor, ErrorKind, Read};
+use std::io::{self, Cursor, ErrorKind, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
 
 use super::limits::Limit;
 
-/// Returns up to two leading bytes, and a reader that still yields them.
-pub fn peek(mut input: impl Read) -> io::Result<(Vec<u8>, impl Read)> {
+/// Returns up to `count` leading bytes, and a reader that still yields them.
+pub fn peek(mut input: impl Read, count: u64) -> io::Result<(Vec<u8>, impl Read)> {
     let mut head = Vec::new();
-    input.by_ref().take(2).read_to_end(&mut head)?;
+    input.by_ref().take(count).read_to_end(&mut head)?;
     Ok((head.clone(), Cursor::new(head).chain(input)))
 }
 
 /// Turns UTF-16 into UTF-8 and drops a byte-order mark. Other bytes pass unchanged.
-pub fn decode_text(head: &[u8], input: impl Read) -> impl BufRead {
+pub fn decode_text(head: &[u8], input: impl Read) -> impl Read {
     // Without a mark, UTF-16 shows in the zero half of its first character.
     let missing_mark: &[u8] = match head {
         [1..=0x7f, 0] => &[0xff, 0xfe],
         [0, 1..=0x7f] => &[0xfe, 0xff],
         _ => &[],
     };
-    let text = DecodeReaderBytesBuilder::new()
+    DecodeReaderBytesBuilder::new()
         .utf8_passthru(true)
         .strip_bom(true)
-        .build(missing_mark.chain(input));
-    BufReader::with_capacity(64 << 10, text)
+        .build(missing_mark.chain(input))
 }
 
 /// Fails once more bytes than a limit allows have been read.

@@ -7,10 +7,10 @@ mod builder;
 mod csv;
 mod error;
 mod fields;
+mod header;
 mod input;
 mod limits;
-mod opcodes;
-mod prune;
+pub mod origins;
 mod rows;
 mod snapshot;
 #[cfg(test)]
@@ -18,13 +18,18 @@ mod tests;
 
 use std::cell::Cell;
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{BufReader, Read};
 use std::path::Path;
 
 use flate2::read::MultiGzDecoder;
 
 pub use error::ReadError;
 use input::{Limited, Reporting, UntilCut, peek};
+use origins::{OriginId, Origins, Text};
+use snapshot::{html, json, pickle};
+
+/// How much of a text decides its format.
+const HEAD_BYTES: u64 = 1 << 20;
 
 /// One allocation or free.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,61 +44,132 @@ pub struct Op {
     pub free: bool,
 }
 
+/// A request that the recorded allocator refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Failure {
+    /// How many of [`Trace::ops`] came before it.
+    pub position: usize,
+    pub size: u64,
+    pub origin: OriginId,
+    /// What the recorded allocator had taken from the driver.
+    pub held_bytes: Option<u64>,
+    pub device_free_bytes: Option<u64>,
+    /// The error that the program got, if the file has it.
+    pub error: Text,
+}
+
+impl Failure {
+    /// The most that any allocator in this program could have held at that moment.
+    pub fn device_bytes(&self) -> Option<u64> {
+        self.held_bytes?.checked_add(self.device_free_bytes?)
+    }
+}
+
 /// The requests that one program made of one device.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Trace {
-    /// Blocks that the log leaves live are freed last, in allocation order, on their own streams.
     pub ops: Vec<Op>,
-    /// The most blocks live at once. Every [`Op::slot`] is below this.
+    /// Every [`Op::slot`] is below this.
     pub slots: usize,
-    /// The stream handles in the log. The first is always 0, the null stream.
-    pub streams: Vec<u64>,
+    /// The streams' names. The first is always `0x0`, the null stream.
+    pub streams: Vec<String>,
     /// The number of allocations in `ops`.
     pub allocations: u64,
     /// The most bytes live at once, as requested.
     pub peak_live_bytes: u64,
+    /// How many blocks were live before the history began. `ops` begins by allocating them.
+    pub earlier_blocks: usize,
+    /// How many blocks are never freed. `ops` ends by freeing them, in allocation order.
+    pub kept_blocks: usize,
+    pub failures: Vec<Failure>,
+    /// The device memory that the program could use, if the file tells.
+    pub device_bytes: Option<u64>,
+    /// The origins of the first allocations. The others have none.
+    pub origin_ids: Vec<OriginId>,
+    pub origins: Origins,
     /// What was left out or is in doubt, one line each.
     pub warnings: Vec<String>,
 }
 
 impl Trace {
-    /// Reads a file or pipe. `progress` gets the bytes read and the file's size, or 0 for a pipe.
+    /// Reads a file or pipe. `device` picks one of a snapshot's devices. `progress` gets the bytes
+    /// read and the file's size, or 0 for a pipe.
     ///
     /// Errors do not name the path.
-    pub fn open(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<Trace, ReadError> {
+    pub fn open_device(
+        path: &Path,
+        device: Option<u32>,
+        progress: &mut dyn FnMut(u64, u64),
+    ) -> Result<Trace, ReadError> {
         let file = File::open(path)?;
         let metadata = file.metadata()?;
         let size = if metadata.is_file() { metadata.len() } else { 0 };
         limits::FILE.check(size)?;
-        Self::from_reader(Reporting::new(file, |read| progress(read, size)))
+        read(Reporting::new(file, |read| progress(read, size)), device)
+    }
+
+    /// Reads a log, or the busiest device of a snapshot.
+    pub fn open(path: &Path, progress: &mut dyn FnMut(u64, u64)) -> Result<Trace, ReadError> {
+        Self::open_device(path, None, progress)
     }
 
     /// Reads a trace in any accepted format.
     pub fn from_reader(input: impl Read) -> Result<Trace, ReadError> {
-        let (head, mut input) = peek(Limited::new(input, limits::FILE))?;
-        let cut = Cell::new(false);
-        if head != [0x1f, 0x8b] {
-            return read_plain(&mut input, &cut);
-        }
-        let plain = UntilCut::new(MultiGzDecoder::new(input), &cut);
-        let result = read_plain(&mut Limited::new(plain, limits::DECOMPRESSED), &cut);
-        if !cut.get() {
-            return result;
-        }
-        let note = "the gzip stream is cut short";
-        let mut trace = result.map_err(|error| ReadError::new(format!("{error} ({note})")))?;
-        trace.warnings.push(note.to_owned());
-        Ok(trace)
+        read(input, None)
+    }
+
+    /// Who made the allocation with this number, from 0.
+    pub fn origin(&self, allocation: usize) -> OriginId {
+        self.origin_ids.get(allocation).copied().unwrap_or_default()
     }
 }
 
+fn read(input: impl Read, device: Option<u32>) -> Result<Trace, ReadError> {
+    let (head, mut input) = peek(Limited::new(input, limits::FILE), 2)?;
+    let cut = Cell::new(false);
+    if head != [0x1f, 0x8b] {
+        return read_plain(&mut input, device, &cut);
+    }
+    let plain = UntilCut::new(MultiGzDecoder::new(input), &cut);
+    let result = read_plain(&mut Limited::new(plain, limits::DECOMPRESSED), device, &cut);
+    if !cut.get() {
+        return result;
+    }
+    let note = "the gzip stream is cut short";
+    let mut trace = result.map_err(|error| ReadError::new(format!("{error} ({note})")))?;
+    trace.warnings.push(note.to_owned());
+    Ok(trace)
+}
+
 /// Reads uncompressed bytes. `cut` is set when `input` ends, if it is known to end too soon.
-fn read_plain(input: &mut dyn Read, cut: &Cell<bool>) -> Result<Trace, ReadError> {
-    let (head, input) = peek(input)?;
+fn read_plain(
+    input: &mut dyn Read,
+    device: Option<u32>,
+    cut: &Cell<bool>,
+) -> Result<Trace, ReadError> {
+    let from_pickle = |input: &mut dyn Read| {
+        snapshot::read(pickle::read(BufReader::new(Limited::new(input, limits::SNAPSHOT)))?, device)
+    };
+    let (head, mut input) = peek(input, 2)?;
     match head[..] {
-        [] => Err(ReadError::new("the file is empty")),
+        [] => return Err(ReadError::new("the file is empty")),
         // The PROTO opcode and a protocol number.
-        [0x80, 2..=5] => snapshot::read(io::BufReader::new(Limited::new(input, limits::SNAPSHOT))),
-        _ => csv::read(input::decode_text(&head, input), cut),
+        [0x80, 2..=5] => return from_pickle(&mut input),
+        _ => {}
+    }
+    let (head, text) = peek(input::decode_text(&head, input), HEAD_BYTES)?;
+    let text = BufReader::with_capacity(64 << 10, text);
+    // The lines above a log's header can begin with anything.
+    let is_log = header::find_header(&mut rows::Lines::new(&head[..])).is_ok();
+    let mut marks = head.iter().filter(|byte| !is_log && !byte.is_ascii_whitespace());
+    match (marks.next(), marks.next()) {
+        (Some(b'{'), _) | (Some(b'['), Some(b'{' | b'[' | b']')) => {
+            snapshot::read(json::read(Limited::new(text, limits::SNAPSHOT))?, device)
+        }
+        (Some(b'<'), _) => from_pickle(&mut html::pickle(&head, text)?),
+        _ if is_log && device.is_some_and(|device| device != 0) => {
+            Err(ReadError::new("a log has only one device, so leave --device out"))
+        }
+        _ => csv::read(text, cut),
     }
 }

@@ -116,6 +116,11 @@ impl Row {
         self.field_count
     }
 
+    /// A field that the header or this row may lack. It is then empty.
+    pub fn optional(&self, index: Option<usize>) -> &[u8] {
+        index.filter(|&index| index < self.field_count).map_or(&[], |index| self.field(index))
+    }
+
     /// A field below `field_count`, without the spaces and quotes around it.
     pub fn field(&self, index: usize) -> &[u8] {
         let start = index.checked_sub(1).map_or(0, |before| self.ends[before]);

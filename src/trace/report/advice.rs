@@ -1,9 +1,11 @@
-//! The settings to recommend. Each is tried by a replay, and only one that finishes is offered.
+//! The settings to recommend. Each is tried by a replay, and is offered only if the replay finishes
+//! and saves something.
 
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::Subject;
 use super::simulate::{Figures, Simulator, in_parallel};
 use super::strategies::Run;
 use crate::Strategy;
@@ -13,6 +15,8 @@ use crate::space::PAGE;
 
 /// The default strategy is the fastest, so another must hold this much less to be chosen.
 const WORTHWHILE_PERCENT: u64 = 5;
+/// A slack or a limit costs page moves, so it must hold this much less to be offered.
+const SAVING_PERCENT: u64 = 1;
 const SLACK: &str = "0.05";
 /// The limits to try, in per cent of the peak live bytes.
 const LIMITS: [u64; 3] = [103, 110, 130];
@@ -28,8 +32,14 @@ pub struct Advice {
     limit: Offer,
 }
 
-/// A setting, or why there is none.
-type Offer = Result<Choice, String>;
+#[derive(Serialize)]
+enum Offer {
+    Ok(Choice),
+    /// Why the setting would save nothing.
+    Needless(&'static str),
+    /// Why its replay did not finish.
+    Err(String),
+}
 
 #[derive(Serialize)]
 struct Choice {
@@ -37,84 +47,120 @@ struct Choice {
     variable: String,
     /// The builder's methods.
     calls: [String; 2],
+    /// The shell command that prints the figures, if the trace is a file that can be read again.
+    command: Option<String>,
+    passes: u64,
     figures: Figures,
 }
 
 impl Advice {
     /// There is none for an empty trace, or one that no strategy finishes.
-    pub fn new(simulator: &Simulator, runs: &[Run], patience: Duration) -> Option<Self> {
-        let finished =
-            runs.iter().filter_map(|run| Some((run.strategy, run.figures?.peak_held_bytes)));
-        let weighted = |&(strategy, held): &(Strategy, u64)| {
-            held * if strategy == Strategy::default() { 100 - WORTHWHILE_PERCENT } else { 100 }
+    pub fn new(
+        simulator: &Simulator,
+        subject: &Subject,
+        runs: &[Run],
+        patience: Duration,
+    ) -> Option<Self> {
+        let finished = runs.iter().filter_map(|run| Some((run.strategy, run.figures?)));
+        let weighted = |&(strategy, figures): &(Strategy, Figures)| {
+            let percent =
+                if strategy == Strategy::default() { 100 - WORTHWHILE_PERCENT } else { 100 };
+            figures.peak_held_bytes * percent
         };
-        let (strategy, held) = finished.min_by_key(weighted).filter(|&(_, held)| held > 0)?;
+        let (strategy, plain) = finished.min_by_key(weighted)?;
+        if plain.peak_held_bytes == 0 {
+            return None;
+        }
         let deadline = Instant::now().checked_add(patience);
-        let trials = Trials { simulator, strategy, held, deadline };
+        let trials = Trials { simulator, subject, strategy, plain, deadline };
         let [reserve, slack, limit] =
             in_parallel([Trials::reserve, Trials::slack, Trials::limit], |search| {
-                search(&trials).map_err(|error| error.to_string())
+                search(&trials).unwrap_or_else(|error| Offer::Err(error.to_string()))
             });
         let (strategy, worthwhile_percent) = (strategy.to_string(), WORTHWHILE_PERCENT);
         Some(Self { strategy, worthwhile_percent, reserve, slack, limit })
     }
 
-    /// A line for each setting that is not offered.
+    /// A line for each setting whose replay did not finish.
     pub fn failures(&self) -> impl Iterator<Item = String> {
         let offers = [("reserve", &self.reserve), ("slack", &self.slack), ("limit", &self.limit)];
-        offers.into_iter().filter_map(|(key, offer)| {
-            Some(format!("no {key} is recommended: {}", offer.as_ref().err()?))
+        offers.into_iter().filter_map(|(key, offer)| match offer {
+            Offer::Err(cause) => Some(format!("no {key} is recommended: {cause}")),
+            _ => None,
         })
     }
 }
 
 struct Trials<'a> {
     simulator: &'a Simulator<'a>,
+    subject: &'a Subject<'a>,
     strategy: Strategy,
-    /// What the strategy holds when nothing else is set.
-    held: u64,
+    /// What the strategy does when nothing else is set.
+    plain: Figures,
     deadline: Option<Instant>,
 }
 
+const ALREADY_TIGHT: Offer = Offer::Needless("without one, the pool holds about as little");
+
 impl Trials<'_> {
     /// Looks for a reserve after which the pool need not grow.
-    fn reserve(&self) -> Result<Choice> {
-        let mut choice = self.with_size("reserve", self.held)?;
+    fn reserve(&self) -> Result<Offer> {
+        let with_reserve = |bytes| self.with_size("reserve", bytes, self.simulator.passes);
+        let mut choice = with_reserve(self.plain.peak_held_bytes)?;
         for _ in 1..RESERVE_ROUNDS {
             if choice.figures.driver_allocations == 0 {
                 break;
             }
-            match self.with_size("reserve", choice.figures.peak_held_bytes) {
+            match with_reserve(choice.figures.peak_held_bytes) {
                 Ok(larger) => choice = larger,
                 Err(_) => break,
             }
         }
-        Ok(choice)
+        Ok(if choice.figures.driver_allocations < self.plain.driver_allocations {
+            Offer::Ok(choice)
+        } else {
+            Offer::Needless("the pool would call the driver as often as without one")
+        })
     }
 
-    fn slack(&self) -> Result<Choice> {
-        self.run("slack", SLACK, SLACK)
+    fn slack(&self) -> Result<Offer> {
+        let choice = self.run("slack", SLACK, SLACK, self.simulator.passes)?;
+        let saves = self.saves(choice.figures.peak_held_bytes);
+        Ok(if saves { Offer::Ok(choice) } else { ALREADY_TIGHT })
     }
 
-    fn limit(&self) -> Result<Choice> {
-        let live = self.simulator.trace.peak_live_bytes;
+    /// Only a limit can make a request fail, and a later pass starts from another layout than the
+    /// first. So a limit must last for more passes than the other settings.
+    fn limit(&self) -> Result<Offer> {
+        let (live, passes) = (self.simulator.trace.peak_live_bytes, self.simulator.passes);
         let limits = LIMITS.map(|percent| align_up(live * percent / 100, PAGE));
-        let mut tight = limits.into_iter().filter(|&limit| limit < self.held);
-        let found = tight.find_map(|limit| self.with_size("limit", limit).ok());
-        found.map_or_else(|| self.with_size("limit", self.held), Ok)
+        let mut offer = Ok(ALREADY_TIGHT);
+        for limit in limits.into_iter().filter(|&limit| self.saves(limit)) {
+            offer = self.with_size("limit", limit, (2 * passes).max(3)).map(Offer::Ok);
+            if offer.is_ok() {
+                break;
+            }
+        }
+        offer
     }
 
-    fn with_size(&self, key: &str, bytes: u64) -> Result<Choice> {
+    fn saves(&self, held: u64) -> bool {
+        held * 100 <= self.plain.peak_held_bytes * (100 - SAVING_PERCENT)
+    }
+
+    fn with_size(&self, key: &str, bytes: u64, passes: u64) -> Result<Choice> {
         let mebibytes = bytes.div_ceil(1 << 20);
-        self.run(key, &format!("{mebibytes}MiB"), &format!("{mebibytes} << 20"))
+        self.run(key, &format!("{mebibytes}MiB"), &format!("{mebibytes} << 20"), passes)
     }
 
     /// Tries one setting, whose value is `text` in `CUSLAB` and `code` in Rust.
-    fn run(&self, key: &str, text: &str, code: &str) -> Result<Choice> {
+    fn run(&self, key: &str, text: &str, code: &str, passes: u64) -> Result<Choice> {
         let strategy = self.strategy;
         let variable = format!("strategy={strategy},{key}={text}");
-        let figures = self.simulator.run(variable.parse()?, self.deadline, |_, _| {})?;
+        let figures = self.simulator.run(variable.parse()?, passes, self.deadline, |_, _| {})?;
         let calls = [format!(".strategy(Strategy::{strategy:?})"), format!(".{key}({code})")];
-        Ok(Choice { variable, calls, figures })
+        let flags = format!("--passes {passes} --strategy {strategy} --{key} {text}");
+        let command = self.subject.replay_command().map(|start| format!("{start} {flags}"));
+        Ok(Choice { variable, calls, command, passes, figures })
     }
 }

@@ -1,50 +1,73 @@
 //! The map of addresses over time.
 //!
-//! The blocks of the largest area (size times lifetime) are drawn one by one. The others become a
-//! grid that says how much of each cell they cover. Pages that never hold a block are closed up,
-//! since the pool's address ranges lie far apart; a block's place on the map is its *offset*.
+//! The largest blocks, and those of the largest area (size times lifetime), are drawn one by one. The
+//! others become a grid that says how much of each cell they cover. Pages that never hold a block are
+//! closed up, since the pool's address ranges lie far apart; a block's place on the map is its *offset*.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::{Block, stream_name};
+use super::Block;
+use super::sites::Describer;
 use crate::placement::{Span, align_up};
 use crate::space::PAGE;
 use crate::trace::read::Trace;
 
 const MOST_DRAWN: usize = 20_000;
+/// Of those, this many are the largest blocks at the peak, and as many the largest of the others.
+const LARGEST_DRAWN: usize = 4_000;
 const COLUMNS: usize = 500;
 const ROWS: usize = 200;
 
 /// The blocks that are drawn one by one, the same for every strategy.
 #[derive(Serialize)]
 pub struct Drawn {
-    /// Size, start, end and stream, in the order of their allocation.
-    blocks: Vec<(u64, u32, u32, u32)>,
+    /// They are in the order of their allocation.
+    blocks: Vec<DrawnBlock>,
     streams: BTreeMap<u32, String>,
 }
 
+/// The size, start, end and stream, 1 if the block is kept or else 0, and the origin's description.
+#[derive(Serialize)]
+struct DrawnBlock(u64, u32, u32, u32, u8, Option<usize>);
+
 impl Drawn {
-    pub fn new(trace: &Trace, blocks: &[Block]) -> Self {
+    pub fn new(trace: &Trace, blocks: &[Block], peak_time: u32, describer: &mut Describer) -> Self {
         let mut chosen = Vec::from_iter(blocks);
-        if chosen.len() > MOST_DRAWN {
-            // Among equals, a scrambled order keeps the choice spread over the whole trace.
-            chosen.select_nth_unstable_by_key(MOST_DRAWN, |block| {
-                let area = u128::from(block.size) * u128::from(block.end - block.start);
-                (Reverse(area), block.start.wrapping_mul(0x9e37_79b1))
-            });
-            chosen.truncate(MOST_DRAWN);
-            chosen.sort_unstable_by_key(|block| block.start);
-        }
-        let row = |block: &&Block| (block.size, block.start, block.end, block.stream);
-        let name = |block: &&Block| (block.stream, stream_name(trace, block.stream));
-        Self {
-            blocks: chosen.iter().map(row).collect(),
-            streams: chosen.iter().map(name).collect(),
-        }
+        let size = |block: &Block| u128::from(block.size);
+        let rest = skip_best(&mut chosen, LARGEST_DRAWN, |it| (it.is_live_at(peak_time), size(it)));
+        let rest = skip_best(rest, LARGEST_DRAWN, size);
+        let area = |block: &Block| size(block) * u128::from(block.end - block.start);
+        skip_best(rest, MOST_DRAWN - 2 * LARGEST_DRAWN, area);
+        chosen.truncate(MOST_DRAWN);
+
+        // The first origins to be described keep their whole call stacks.
+        chosen.sort_unstable_by_key(|block| (Reverse(block.size), block.start));
+        let row = |&&Block { size, start, end, stream, origin, is_kept }: &&Block| {
+            DrawnBlock(size, start, end, stream, is_kept.into(), describer.describe(origin))
+        };
+        let mut blocks = Vec::from_iter(chosen.iter().map(row));
+        blocks.sort_unstable_by_key(|block| block.1);
+        let name = |block: &&Block| (block.stream, trace.streams[block.stream as usize].clone());
+        Self { blocks, streams: chosen.iter().map(name).collect() }
     }
+}
+
+/// Moves the `count` blocks with the highest `merit` to the front, and returns the others.
+fn skip_best<'a, 'b, M: Ord>(
+    blocks: &'a mut [&'b Block],
+    count: usize,
+    merit: impl Fn(&Block) -> M,
+) -> &'a mut [&'b Block] {
+    if blocks.len() <= count {
+        return &mut [];
+    }
+    // Among equals, a scrambled order keeps the choice spread over the whole trace.
+    let rank = |block: &&Block| (Reverse(merit(block)), block.start.wrapping_mul(0x9e37_79b1));
+    blocks.select_nth_unstable_by_key(count, rank);
+    &mut blocks[count..]
 }
 
 /// Where one strategy put the blocks.
@@ -72,7 +95,7 @@ impl Map {
 
         let x = |time: u32| f64::from(time) / blocks.len() as f64 * COLUMNS as f64;
         let y = |offset: u64| offset as f64 / height as f64 * ROWS as f64;
-        let mut starts = drawn.blocks.iter().map(|&(_, start, ..)| start).peekable();
+        let mut starts = drawn.blocks.iter().map(|block| block.1).peekable();
         let (mut offsets, mut grid) = (Vec::new(), None);
         for (block, &address) in blocks.iter().zip(addresses) {
             let offset = offset(address);

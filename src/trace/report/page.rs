@@ -13,7 +13,10 @@ const SCRIPT: &str = concat!(
     include_str!("page/axes.js"),
     include_str!("page/timeline.js"),
     include_str!("page/map.js"),
+    include_str!("page/map-input.js"),
     include_str!("page/tables.js"),
+    include_str!("page/sites.js"),
+    include_str!("page/advice.js"),
     include_str!("page/main.js"),
 );
 

@@ -26,6 +26,7 @@ pub type Progress<'a> = &'a (dyn Fn(u64) + Sync);
 
 pub struct Simulator<'a> {
     pub trace: &'a Trace,
+    pub device_bytes: u64,
     pub passes: u64,
     progress: Progress<'a>,
     replayed: AtomicU64,
@@ -42,10 +43,19 @@ pub struct Figures {
 }
 
 impl<'a> Simulator<'a> {
-    pub fn new(trace: &'a Trace, progress: Progress<'a>) -> Self {
+    pub fn new(trace: &'a Trace, device_bytes: u64, progress: Progress<'a>) -> Self {
         let cost = trace.allocations * (1 + trace.streams.len() as u64 / STREAMS_IN_ALLOCATION);
         let passes = (ALLOCATIONS_IN_REPLAY / cost.max(1)).clamp(1, MOST_PASSES);
-        Self { trace, passes, progress, replayed: AtomicU64::new(0) }
+        Self { trace, device_bytes, passes, progress, replayed: AtomicU64::new(0) }
+    }
+
+    pub fn pool(&self, settings: Builder) -> Result<Simulated> {
+        Simulated::on_device(self.device_bytes, settings)
+    }
+
+    /// Makes `pool` tell its progress, and fail once `deadline` has passed.
+    pub fn watched<'b>(&'b self, pool: &'b Simulated, deadline: Option<Instant>) -> Watched<'b> {
+        Watched { pool, simulator: self, deadline, count: Cell::new(0) }
     }
 
     /// Replays the trace on a new pool, and fails if `deadline` passes first. `allocated` sees each
@@ -53,12 +63,13 @@ impl<'a> Simulator<'a> {
     pub fn run(
         &self,
         settings: Builder,
+        passes: u64,
         deadline: Option<Instant>,
         mut allocated: impl FnMut(&Simulated, u64),
     ) -> Result<Figures> {
-        let pool = Simulated::new(settings)?;
+        let pool = self.pool(settings)?;
         let at_start = pool.stats()?.driver_allocations;
-        let watched = Watched { pool: &pool, simulator: self, deadline, count: Cell::new(0) };
+        let watched = self.watched(&pool, deadline);
         let mut replay = Replay::new(self.trace, &watched)?;
         replay.pass(|_, _, block| {
             if let Some(block) = block {
@@ -66,7 +77,7 @@ impl<'a> Simulator<'a> {
             }
         })?;
         let first_pass_held_bytes = pool.stats()?.peak_held_bytes as u64;
-        (1..self.passes).try_for_each(|_| replay.pass(|_, _, _| {}))?;
+        (1..passes).try_for_each(|_| replay.pass(|_, _, _| {}))?;
         let Stats { peak_held_bytes, driver_allocations, page_moves, .. } = pool.stats()?;
         Ok(Figures {
             peak_held_bytes: peak_held_bytes as u64,
@@ -88,7 +99,7 @@ pub fn in_parallel<T: Send, R: Send, const N: usize>(
     })
 }
 
-struct Watched<'a> {
+pub struct Watched<'a> {
     pool: &'a Simulated,
     simulator: &'a Simulator<'a>,
     deadline: Option<Instant>,

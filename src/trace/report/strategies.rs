@@ -25,7 +25,8 @@ impl Run {
     pub fn new(simulator: &Simulator, strategy: Strategy, blocks: &[Block], drawn: &Drawn) -> Self {
         let mut held = Curve::new(simulator.trace);
         let mut addresses = Vec::with_capacity(blocks.len());
-        let result = simulator.run(Builder::default().strategy(strategy), None, |pool, address| {
+        let settings = Builder::default().strategy(strategy);
+        let result = simulator.run(settings, simulator.passes, None, |pool, address| {
             held.push(addresses.len(), pool.held_bytes());
             addresses.push(address);
         });

@@ -25,7 +25,7 @@ fn slots_are_reused_and_leftovers_freed_in_allocation_order() {
         ]
     );
     assert_eq!((trace.slots, trace.allocations, trace.peak_live_bytes), (2, 3, 120));
-    assert_eq!(trace.streams, [0, 0x5f1]);
+    assert_eq!(trace.streams, ["0x0", "0x5f1"]);
 }
 
 #[test]
@@ -40,6 +40,10 @@ fn spelling_does_not_change_the_result() {
         LOG.replace(',', " , "),
         LOG.replace("0.2", "\"two,\n\nlines\""),
         LOG.replace(",100,", ",100.0,"),
+        LOG.replace(",0\n", ",0.0\n"),
+        format!("[INFO] starting\n{LOG}"),
+        format!("{{\"level\": \"info\"}}\n{LOG}"),
+        format!("<run 3>\n{LOG}"),
         LOG.to_uppercase(),
         LOG.trim_end().to_owned(),
         format!("\u{feff}{LOG}"),
@@ -65,22 +69,51 @@ fn encoding_and_compression_do_not_change_the_result() {
 #[test]
 fn a_header_alone_is_an_empty_trace() {
     let trace = read(HEADER.trim_end());
-    assert_eq!((trace.ops.len(), trace.slots, trace.streams), (0, 0, vec![0]));
+    assert_eq!((trace.ops.len(), trace.slots, trace.streams.len()), (0, 0, 1));
+    assert_eq!(trace.warnings, ["the log has no rows"]);
 }
 
 #[test]
-fn failures_null_pointers_and_zero_sizes_are_left_out() {
+fn failures_null_pointers_and_zero_sizes_are_not_replayed() {
     let rows = "1,1,allocate failure,(nil),9,0\n1,1,allocate,(nil),0,0\n1,1,free,(nil),0,0\n\
                 1,1,allocate,0xb0,0,0\n1,1,free,0xb0,0,0\n";
-    assert_eq!(read(format!("{LOG}{rows}")), read(LOG));
+    let trace = read(format!("{LOG}{rows}"));
+    assert_eq!((trace.ops, trace.warnings), (read(LOG).ops, vec![]));
+    assert_eq!(Vec::from_iter(trace.failures.iter().map(|it| (it.position, it.size))), [(4, 9)]);
 }
 
 #[test]
 fn odd_frees_are_counted() {
-    let trace = read(format!("{LOG}1,1,free,0x1,8,0\n1,1,free,0x2,8,0\n1,1,free,0xb0,21,0\n"));
+    let trace = read(format!("{LOG}1,1,free,0xb0,21,0\n1,1,free,0xb0,20,0\n1,1,free,0xb0,20,0\n"));
     assert_eq!(trace.ops, read(LOG).ops);
-    assert!(trace.warnings[0].starts_with("2 frees of unknown blocks"));
+    assert!(trace.warnings[0].starts_with("2 frees left out, since the block was free already"));
     assert!(trace.warnings[1].starts_with("1 free with another size"));
+}
+
+#[test]
+fn a_free_with_no_allocation_is_of_a_block_from_before_the_log() {
+    let trace = read(format!("{LOG}1,1,free,0x1,8,0\n1,1,allocate,0x1,5,0\n"));
+    assert_eq!((trace.allocations, trace.peak_live_bytes, trace.earlier_blocks), (5, 128, 1));
+    assert_eq!(trace.ops[0], Op { size: 8, slot: 2, stream: 0, free: false });
+    assert!(trace.warnings[0].contains("earlier peaks are unknown"));
+    assert_refused(format!("{LOG}1,1,free,0x1,{},0\n", u64::MAX), "the live bytes overflow");
+}
+
+#[test]
+fn other_programs_lines_are_skipped_and_counted() {
+    for line in [
+        "2026-01-05 09:00:00,123 INFO stage 3, 12 rows, \"done\"",
+        "[W] 6\" of memory at 0x7f00 is in use",
+        "{\"level\":\"info\",\"action\":\"free\",\"at\":1}",
+        "a,b,c,d,e,f",
+        "42",
+    ] {
+        let trace = read(LOG.replace('\n', &format!("\n{line}\n")));
+        assert_eq!(trace.ops, read(LOG).ops, "{line}");
+        assert!(trace.warnings[0].starts_with("5 lines skipped"), "{line}");
+    }
+    let endless = gzip("x\n".repeat(1 << 20)).repeat(1000);
+    assert_refused([gzip(HEADER), endless].concat(), "lines that are not rows");
 }
 
 #[test]
@@ -121,6 +154,11 @@ fn bad_rows_are_refused_with_line_and_cause() {
         (&format!("1,1,allocate,0x1,{},0", "9".repeat(999)), "Size \"999"),
         ("1,1,allocate,0x1,1,024,0", "expected 6 fields, found 7"),
         ("1,1,allocate", "expected 6 fields, found 3"),
+        ("1,1,allo", "expected 6 fields, found 3"),
+        ("cate,0x1,8,0", "expected 6 fields, found 4"),
+        ("allocate,0x1,8,0", "expected 6 fields, found 4"),
+        ("note,\"1\n1,1,free,0xb0,20,0\n\"", "expected 6 fields, found 2"),
+        (HEADER, "a second header"),
         ("1,\"1,allocate,0x1,8,0\n1,1,free,0x1,8,0", "a quote is not closed"),
         ("1,1,allocate,0xb0,8,0", "0xb0 is allocated while it is still live"),
         ("1,1,allocate,0x1,18446744073709551615,0", "the live bytes overflow"),

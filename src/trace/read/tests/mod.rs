@@ -1,4 +1,5 @@
 mod csv;
+mod history;
 mod snapshot;
 
 use std::io::Write;
@@ -18,6 +19,10 @@ fn assert_refused(bytes: impl AsRef<[u8]>, cause: &str) {
     let message = Trace::from_reader(bytes.as_ref()).unwrap_err().to_string();
     assert!(message.contains(cause), "{message}");
     assert!(message.len() < 300 && !message.contains(char::is_control), "{message:?}");
+}
+
+fn pickle(value: &serde_json::Value) -> Vec<u8> {
+    serde_pickle::to_vec(value, Default::default()).unwrap()
 }
 
 fn gzip(bytes: impl AsRef<[u8]>) -> Vec<u8> {

@@ -14,7 +14,7 @@ function ticks(low, high, wanted, least) {
 // Shows the times `from` to `to` and the bytes `low` to `high` in `container`.
 class Frame {
   constructor(container, view) {
-    Object.assign(this, view, { container, left: 58, top: 30 });
+    Object.assign(this, view, { container, left: 58, top: 36 });
     this.width = container.clientWidth - this.left - 14;
     this.height = container.clientHeight - this.top - 42;
     this.right = this.left + this.width;
@@ -67,13 +67,14 @@ class Frame {
     ];
   }
 
-  // Marks the peak of the live bytes, if it is in view.
-  peakMarker() {
+  // Marks the peak of the live bytes, if it is in view, with a line that reaches `depth` into the plot.
+  peakMarker(depth = this.height) {
     const x = this.x(profile.peak.time + 0.5);
     if (x < this.left || x > this.right) return [];
-    const label = { class: "marker-label", x, y: this.top - 3, "text-anchor": "middle" };
+    const anchor = x > this.right - 14 ? "end" : "middle";
+    const label = { class: "marker-label", x, y: this.top - 9, "text-anchor": anchor };
     return [
-      svg("line", { class: "marker", x1: x, x2: x, y1: this.top, y2: this.bottom }),
+      svg("line", { class: "marker", x1: x, x2: x, y1: this.top - 6, y2: this.top + depth }),
       svg("text", label, "peak"),
     ];
   }

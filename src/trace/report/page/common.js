@@ -11,9 +11,20 @@ const counted = (value, noun, nouns = `${noun}s`) =>
   `${count(value)} ${value === 1 ? noun : nouns}`;
 const streamLabel = (name) => (name === "0x0" ? "null stream" : name);
 
+// Halves round to the even digit, as they do in the output of `cuslab replay`.
+function fixed(value, digits) {
+  const scaled = value * 10 ** digits;
+  const isHalf = scaled % 1 === 0.5 && (value * 2 ** (digits + 1)) % 1 === 0;
+  return (isHalf ? (2 * Math.round(scaled / 2)) / 10 ** digits : value).toFixed(digits);
+}
+
+// The first of the items that have the highest score.
+const best = (items, score) =>
+  items.reduce((top, item) => (score(item) > score(top) ? item : top), items[0]);
+
 function bytes(value, digits = 2) {
   const power = unitPower(value);
-  return `${(value / 1024 ** power).toFixed(power === 0 ? 0 : digits)} ${UNITS[power]}`;
+  return `${fixed(value / 1024 ** power, power === 0 ? 0 : digits)} ${UNITS[power]}`;
 }
 
 // Beyond 2^53 a number here is not exact.
@@ -27,7 +38,7 @@ function percent(part, whole) {
   return share > 0 && share < 0.1 ? "<0.1%" : `${share.toFixed(1)}%`;
 }
 
-const timesLive = (held) => `${(held / profile.peak.bytes).toFixed(3)}×`;
+const timesLive = (held) => `${fixed(held / profile.peak.bytes, 3)}×`;
 
 // Children that are strings become text nodes, so nothing is ever parsed as markup.
 function fill(element, attributes, children) {
@@ -59,11 +70,14 @@ const runColour = (run) => `series-${runs.length - 1 - runs.indexOf(run)}`;
 // First-fit often holds what the default does, which then shows between the dashes.
 const runShape = (run) => (run === runs[0] ? "line dashed" : "line");
 
+const STREAM_COLOURS = 6;
+
 function streamColour(name) {
   const rank = profile.streams.findIndex((stream) => stream.name === name);
-  return rank < 0 ? "series-rest" : `series-${rank}`;
+  return rank < 0 || rank >= STREAM_COLOURS ? "series-rest" : `series-${rank}`;
 }
 
+// `event` need only have `clientX` and `clientY`.
 function showTooltip(event, title, lines) {
   const tooltip = $("tooltip");
   tooltip.replaceChildren(html("strong", {}, title), ...lines.map((line) => html("div", {}, line)));

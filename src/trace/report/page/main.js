@@ -61,12 +61,15 @@ function showFindings() {
 document.title = `${report.name}: cuslab report`;
 $("name").append(report.name);
 $("footer").append(`Written by cuslab ${report.version}.`);
+$("device").append(report.device);
 showAlerts();
+showFailures();
 
 if (profile.allocations > 0) {
   document.querySelector("main").hidden = false;
   showHeadline();
   showFindings();
+  showSites();
   showPeak();
   if (profile.stream_count > 1) showStreams();
   showSizes();
@@ -74,6 +77,8 @@ if (profile.allocations > 0) {
   showAdvice();
 
   const [drawTimeline, map] = [showTimeline(), new AddressMap()];
+  listenToPointer(map);
+  listenToKeysAndButtons(map);
   const draw = () => {
     drawTimeline();
     map.draw();

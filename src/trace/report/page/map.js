@@ -1,9 +1,8 @@
 // The map of addresses over time.
 
 const SIZE_BOUNDS = [2 ** 16, 2 ** 20, 2 ** 24, 2 ** 28];
-// How near, in pixels, the pointer must be to a block, and how far it must be dragged to zoom.
-const REACH = 3;
-const LEAST_DRAG = 6;
+// How near, in pixels, a pointer and a finger must be to a block.
+const [REACH, TOUCH_REACH] = [3, 12];
 
 const COLOURINGS = {
   size: {
@@ -16,20 +15,24 @@ const COLOURINGS = {
   stream: {
     of: ({ stream }) => streamColour(stream),
     legend: () => [
-      ...profile.streams.map(({ name }) => keyed(streamColour(name), streamLabel(name))),
-      ...(profile.stream_count > profile.streams.length
-        ? [keyed("series-rest", "Other streams")]
-        : []),
+      ...profile.streams
+        .slice(0, STREAM_COLOURS)
+        .map(({ name }) => keyed(streamColour(name), streamLabel(name))),
+      ...(profile.stream_count > STREAM_COLOURS ? [keyed("series-rest", "Other streams")] : []),
     ],
   },
 };
 
-function describeBlock({ size, start, end, stream, offset }) {
+const isAtPeak = ({ start, end }) => start <= profile.peak.time && profile.peak.time < end;
+
+function describeBlock({ size, start, end, stream, isKept, origin, offset }) {
   const share = percent(end - start, profile.allocations);
+  const from = start < profile.earlier_blocks ? "before the history" : `allocation ${count(start + 1)}`;
   return [
+    ...(origin === null ? [] : [`Call site: ${siteLabel(origin)}`]),
     `Stream: ${streamLabel(stream)}`,
     `Lifetime: ${counted(end - start, "allocation")}, ${share} of the trace`,
-    `From allocation ${count(start + 1)} to ${end === profile.allocations ? "the end" : count(end)}`,
+    `From ${from} to ${isKept ? "the end" : `allocation ${count(end)}`}`,
     `Offset: ${bytes(offset)} to ${bytes(offset + size)}`,
   ];
 }
@@ -54,50 +57,141 @@ function place(element, left, top, width, height) {
   pixels.forEach(([name, value]) => (element.style[name] = `${value}px`));
 }
 
+// A range of `length` around `middle`, moved to lie between 0 and `whole`. It is undefined if it
+// would be the whole.
+function rangeAround(middle, length, whole) {
+  const rounded = Math.max(Math.round(length), 1);
+  const start = clamp(Math.round(middle - rounded / 2), 0, whole - rounded);
+  return rounded < whole ? [start, start + rounded] : undefined;
+}
+
 class AddressMap {
+  // The ranges of `times` and `offsets` that are shown. One that is undefined is shown whole.
+  view = {};
+  picked = null;
+
   constructor() {
     this.container = $("map");
     [this.canvas, this.overlay, this.outline] = this.container.children;
-    fill(this.overlay, { role: "img", "aria-label": "Blocks by address and time" }, []);
     $("map-strategy").append(...runs.map((run) => html("option", {}, run.name)));
     $("map-strategy").value = report.advice?.strategy ?? runs.at(-1).name;
     $("map-colour").value = profile.stream_count > 1 ? "stream" : "size";
-    $("map-strategy").onchange = $("map-reset").onclick = () => this.zoom(null);
-    $("map-colour").onchange = () => this.draw();
-    this.container.onpointerdown = (event) => this.press(event);
-    this.container.onpointermove = (event) => this.move(event);
-    this.container.onpointerup = (event) => this.release(event);
-    this.container.onpointerleave = this.container.onpointercancel = () => this.leave();
+    this.load();
   }
 
-  zoom(view) {
+  // Takes the blocks of the chosen strategy, and keeps the zoom and the picked block.
+  load() {
+    this.run = runs[$("map-strategy").selectedIndex];
+    this.height = Math.max(this.run.map.height, 1);
+    this.blocks = this.run.map.offsets.map((offset, index) => {
+      const [size, start, end, streamIndex, isKept, origin] = report.drawn.blocks[index];
+      const stream = report.drawn.streams[streamIndex];
+      return { index, size, start, end, stream, isKept, origin, offset };
+    });
+    if (this.view.offsets?.[0] >= this.height) this.view.offsets = undefined;
+    this.draw();
+    this.describe(this.blocks[this.picked?.index]);
+  }
+
+  show(view) {
     this.view = view;
-    $("map-reset").disabled = !view;
-    this.leave();
     this.draw();
   }
 
-  draw() {
-    const { map, served } = runs[$("map-strategy").selectedIndex];
-    const colouring = COLOURINGS[$("map-colour").value];
-    const whole = { from: 0, to: profile.allocations, low: 0, high: Math.max(map.height, 1) };
-    const frame = (this.frame = new Frame(this.container, this.view ?? whole));
-    this.blocks = map.offsets.flatMap((offset, index) => {
-      const [size, start, end, stream] = report.drawn.blocks[index];
-      const box = {
-        left: Math.max(frame.x(start), frame.left),
-        right: Math.min(frame.x(Math.min(end, served)), frame.right),
-        top: Math.max(frame.y(offset + size), frame.top),
-        bottom: Math.min(frame.y(offset), frame.bottom),
-      };
-      const shows = box.left <= box.right && box.top <= box.bottom;
-      return shows
-        ? [{ size, start, end, offset, stream: report.drawn.streams[stream], ...box }]
-        : [];
+  // Shows ranges that are `factor` times as long as now, around a time and an offset.
+  showAround(time, offset, factor = 1) {
+    const { from, to, low, high } = this.frame;
+    this.show({
+      times: rangeAround(time, (to - from) * factor, profile.allocations),
+      offsets: rangeAround(offset, (high - low) * factor, this.height),
     });
-    this.paint(map, served, colouring);
-    this.overlay.replaceChildren(...frame.axes("Address", false), ...frame.peakMarker());
+  }
 
+  // The middle of the part of `block` that is in view, or of the whole block if none is.
+  middleOf({ start, end, offset, size }) {
+    const { from, to, low, high } = this.frame;
+    const middle = (first, last, least, most) =>
+      first < most && last > least
+        ? (Math.max(first, least) + Math.min(last, most)) / 2
+        : (first + last) / 2;
+    return [middle(start, end, from, to), middle(offset, offset + size, low, high)];
+  }
+
+  // Zooms around the picked block, if it is in view.
+  zoom(factor) {
+    const { from, to, low, high } = this.frame;
+    const isInView = this.picked && this.boxOf(this.picked);
+    const middle = isInView ? this.middleOf(this.picked) : [(from + to) / 2, (low + high) / 2];
+    this.showAround(...middle, factor);
+  }
+
+  pan(across, up) {
+    const { from, to, low, high } = this.frame;
+    const moved = (first, last, way) => (first + last) / 2 + way * Math.ceil((last - first) / 4);
+    this.showAround(moved(from, to, across), moved(low, high, up));
+  }
+
+  // Brings a block into view, and describes it.
+  pick(block) {
+    if (block && !this.boxOf(block)) this.showAround(...this.middleOf(block));
+    this.describe(block);
+  }
+
+  // Outlines a block, and gives its details below the map.
+  describe(block) {
+    this.picked = block;
+    this.mark();
+    $("map-picked").replaceChildren();
+    if (!block) return;
+    $("map-picked").append(
+      html("strong", {}, exactBytes(block.size)),
+      ...describeBlock(block).map((line) => html("div", {}, line)),
+      hasCallStack(block.origin) ? callStack(block.origin) : "",
+    );
+  }
+
+  // Where a block is on the page, or null if it is out of view.
+  boxOf({ size, start, end, offset }) {
+    const { frame } = this;
+    const last = Math.min(end, this.run.served);
+    if (last <= frame.from || start >= frame.to) return null;
+    if (offset + size <= frame.low || offset >= frame.high) return null;
+    return {
+      left: Math.max(frame.x(start), frame.left),
+      right: Math.min(frame.x(last), frame.right),
+      top: Math.max(frame.y(offset + size), frame.top),
+      bottom: Math.min(frame.y(offset), frame.bottom),
+    };
+  }
+
+  // The block under the pointer, or else the nearest within reach.
+  blockAt(event) {
+    const { x, y, inside } = this.frame.locate(event);
+    let [nearest, least] = [null, event.pointerType === "touch" ? TOUCH_REACH : REACH];
+    for (const block of inside ? this.visible.toReversed() : []) {
+      const { left, right, top, bottom } = block.painted;
+      const distance = Math.max(left - x, x - right, top - y, y - bottom, 0);
+      if (distance < least) [nearest, least] = [block, distance];
+    }
+    return nearest;
+  }
+
+  draw() {
+    const { map, served } = this.run;
+    const colouring = COLOURINGS[$("map-colour").value];
+    const { times: [from, to] = [0, profile.allocations] } = this.view;
+    const { offsets: [low, high] = [0, this.height] } = this.view;
+    const frame = (this.frame = new Frame(this.container, { from, to, low, high }));
+    // Later blocks cover earlier ones, so the largest and those at the peak come last.
+    this.visible = this.blocks
+      .filter((block) => this.boxOf(block))
+      .sort((a, b) => isAtPeak(a) - isAtPeak(b) || a.size - b.size);
+    this.paint(colouring);
+    this.overlay.replaceChildren(...frame.axes("Address", false), ...frame.peakMarker(0));
+    this.mark();
+
+    const isWhole = !this.view.times && !this.view.offsets;
+    for (const id of ["map-out", "map-reset"]) $(id).ariaDisabled = isWhole;
     const others = served - map.offsets.length;
     const grey = others > 0 ? [keyed("others", "Other blocks, merged")] : [];
     $("map-legend").replaceChildren(...colouring.legend(), ...grey);
@@ -105,14 +199,15 @@ class AddressMap {
       "A block is as tall as its size and as wide as its lifetime; the gaps are free. Addresses " +
         "are offsets into the pool, without the pages that never hold a block. ",
       others > 0
-        ? `The ${count(map.offsets.length)} blocks of the largest area are drawn one by one, and the other ${count(others)} are merged into grey.`
+        ? `The ${count(map.offsets.length)} blocks of the largest size or area are drawn one by one, and the other ${count(others)} are merged into grey.`
         : `Every block is drawn (${count(served)}).`,
       served < profile.allocations ? " The map ends where the device ran out." : "",
     );
   }
 
-  paint(map, served, colouring) {
+  paint(colouring) {
     const { canvas, frame } = this;
+    const { map, served } = this.run;
     place(canvas, frame.left, frame.top, frame.width, frame.height);
     canvas.width = frame.width * devicePixelRatio;
     canvas.height = frame.height * devicePixelRatio;
@@ -133,62 +228,23 @@ class AddressMap {
     }
     // A hairline parts large neighbours. A tall block shows however briefly it lives.
     const extent = (pixels, least) => (pixels > 4 ? pixels - 0.7 : Math.max(pixels, least));
-    for (const [name, blocks] of Map.groupBy(this.blocks, colouring.of)) {
-      context.fillStyle = colour(name);
-      for (const { left, right, top, bottom } of blocks) {
-        const height = extent(bottom - top, 0.3);
-        context.fillRect(left, bottom - height, extent(right - left, height > 4 ? 1 : 0.3), height);
-      }
+    const colours = {};
+    for (const block of this.visible) {
+      const box = this.boxOf(block);
+      const height = extent(box.bottom - box.top, 0.3);
+      const width = extent(box.right - box.left, isAtPeak(block) ? 3 : height > 4 ? 1 : 0.3);
+      const middle = (box.left + box.right - width) / 2;
+      const left = clamp(Math.min(box.left, middle), frame.left, frame.right - width);
+      block.painted = { left, right: left + width, top: box.bottom - height, bottom: box.bottom };
+      const name = colouring.of(block);
+      context.fillStyle = colours[name] ??= colour(name);
+      context.fillRect(left, box.bottom - height, width, height);
     }
   }
 
-  press(event) {
-    this.move(event);
-    const point = this.frame.locate(event);
-    if (event.button !== 0 || !point.inside) return;
-    this.anchor = point;
-    this.container.setPointerCapture(event.pointerId);
-  }
-
-  move(event) {
-    const { x, y, inside } = this.frame.locate(event);
-    if (this.anchor) {
-      const [left, right] = [x, this.anchor.x].sort((a, b) => a - b);
-      const [top, bottom] = [y, this.anchor.y].sort((a, b) => a - b);
-      hideTooltip();
-      return this.mark({ left, right, top, bottom });
-    }
-    let [nearest, least] = [null, REACH];
-    for (const block of inside ? this.blocks : []) {
-      const distance = Math.max(block.left - x, x - block.right, block.top - y, y - block.bottom);
-      if (distance < least) [nearest, least] = [block, distance];
-    }
-    if (!nearest) return this.leave();
-    this.mark(nearest);
-    showTooltip(event, exactBytes(nearest.size), describeBlock(nearest));
-  }
-
-  // A drag along one axis zooms that axis alone.
-  release(event) {
-    const [a, b] = [this.anchor, this.frame.locate(event)];
-    this.anchor = null;
-    if (!a) return;
-    const [across, up] = [a.x - b.x, a.y - b.y].map((pixels) => Math.abs(pixels) >= LEAST_DRAG);
-    if (!across && !up) return this.move(event);
-    const whole = (p, q) => [Math.floor(Math.min(p, q)), Math.ceil(Math.max(p, q))];
-    const [from, to] = across ? whole(a.time, b.time) : [this.frame.from, this.frame.to];
-    const [low, high] = up ? whole(a.offset, b.offset) : [this.frame.low, this.frame.high];
-    this.zoom({ from, to, low, high });
-  }
-
-  mark({ left, right, top, bottom }) {
-    place(this.outline, left, top, right - left, bottom - top);
-    this.outline.hidden = false;
-  }
-
-  leave() {
-    this.anchor = null;
-    this.outline.hidden = true;
-    hideTooltip();
+  // Outlines a box, or else the picked block.
+  mark(box = this.picked && this.boxOf(this.picked)) {
+    this.outline.hidden = !box;
+    if (box) place(this.outline, box.left, box.top, box.right - box.left, box.bottom - box.top);
   }
 }

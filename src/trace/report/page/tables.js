@@ -1,9 +1,11 @@
-// The peak, the sizes and the recommended settings.
+// The peak, the streams, the sizes and the strategies.
 
 const sum = (items, value) => items.reduce((total, item) => total + value(item), 0);
 
 function table(headings, rows) {
-  const row = (tag, cells) => html("tr", {}, ...cells.map((cell) => html(tag, {}, cell)));
+  // In a narrow window, each cell shows its heading beside it.
+  const cell = (tag) => (content, column) => html(tag, { "data-heading": headings[column] }, content);
+  const row = (tag, cells) => html("tr", {}, ...cells.map(cell(tag)));
   const body = html("tbody", {}, ...rows.map((cells) => row("td", cells)));
   return html("table", {}, html("thead", {}, row("th", headings)), body);
 }
@@ -50,30 +52,34 @@ function showPeak() {
   $("peak").append(table(headings, rows));
   $("peak-note").append(
     `At allocation ${count(peak.time + 1)} the program has ${exactBytes(peak.bytes)} live in ` +
-      `${counted(peak.blocks, "block")}. Blocks of one size and stream are listed together.`,
+      `${counted(peak.blocks, "block")}.`,
   );
 }
 
 function showStreams() {
   const { streams, peak } = profile;
-  const row = (label, colourName, live, allocations) => [
+  const row = (label, colourName, ownPeak, largest, live, allocations) => [
     keyed(colourName, label),
+    ownPeak,
+    largest,
     bytes(live),
     ...share(live, peak.bytes, peak.bytes, colourName),
     count(allocations),
   ];
-  const rows = streams.map(({ name, bytes_at_peak, allocations }) =>
-    row(streamLabel(name), streamColour(name), bytes_at_peak, allocations),
-  );
+  const rows = streams.map(({ name, own_peak_bytes, largest_block, bytes_at_peak, allocations }) => {
+    const [ownPeak, largest] = [bytes(own_peak_bytes), bytes(largest_block)];
+    return row(streamLabel(name), streamColour(name), ownPeak, largest, bytes_at_peak, allocations);
+  });
   const others = profile.stream_count - streams.length;
   if (others > 0) {
     const live = peak.bytes - sum(streams, (stream) => stream.bytes_at_peak);
     const allocations = profile.allocations - sum(streams, (stream) => stream.allocations);
-    rows.push(row(counted(others, "other"), "series-rest", live, allocations));
+    const ownPeak = `up to ${bytes(profile.other_streams_peak)}`;
+    rows.push(row(counted(others, "other"), "series-rest", ownPeak, "", live, allocations));
   }
-  $("streams").append(
-    table(["Stream", "Live at the peak", "Share", "", "Allocations in all"], rows),
-  );
+  const own = ["Stream", "Its own peak", "Largest block"];
+  $("streams").append(table([...own, "Live at the peak", "Share", "", "Allocations"], rows));
+  $("streams-section").hidden = false;
 }
 
 function showSizes() {
@@ -108,71 +114,4 @@ function showStrategies() {
     "Driver allocations",
   ];
   $("strategies").append(table(headings, rows));
-}
-
-const PURPOSES = {
-  reserve: [
-    "If the GPU is yours",
-    "Take the memory at start-up, so that requests need not call the driver.",
-  ],
-  slack: [
-    "If you share the GPU",
-    "Stay near the live bytes by moving pages. No request fails because of it.",
-  ],
-  limit: [
-    "If you have a budget",
-    "The tightest limit tried that finishes. Add room for larger inputs.",
-  ],
-};
-
-function adviceCard(key, offer) {
-  const [title, purpose] = PURPOSES[key];
-  const heading = [html("h3", {}, title), html("p", { class: "note" }, purpose)];
-  const body = offer.Ok
-    ? describeChoice(offer.Ok)
-    : [html("p", {}, `No ${key} is recommended: ${offer.Err}.`)];
-  return html("article", { id: `advice-${key}` }, ...heading, ...body);
-}
-
-function describeChoice({ variable, calls, figures }) {
-  const [strategy, setting] = variable.split(",");
-  const held = figures.peak_held_bytes;
-  const plain = runs.find((run) => run.name === report.advice.strategy).figures.peak_held_bytes;
-  const flags = [strategy, setting].map((pair) => `--${pair.replace("=", " ")}`);
-  const verdict =
-    `Holds ${bytes(held)}, ${timesLive(held)} the live bytes, with ` +
-    `${counted(figures.driver_allocations, "driver allocation")} after start-up and ` +
-    `${counted(figures.page_moves, "page move")}.` +
-    (setting.startsWith("slack") && held >= plain ? " On this trace it saves nothing." : "");
-  const replay = `cuslab replay TRACE --simulate --passes ${report.passes} ${flags.join(" ")}`;
-  return [
-    html("p", { class: "verdict" }, verdict),
-    html("pre", {}, ["Pool::builder()", ...calls, ".build(&ctx)?"].join("\n    ")),
-    html("pre", {}, `CUSLAB=${strategy},`, html("wbr", {}), setting),
-    html("details", { class: "note" }, html("summary", {}, "Check it"), html("pre", {}, replay)),
-  ];
-}
-
-function showAdvice() {
-  const { advice, passes } = report;
-  if (!advice) {
-    return $("advice-note").append(
-      "No strategy finishes this trace on the simulated device, so there is no setting to recommend.",
-    );
-  }
-  const margin = `${advice.worthwhile_percent}%`;
-  const usual = runs.at(-1);
-  let reason = `It is the default and the fastest, and no other strategy holds ${margin} less.`;
-  if (advice.strategy !== usual.name) {
-    reason = usual.figures
-      ? `It holds at least ${margin} less than ${usual.name}, the default, which is faster.`
-      : `The default, ${usual.name}, does not finish.`;
-  }
-  $("advice-note").append("Use ", html("strong", {}, advice.strategy), `. ${reason}`);
-  $("advice").append(...Object.keys(PURPOSES).map((key) => adviceCard(key, advice[key])));
-  $("replay-note").append(
-    `Each row and each setting is a simulated replay of ${counted(passes, "pass", "passes")} over ` +
-      "the trace; the charts show the first pass. A page move is several driver calls. On a GPU, busy " +
-      "streams keep freed blocks from each other for longer, so a pool may hold more or wait.",
-  );
 }

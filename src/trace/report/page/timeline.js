@@ -1,7 +1,7 @@
 // Live and held bytes over time.
 
 function showTimeline() {
-  const { allocations, live, kept } = profile;
+  const { allocations, live, kept, peak, earlier_blocks } = profile;
   const container = $("timeline");
   const areas = [
     { points: live, label: "Live", colour: "live" },
@@ -16,8 +16,14 @@ function showTimeline() {
   }));
   // The first allocation that a point stands for.
   const timeOf = (point) => Math.ceil((point * allocations) / live.length);
+  const pointOf = (time) =>
+    Math.floor((Math.min(Math.floor(time), allocations - 1) * live.length) / allocations);
+  const middleOf = (point) => frame.x((timeOf(point) + timeOf(point + 1)) / 2);
+  const failedPoints = new Set(report.failures.points);
   const high = 1.05 * Math.max(...[...areas, ...lines].flatMap((series) => series.points));
   const cursor = svg("line", { class: "axis", visibility: "hidden" });
+  // The point that the cursor is on.
+  let current = pointOf(peak.time);
   let frame;
 
   function steps({ points, end = allocations }) {
@@ -28,8 +34,17 @@ function showTimeline() {
 
   function draw() {
     frame = new Frame(container, { from: 0, to: allocations, low: 0, high });
-    const area = (series) =>
-      svg("path", { d: `${steps(series)}V${frame.bottom}Z`, fill: colour(series.colour) });
+    // The stroke keeps a spike visible when it is narrower than a pixel.
+    const area = (series) => {
+      const paint = { fill: colour(series.colour), stroke: colour(series.colour) };
+      return svg("path", { d: `${steps(series)}V${frame.bottom}Z`, ...paint });
+    };
+    const refusal = (point) => {
+      const d = `M${middleOf(point)} ${frame.bottom}V${frame.top + 8}l-5 -8h10l-5 8`;
+      return svg("path", { class: "refusal", d });
+    };
+    const band = { x: frame.left, y: frame.top, height: frame.height };
+    const dot = { cx: frame.x(peak.time + 0.5), cy: frame.y(peak.bytes), r: 4 };
     const line = (series) =>
       svg("path", { d: steps(series), class: series.shape, stroke: colour(series.colour) });
     const cross = ({ points, end }) => {
@@ -37,11 +52,14 @@ function showTimeline() {
       return svg("text", { class: "failure", "text-anchor": "middle", ...at }, "✖");
     };
     const parts = [
+      svg("rect", { class: "earlier", ...band, width: frame.x(earlier_blocks) - frame.left }),
       ...frame.axes("Memory", true),
       ...areas.map(area),
       ...lines.toReversed().map(line),
       ...lines.filter(({ end }) => end < allocations).map(cross),
+      ...report.failures.points.map(refusal),
       ...frame.peakMarker(),
+      svg("circle", { class: "peak-dot", ...dot }),
     ];
     const about = { role: "img", "aria-label": "Live and held bytes over time" };
     container.replaceChildren(svg("svg", about, ...parts, cursor));
@@ -52,22 +70,38 @@ function showTimeline() {
     hideTooltip();
   }
 
-  container.onpointerleave = leave;
-  container.onpointermove = container.onpointerdown = (event) => {
-    const { x, time, inside } = frame.locate(event);
-    if (!inside) return leave();
-    const point = Math.floor(
-      (Math.min(Math.floor(time), allocations - 1) * live.length) / allocations,
-    );
-    const [first, last] = [timeOf(point) + 1, timeOf(point + 1)];
-    const row = ({ points, label, colour }) =>
-      keyed(colour, `${label}: ${point < points.length ? bytes(points[point]) : "out of memory"}`);
+  function showPoint(point, place) {
+    current = clamp(point, 0, live.length - 1);
+    const [first, last, x] = [timeOf(current) + 1, timeOf(current + 1), middleOf(current)];
+    const value = (points) => (current < points.length ? bytes(points[current]) : "out of memory");
+    const row = ({ points, label, colour }) => keyed(colour, `${label}: ${value(points)}`);
     const title =
       first === last
         ? `Allocation ${count(last)}`
         : `Most in allocations ${count(first)} to ${count(last)}`;
+    const refused = failedPoints.has(current) ? ["A request was refused here."] : [];
+    const box = container.getBoundingClientRect();
+    place ??= { clientX: box.left + x, clientY: box.top + frame.top };
     fill(cursor, { x1: x, x2: x, y1: frame.top, y2: frame.bottom, visibility: "visible" }, []);
-    showTooltip(event, title, [...areas, ...lines].map(row));
+    showTooltip(place, title, [...[...areas, ...lines].map(row), ...refused]);
+  }
+
+  // A finger leaves as soon as it is lifted, which is when its owner can read the figures.
+  container.onpointerleave = (event) => event.pointerType === "touch" || leave();
+  container.onblur = container.onpointercancel = leave;
+  container.onpointermove = container.onpointerdown = (event) => {
+    const { time, inside } = frame.locate(event);
+    if (inside) showPoint(pointOf(time), event);
+    else leave();
+  };
+  container.onkeydown = (event) => {
+    const isShown = cursor.getAttribute("visibility") === "visible";
+    const step = isShown ? (event.shiftKey ? 25 : 1) : 0;
+    const targets = { ArrowLeft: current - step, ArrowRight: current + step, Home: 0, End: Infinity };
+    if (event.key === "Escape") leave();
+    if (!(event.key in targets) || event.altKey || event.metaKey) return;
+    event.preventDefault();
+    showPoint(targets[event.key]);
   };
 
   $("timeline-legend").append(
@@ -76,11 +110,15 @@ function showTimeline() {
   );
   $("timeline-note").append(
     "Live bytes are requested and not freed. Held bytes are all that the pool has taken from the " +
-      "driver. Kept blocks are still live at the last allocation: a steady rise is a leak or a growing cache.",
+      "driver. Kept blocks are never freed: a steady rise is a leak or a growing cache.",
     live.length < allocations
       ? ` Each of the ${count(live.length)} points is the most in up to ${count(Math.ceil(allocations / live.length))} allocations.`
       : "",
-    lines.some(({ end }) => end < allocations) ? " ✖ marks where the device ran out." : "",
+    lines.some(({ end }) => end < allocations) ? " ✖ marks where the simulated device ran out." : "",
+    failedPoints.size > 0 ? " ▼ marks a request that was refused in the recording." : "",
+    earlier_blocks > 0
+      ? ` The shaded start stands for the ${counted(earlier_blocks, "block")} from before the history began.`
+      : "",
   );
   return draw;
 }

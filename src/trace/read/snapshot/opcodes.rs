@@ -2,7 +2,7 @@
 
 use std::io::{BufRead, ErrorKind, Read};
 
-use super::{ReadError, limits};
+use crate::trace::read::{ReadError, limits};
 
 pub const MARK: u8 = b'(';
 pub const EMPTY_TUPLE: u8 = b')';
@@ -48,8 +48,11 @@ impl<R: BufRead> Input<R> {
         Self { reader, offset: 0, bytes: Vec::new() }
     }
 
+    /// PyTorch's page pads its pickle with up to three zero bytes.
     pub fn at_end(&mut self) -> Result<bool, ReadError> {
-        Ok(self.reader.fill_buf()?.is_empty())
+        let mut rest = Vec::new();
+        self.reader.by_ref().take(4).read_to_end(&mut rest)?;
+        Ok([0; 3].starts_with(&rest))
     }
 
     pub fn bytes(&mut self, count: u64) -> Result<&[u8], ReadError> {

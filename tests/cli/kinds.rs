@@ -1,0 +1,157 @@
+//! The files of `tests/inputs`. Each stands for a kind of recording that people have.
+
+use std::fs;
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+const LATE: &str = "earlier peaks are unknown";
+
+#[test]
+fn each_file_gives_its_peak_and_its_notes() {
+    let cases: [(&str, u64, u64, &[&str]); 13] = [
+        ("started-late.pickle", 1030, 3, &[LATE]),
+        ("started-late.json", 1030, 3, &[LATE]),
+        ("started-late.html", 1030, 3, &[LATE]),
+        ("wrapped.pickle", 620, 3, &[LATE, "requested_bytes peaked at 650.00 MiB"]),
+        ("only-free-completed.pickle", 64, 3, &[]),
+        ("no-history.pickle", 350, 2, &["has no history"]),
+        ("two-devices.pickle", 30, 2, &["devices 0, 1; device 0 is read"]),
+        ("out-of-memory.pickle", 900, 3, &[]),
+        ("call-sites.pickle", 155, 4, &[]),
+        ("per-thread-streams.csv", 24, 3, &[]),
+        ("other-lines.csv", 12, 2, &["2 lines skipped"]),
+        ("spreadsheet-zero.csv", 8, 1, &[]),
+        ("no-rows.csv", 0, 0, &["the log has no rows"]),
+    ];
+    let folder = Folder::new();
+    for (name, peak, allocations, notes) in cases {
+        let json = replay(&input(name), &["--json"]).json();
+        assert_eq!(json["peak_live_bytes"], peak * MIB, "{name}");
+        assert_eq!(json["allocations"], allocations, "{name}");
+        let warnings = json["warnings"].as_array().unwrap();
+        assert_eq!(warnings.len(), notes.len(), "{name}: {warnings:?}");
+        for (warning, note) in warnings.iter().zip(notes) {
+            assert!(warning.as_str().unwrap().contains(note), "{name}: {warning}");
+        }
+        let (data, _) = report(&folder, &input(name), &[]);
+        assert_eq!(data["profile"]["peak"]["bytes"], peak * MIB, "{name}");
+        assert_eq!(data["warnings"], json["warnings"], "{name}");
+    }
+}
+
+#[test]
+fn the_user_picks_the_device() {
+    let snapshot = input("two-devices.pickle");
+    for (device, peak) in [("0", 30), ("1", 200)] {
+        let json = replay(&snapshot, &["--json", "--device", device]).json();
+        assert_eq!((&json["peak_live_bytes"], &json["warnings"]), (&json!(peak * MIB), &json!([])));
+    }
+    let (data, _) = report(&Folder::new(), &snapshot, &["--device", "1"]);
+    assert!(data["advice"]["reserve"]["Ok"]["command"].as_str().unwrap().contains(" --device 1 "));
+    replay(&snapshot, &["--device", "2"]).failed(1, &["nothing on device 2, only on 0, 1"]);
+    replay(&input("other-lines.csv"), &["--device", "1"]).failed(1, &["only one device"]);
+}
+
+#[test]
+fn the_simulated_device_is_the_users_or_else_the_snapshots() {
+    let snapshot = input("out-of-memory.pickle");
+    let device = |flags: &[&str]| cuslab(&[&["replay", &snapshot, "--json"], flags].concat());
+    assert_eq!(
+        device(&["--simulate"]).json()["device"],
+        "simulated 1000.00 MiB device (as in the snapshot)"
+    );
+    let ran = device(&["--device-memory", "24GB"]);
+    assert_eq!(ran.err, "", "no GPU is looked for");
+    assert_eq!(ran.json()["device"], "simulated 24 GB device");
+    device(&["--device-memory", "898MiB"]).failed(1, &["the device is full"]);
+    for size in ["24", "0", "5TiB", "lots"] {
+        device(&["--device-memory", size]).failed(2, &["--device-memory", size]);
+    }
+
+    let large = Folder::new();
+    let large = large.file("large.csv", log(&[100_000_000_000]));
+    replay(&large, &["--json"]).failed(1, &["out of memory"]);
+    replay(&large, &["--json", "--passes", "1", "--device-memory", "141GB"]).succeeded();
+}
+
+#[test]
+fn a_failure_has_its_request_its_live_bytes_and_a_verdict() {
+    let (folder, snapshot) = (Folder::new(), input("out-of-memory.pickle"));
+    let (data, _) = report(&folder, &snapshot, &[]);
+    let failure = &data["failures"]["listed"][0];
+    for (field, mebibytes) in [
+        ("size", 700),
+        ("live_bytes", 100),
+        ("held_bytes", 900),
+        ("device_free_bytes", 100),
+        ("within_bytes", 1000),
+    ] {
+        assert_eq!(failure[field], mebibytes * MIB, "{field}");
+    }
+    assert_eq!(site(&data, &failure["origin"]), "model.py:40 in head");
+    assert_eq!((&failure["is_served"], &data["failures"]["count"]), (&json!(true), &json!(1)));
+
+    let (data, _) = report(&folder, &snapshot, &["--device-memory", "600MiB"]);
+    assert_eq!(data["failures"]["listed"][0]["is_served"], Value::Null);
+}
+
+#[test]
+fn each_failure_is_judged_by_the_memory_that_was_there() {
+    let folder = Folder::new();
+    let mut snapshot: Value =
+        serde_json::from_slice(&fs::read(input("started-late.json")).unwrap()).unwrap();
+    // PyTorch holds 1,030 MiB, of which 1,000 are live.
+    let oom = |size: u64, free: u64| json!({"action": "oom", "size": size * MIB, "device_free": free * MIB});
+    let history = snapshot["device_traces"][0].as_array_mut().unwrap();
+    history.extend([oom(120, 100), oom(120, 50), oom(70, 50), oom(131, 100)]);
+    let (data, _) = report(&folder, &folder.file("a.json", snapshot.to_string()), &[]);
+    let listed = data["failures"]["listed"].as_array().unwrap();
+    assert_eq!(
+        Vec::from_iter(listed.iter().map(|it| &it["is_served"])),
+        [true, false, true, false]
+    );
+}
+
+#[test]
+fn of_many_failures_the_first_and_the_last_are_listed() {
+    let folder = Folder::new();
+    let rows =
+        String::from_iter((1..=500).map(|size| format!("1,0,allocate failure,0x0,{size},0\n")));
+    let (data, _) = report(&folder, &folder.file("a.csv", format!("{HEADER}{rows}")), &[]);
+    let listed = data["failures"]["listed"].as_array().unwrap();
+    let sizes = listed.iter().map(|failure| failure["size"].as_u64().unwrap());
+    assert!(sizes.eq((1..=50).chain(451..=500)));
+    assert_eq!(data["failures"]["count"], 500);
+}
+
+fn site<'a>(data: &'a Value, origin: &Value) -> &'a str {
+    origin.as_u64().map_or("", |index| data["origins"][index as usize]["site"].as_str().unwrap())
+}
+
+#[test]
+fn call_sites_are_the_users_lines_by_their_bytes_at_the_peak() {
+    let (data, _) = report(&Folder::new(), &input("call-sites.pickle"), &[]);
+    let row =
+        |it: &Value| (site(&data, &it["stacks"][0][0]), it["bytes_at_peak"].as_u64().unwrap());
+    assert_eq!(
+        Vec::from_iter(data["sites"]["listed"].as_array().unwrap().iter().map(row)),
+        [("model.py:12 in encode", 80 * MIB), ("model.py:31 in decode", 70 * MIB), ("", 5 * MIB)]
+    );
+}
+
+#[test]
+fn each_thread_has_a_per_thread_stream_of_its_own() {
+    let (data, _) = report(&Folder::new(), &input("per-thread-streams.csv"), &[]);
+    let names = data["profile"]["streams"].as_array().unwrap().iter().map(|it| &it["name"]);
+    assert_eq!(Vec::from_iter(names), ["0x2 of thread 1", "0x2 of thread 2", "0x2 of thread 3"]);
+}
+
+#[test]
+fn a_damaged_row_between_other_lines_is_still_an_error() {
+    let folder = Folder::new();
+    let log = fs::read_to_string(input("other-lines.csv")).unwrap();
+    let damaged = folder.file("a.csv", log.replace("4194304", "41warning"));
+    replay(&damaged, &[]).failed(1, &["line 4", "Size"]);
+}
