@@ -156,6 +156,7 @@ def test_the_figures_are_those_of_an_independent_count(trace, tmp_path):
 @pytest.mark.parametrize("trace", TRACES, ids=name_of)
 def test_each_command_prints_what_the_page_promises(trace, tmp_path):
     data = data_of(trace, tmp_path, 600)
+    count = data["profile"]["allocations"]
     plain = next(it for it in data["runs"] if it["name"] == data["advice"]["strategy"])["figures"]
     for key in ("reserve", "slack", "limit"):
         if not (choice := data["advice"][key].get("Ok")):
@@ -168,7 +169,7 @@ def test_each_command_prints_what_the_page_promises(trace, tmp_path):
         saved = "driver_allocations" if key == "reserve" else "peak_held_bytes"
         assert figures[saved] < plain[saved]
         if key == "limit":
-            paste(re.sub(r"--passes \d+", "--passes 30", choice["command"]))
+            paste(re.sub(r"--passes \d+", f"--passes {2_000_000 // count}", choice["command"]))
 
 
 def test_a_command_is_left_out_if_the_trace_cannot_be_read_again(tmp_path):

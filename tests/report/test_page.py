@@ -158,7 +158,7 @@ def test_one_byte_fills_the_map(show: Show, tmp_path: Path) -> None:
 def test_a_setting_that_saves_nothing_is_not_offered(show: Show, two_blocks: Path) -> None:
     page = show(two_blocks)
     for key in ("slack", "limit"):
-        expect(page.locator(f"#advice-{key}")).to_contain_text(f"No {key} is needed")
+        expect(page.locator(f"#advice-{key}")).to_contain_text(f"No {key} would help")
         expect(page.locator(f"#advice-{key} pre")).to_have_count(0)
 
 

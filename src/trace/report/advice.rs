@@ -9,7 +9,7 @@ use super::Subject;
 use super::simulate::{Figures, Simulator, in_parallel};
 use super::strategies::Run;
 use crate::Strategy;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::placement::align_up;
 use crate::space::PAGE;
 
@@ -19,7 +19,9 @@ const WORTHWHILE_PERCENT: u64 = 5;
 const SAVING_PERCENT: u64 = 1;
 const SLACK: &str = "0.05";
 /// The limits to try, in per cent of the peak live bytes.
-const LIMITS: [u64; 3] = [103, 110, 130];
+const LIMITS: [u64; 5] = [102, 104, 107, 115, 130];
+/// How far the recommended limit lies above the tightest that finishes, in the same unit.
+const LIMIT_MARGIN: u64 = 3;
 /// A reserve changes where blocks go, and so how much is needed.
 const RESERVE_ROUNDS: usize = 3;
 
@@ -129,19 +131,23 @@ impl Trials<'_> {
         Ok(if saves { Offer::Ok(choice) } else { ALREADY_TIGHT })
     }
 
-    /// Only a limit can make a request fail, and a later pass starts from another layout than the
-    /// first. So a limit must last for more passes than the other settings.
+    /// Each pass starts from the layout that the last has left, so a limit that only just finishes a few
+    /// passes can fail in a later one. The recommended limit has a margin, and lasts twice as long.
     fn limit(&self) -> Result<Offer> {
-        let (live, passes) = (self.simulator.trace.peak_live_bytes, self.simulator.passes);
-        let limits = LIMITS.map(|percent| align_up(live * percent / 100, PAGE));
-        let mut offer = Ok(ALREADY_TIGHT);
-        for limit in limits.into_iter().filter(|&limit| self.saves(limit)) {
-            offer = self.with_size("limit", limit, (2 * passes).max(3)).map(Offer::Ok);
-            if offer.is_ok() {
-                break;
+        let (live, passes) = (self.simulator.trace.peak_live_bytes, self.simulator.passes.max(2));
+        let bytes = |percent| align_up(live * percent / 100, PAGE);
+        let mut offer = ALREADY_TIGHT;
+        for percent in LIMITS.into_iter().filter(|it| self.saves(bytes(it + LIMIT_MARGIN))) {
+            let tight = self.with_size("limit", bytes(percent), passes);
+            let safe = |_| self.with_size("limit", bytes(percent + LIMIT_MARGIN), 2 * passes);
+            match tight.and_then(safe) {
+                Err(Error::OutOfMemory(_)) => {
+                    offer = Offer::Needless("none that saves memory leaves enough room");
+                }
+                choice => return choice.map(Offer::Ok),
             }
         }
-        offer
+        Ok(offer)
     }
 
     fn saves(&self, held: u64) -> bool {

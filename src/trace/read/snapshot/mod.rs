@@ -50,7 +50,11 @@ fn devices(tree: &Tree, root: Value) -> Result<BTreeMap<u64, Device>, ReadError>
     let list = |key| tree.get(root, key).map(|value| tree.list(value, key)).transpose();
     let (histories, segments) = match tree.node(root) {
         // `torch.cuda.memory_snapshot()` returns the segments alone.
-        Some(Node::List(_)) => (None, Some(tree.list(root, "segments")?)),
+        Some(Node::List(items))
+            if items.first().is_none_or(|&it| tree.get(it, "blocks").is_some()) =>
+        {
+            (None, Some(tree.list(root, "segments")?))
+        }
         _ => (list("device_traces")?, list("segments")?),
     };
     if histories.is_none() && segments.is_none() {

@@ -11,7 +11,7 @@ const PURPOSES = {
   ],
   limit: [
     "If you have a budget",
-    "The tightest limit tried that finishes. Add room for larger inputs.",
+    "A little above the tightest limit that finishes. Add room for larger inputs.",
   ],
 };
 
@@ -21,7 +21,7 @@ function adviceCard(key, offer) {
   const body = offer.Ok
     ? describeChoice(offer.Ok)
     : offer.Needless
-      ? [html("p", {}, `No ${key} is needed: ${offer.Needless}.`)]
+      ? [html("p", {}, `No ${key} would help: ${offer.Needless}.`)]
       : [html("p", {}, `No ${key} is recommended: ${offer.Err}.`)];
   return html("article", { id: `advice-${key}` }, ...heading, ...body);
 }
