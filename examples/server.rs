@@ -174,9 +174,14 @@ fn main() -> Result {
     // The first round of each model warms it up.
     let most = |rounds: &[[f64; 3]], at: usize| rounds.iter().map(|it| it[at]).fold(0.0, f64::max);
     let [held, host, latency] =
-        [0, 1, 2].map(|at| most(&rounds[6..], at) / most(&rounds[2..6], at));
+        [0, 1, 2].map(|at| [2..6, 6..ROUNDS].map(|it| most(&rounds[it], at)));
     println!("every answer is right; the last four rounds against the four before them:");
-    println!("held bytes {held:.2} times, host memory {host:.2} times, latency {latency:.2} times");
+    println!("held {:.0} MiB against {:.0}", held[1], held[0]);
+    let [host, latency] = [host, latency].map(|[before, last]| last / before);
+    println!("host memory {host:.2} times, latency {latency:.2} times");
     report_target("the latency rises by at most 10%", latency <= 1.1);
-    ensure(held <= 1.1 && host <= 1.1, "memory has risen by more than 10%")
+    // Timing decides how many of the requests in flight still have their caches.
+    let caches = (IN_FLIGHT * MOST_STEPS * LONGEST_STEP * size_of::<u32>()) >> 20;
+    ensure(held[1] <= held[0] + caches as f64, "the held bytes have risen")?;
+    ensure(host <= 1.1, "the host memory has risen by more than 10%")
 }

@@ -10,14 +10,15 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Command};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use common::{Result, ensure, milliseconds_since};
-use cudarc::driver::DevicePtr;
+use cudarc::driver::{DevicePtr, LaunchConfig, PushKernelArg};
 use cudarc::nccl::result::NcclError;
 use cudarc::nccl::sys as nccl;
 use cuslab::{Buffer, Pool, StreamPool};
 
+const SPIN: &str = include_str!("common/spin.cu");
 const BYTES: usize = 1 << 30;
 const LEN: usize = BYTES / size_of::<u32>();
 
@@ -37,9 +38,17 @@ fn check(buffer: &Buffer<u32>, first: u32) -> Result {
     ensure(is_right, format!("the buffer does not count up from {first}"))
 }
 
-fn export(gpu: &StreamPool, socket: &UnixStream) -> Result<Buffer<u32>> {
-    let mut buffer = gpu.alloc_exportable(LEN)?;
-    write(&mut buffer, 1)?;
+/// Exports a buffer that counts up from 1, once a kernel has run for `seconds`.
+fn export(gpu: &StreamPool, socket: &UnixStream, seconds: u64) -> Result<Buffer<u32>> {
+    let (stream, nanoseconds) = (gpu.stream(), seconds * 1_000_000_000);
+    let spin = common::compile(stream.context(), SPIN)?.load_function("spin")?;
+    let (mut numbers, mut buffer) = (gpu.alloc_zeros(LEN)?, gpu.alloc_exportable(LEN)?);
+    write(&mut numbers, 1)?;
+    // SAFETY: the kernel takes one 64-bit number, and touches no memory.
+    unsafe {
+        stream.launch_builder(&spin).arg(&nanoseconds).launch(LaunchConfig::for_num_elems(1))
+    }?;
+    stream.memcpy_dtod(&numbers, &mut buffer)?;
     // SAFETY: any bytes are valid `u32`s, and the two processes take turns by `signal`.
     unsafe { buffer.export(socket) }?;
     Ok(buffer)
@@ -69,8 +78,10 @@ fn spawn(role: &str) -> Result<(Child, UnixStream)> {
 fn play(role: &str) -> Result {
     let (gpu, socket) = (open()?, UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?));
     let _buffer = match role {
-        "exporter" => export(&gpu, &socket)?,
+        "exporter" => export(&gpu, &socket, 0)?,
+        "slow exporter" => export(&gpu, &socket, 10)?,
         "importer" => {
+            signal(&socket)?;
             let mut buffer = import(&gpu, &socket)?;
             check(&buffer, 1)?;
             write(&mut buffer, 2)?;
@@ -81,6 +92,11 @@ fn play(role: &str) -> Result {
         _ => return Err("this program takes no arguments".into()),
     };
     wait_for_signal(&socket)
+}
+
+/// Waits until a message has come, and leaves it in the socket.
+fn wait_for_export(socket: &UnixStream) -> Result {
+    Ok(rustix::net::recv(socket, &mut [0], rustix::net::RecvFlags::PEEK).map(drop)?)
 }
 
 fn kill(mut child: Child) -> Result {
@@ -101,8 +117,7 @@ fn go_on(gpu: &StreamPool, mut buffer: Buffer<u32>, first: u32) -> Result {
 
 fn outlive_the_exporter(gpu: &StreamPool) -> Result {
     let (child, socket) = spawn("exporter")?;
-    // This only waits until the message has come, so that the figures are those of the import alone.
-    rustix::net::recv(&socket, &mut [0], rustix::net::RecvFlags::PEEK)?;
+    wait_for_export(&socket)?;
     let (free, start) = (gpu.stream().context().mem_get_info()?.0, Instant::now());
     let buffer = import(gpu, &socket)?;
     let milliseconds = milliseconds_since(start);
@@ -115,9 +130,26 @@ fn outlive_the_exporter(gpu: &StreamPool) -> Result {
     Ok(())
 }
 
+fn outlive_a_busy_exporter(gpu: &StreamPool) -> Result {
+    let (child, socket) = spawn("slow exporter")?;
+    wait_for_export(&socket)?;
+    let killer = std::thread::spawn(|| {
+        std::thread::sleep(Duration::from_millis(500));
+        kill(child).is_ok()
+    });
+    let outcome = import(gpu, &socket);
+    ensure(killer.join().unwrap_or(false), "the exporter could not be killed")?;
+    let error = outcome.err().ok_or("a buffer was imported before it had been written")?;
+    ensure(matches!(error.downcast_ref(), Some(cuslab::Error::Sharing(_))), error.to_string())?;
+    println!("an exporter that is killed while the importer waits gives an error: {error}");
+    Ok(())
+}
+
 fn outlive_the_importer(gpu: &StreamPool) -> Result {
     let (child, socket) = spawn("importer")?;
-    let buffer = export(gpu, &socket)?;
+    wait_for_signal(&socket)?;
+    // The importer is ready, so only the export's event keeps it from reading too early.
+    let buffer = export(gpu, &socket, 1)?;
     wait_for_signal(&socket)?;
     kill(child)?;
     go_on(gpu, buffer, 2)?;
@@ -154,6 +186,7 @@ fn main() -> Result {
     }
     let (_context, gpu) = (common::context()?, open()?);
     outlive_the_exporter(&gpu)?;
+    outlive_a_busy_exporter(&gpu)?;
     outlive_the_importer(&gpu)?;
     register_with_nccl(&gpu)
 }

@@ -18,13 +18,7 @@ use cuslab::{PinnedBuffer, PinnedPool, Pool, Zeroing};
 const ZEROED: usize = 64 << 20;
 const UPLOADED: usize = 16 << 20;
 
-const KERNEL: &str = r#"
-extern "C" __global__ void spin(unsigned long long nanoseconds) {
-  unsigned long long start, now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(start));
-  do asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  while (now - start < nanoseconds);
-}"#;
+const KERNEL: &str = include_str!("common/spin.cu");
 
 /// Takes every thread of the GPU for 100 ms, and returns once that has begun.
 fn fill_gpu(stream: &CudaStream, spin: &CudaFunction) -> Result {

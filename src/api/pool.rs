@@ -156,8 +156,12 @@ impl Pool {
     ///
     /// # Errors
     /// It fails, and changes nothing, if the pool is asleep already or has fixed slabs, during a capture
-    /// that the pool can see, and if the host has too little memory. If the driver fails once the saving
-    /// has begun, the pool [is asleep](Stats::is_asleep) but may hold more than it should, and can be woken.
+    /// that the pool can see, and if the host refuses the memory for the saved bytes. If the driver fails once
+    /// the saving has begun, the pool [is asleep](Stats::is_asleep) but may hold more than it should, and can
+    /// be woken.
+    ///
+    /// Linux by default grants more memory than it has, and kills a process that then uses too much. So
+    /// leave room for the saved bytes, in a container's memory limit too.
     ///
     /// # Safety
     /// From this call until a wake succeeds, no kernel, copy or graph launch that touches the pool's memory

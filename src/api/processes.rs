@@ -18,10 +18,12 @@ use crate::driver::EventName;
 use crate::error::{Error, Result};
 use crate::pool::Export;
 
-/// A message is this mark, the size of an element and that of the buffer as little-endian `u64`s, and
-/// the event's name. It carries two file descriptors: the page's and the link's.
+/// A message is this mark, three little-endian `u64`s and the event's name. The numbers are the size of an
+/// element, the buffer's length, and the size of its block, which is larger after a short `from_raw`. The
+/// message carries two file descriptors: the page's and the link's.
 const MARK: &[u8; 8] = b"cuslab\0\x01";
-const MESSAGE_BYTES: usize = 8 + 8 + 8 + 64;
+const NAME_START: usize = 4 * 8;
+const MESSAGE_BYTES: usize = NAME_START + 64;
 const DESCRIPTOR_BYTES: usize = rustix::cmsg_space!(ScmRights(2));
 
 impl<T> Buffer<T> {
@@ -46,8 +48,7 @@ impl<T> Buffer<T> {
         // SAFETY: the driver has just made this descriptor, for us to close.
         let page = unsafe { OwnedFd::from_raw_fd(page) };
 
-        let sizes =
-            [size_of::<T>() as u64, size.min(self.num_bytes() as u64)].map(u64::to_le_bytes);
+        let sizes = [size_of::<T>() as u64, self.len() as u64, size].map(u64::to_le_bytes);
         let message = [MARK, sizes.as_flattened(), &event.0].concat();
         let (descriptors, mut space) =
             ([page.as_fd(), link.as_fd()], [MaybeUninit::uninit(); DESCRIPTOR_BYTES]);
@@ -90,20 +91,28 @@ impl StreamPool {
     #[track_caller]
     pub unsafe fn import<T: DeviceRepr>(&self, socket: &UnixStream) -> Result<Buffer<T>> {
         self.0.check_outside_capture()?;
-        let (element, export, page) = receive(socket)?;
-        if element != size_of::<T>() as u64 || !export.size.is_multiple_of(element) {
+        let Message { element, len, export, page } = receive(socket)?;
+        if element != size_of::<T>() as u64 {
             let own = size_of::<T>();
             return Err(Error::sharing(&format_args!(
                 "the export has elements of {element} bytes, not {own}"
             )));
         }
-        let len = export.size.checked_div(element).unwrap_or(0) as usize;
-        Ok(Buffer::new(Memory::dedicated(self.0.import(export, page.as_raw_fd())?), len))
+        if len.saturating_mul(element) > export.size {
+            return Err(Error::sharing(&"the export has more elements than fit its block"));
+        }
+        Ok(Buffer::new(Memory::dedicated(self.0.import(export, page.as_raw_fd())?), len as usize))
     }
 }
 
-/// Returns the size of an element, the export, and the page.
-fn receive(socket: &UnixStream) -> Result<(u64, Export, OwnedFd)> {
+struct Message {
+    element: u64,
+    len: u64,
+    export: Export,
+    page: OwnedFd,
+}
+
+fn receive(socket: &UnixStream) -> Result<Message> {
     let (mut message, mut space) = ([0; MESSAGE_BYTES], [MaybeUninit::uninit(); DESCRIPTOR_BYTES]);
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let read = || {
@@ -125,9 +134,11 @@ fn receive(socket: &UnixStream) -> Result<(u64, Export, OwnedFd)> {
             "the export has come without its file descriptors, as when a process has too many files open"
         }
         Ok([page, link]) => {
-            let [element, size] = [1, 2].map(|at| u64::from_le_bytes(message.as_chunks().0[at]));
-            let event = EventName(std::array::from_fn(|at| message[24 + at]));
-            return Ok((element, Export { size, event, link: link.into() }, page));
+            let [element, len, size] =
+                [1, 2, 3].map(|at| u64::from_le_bytes(message.as_chunks().0[at]));
+            let event = EventName(std::array::from_fn(|at| message[NAME_START + at]));
+            let export = Export { size, event, link: link.into() };
+            return Ok(Message { element, len, export, page });
         }
     };
     Err(Error::sharing(&problem))

@@ -116,7 +116,10 @@ impl Core {
         let outer = self.finished_span(request.size, align + len + self.align, align)?;
         let inner = Span::new(outer.start + align, request.size);
         let guarded = Guarded { outer, inner, origin: request.origin.clone() };
-        guarded.paint(&*self.driver).map(|()| guarded).inspect_err(|_| {
+        // The lock keeps a sleep from unmapping the guards while they are written.
+        let stock = self.stock();
+        let painted = stock.check_awake().and_then(|()| guarded.paint(&*self.driver));
+        painted.map(|()| guarded).inspect_err(|_| {
             self.inbox.push(Parked { item: Freed::Span(outer), waits: Waits::default() });
         })
     }

@@ -161,7 +161,7 @@ impl Core {
     /// the host memory that the last sleep has left.
     pub fn trim(&self) -> Result<u64> {
         let returned = self.trim_to(0)?;
-        self.free_saved(&mut self.stock());
+        self.free_saved();
         Ok(returned)
     }
 

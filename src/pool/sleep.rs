@@ -107,9 +107,13 @@ impl Core {
     }
 
     /// Frees the host memory that the last sleep has left for the next.
-    pub(super) fn free_saved(&self, stock: &mut Stock) {
+    pub(super) fn free_saved(&self) {
+        let mut stock = self.stock();
         if !stock.is_asleep() {
-            stock.saved = Saved::new(self.driver.clone());
+            let saved = std::mem::replace(&mut stock.saved, Saved::new(self.driver.clone()));
+            // Unpinning is slow, and no request should wait for it.
+            drop(stock);
+            drop(saved);
         }
     }
 }

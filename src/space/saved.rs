@@ -23,7 +23,7 @@ struct Chunk {
 }
 
 impl Chunk {
-    /// `None` if the host has no memory. The host maps its pages only when they are first written.
+    /// `None` if the host refuses the memory. The host maps its pages only when they are first written.
     fn new(len: u64) -> Option<Self> {
         let layout = Layout::array::<u8>((len + PAGE) as usize).ok()?;
         // SAFETY: the layout is not empty. It is that of the boxed slice, and zeros are valid bytes.
@@ -108,7 +108,7 @@ impl Saved {
     }
 
     /// Finds a place for each of the sorted `spans`, in new chunks of up to `chunk_len` bytes if need be.
-    /// Returns false, and keeps no new chunk, if the host has too little memory.
+    /// Returns false, and keeps no new chunk, if the host refuses the memory.
     pub fn lay_out(&mut self, spans: &[Span], chunk_len: u64) -> bool {
         let (before, total) = (self.chunks.len(), spans.iter().map(|span| span.len).sum::<u64>());
         while let lacking @ 1.. = total.saturating_sub(self.host_bytes()) {

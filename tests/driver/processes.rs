@@ -1,11 +1,17 @@
 //! Passing a buffer through a socket. Two pools of one process play both parts, which only the stand-in
 //! allows. `examples/share.rs` has two processes.
 
-use std::io::Write;
+use std::io::{IoSlice, IoSliceMut, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use cudarc::driver::DeviceRepr;
 use cuslab::{Backing, Buffer, Error, Pool, Shortage, StreamPool};
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
+};
 
 use crate::hooks;
 use crate::rig::*;
@@ -18,6 +24,9 @@ tests! {
         the_importer_sees_nothing_of_earlier_buffers,
         an_import_needs_room_under_the_limit_and_none_on_the_device,
         other_elements_are_refused,
+        a_buffer_that_is_shorter_than_its_block_keeps_its_length,
+        a_length_beyond_the_block_is_refused,
+        an_export_is_stale_if_its_process_ends_before_its_work,
         a_shared_buffer_stays_on_the_device_during_a_sleep,
         many_exports_leave_nothing_behind,
     ],
@@ -52,6 +61,26 @@ impl Sides {
         hooks::advance_all();
         self.import()
     }
+
+    /// Takes the waiting message, lets `change` edit its bytes and its link, and sends it again.
+    fn tamper(&self, change: impl FnOnce(&mut [u8], &mut OwnedFd)) -> Outcome {
+        let (mut bytes, mut space) = ([0; 256], [MaybeUninit::uninit(); 64]);
+        let mut control = RecvAncillaryBuffer::new(&mut space);
+        let parts = &mut [IoSliceMut::new(&mut bytes)];
+        let len = recvmsg(&self.sockets.1, parts, &mut control, RecvFlags::empty())?.bytes;
+        let mut owned: Vec<OwnedFd> = match control.drain().next() {
+            Some(RecvAncillaryMessage::ScmRights(rights)) => rights.collect(),
+            _ => panic!("the message has no descriptors"),
+        };
+        change(&mut bytes, &mut owned[1]);
+
+        let (borrowed, mut space) =
+            ([0, 1].map(|at| owned[at].as_fd()), [MaybeUninit::uninit(); 64]);
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        control.push(SendAncillaryMessage::ScmRights(&borrowed));
+        sendmsg(&self.sockets.0, &[IoSlice::new(&bytes[..len])], &mut control, SendFlags::empty())?;
+        Ok(())
+    }
 }
 
 #[track_caller]
@@ -81,7 +110,7 @@ fn what_is_no_export_is_refused(rig: &Rig) -> Outcome {
     let mut sides = Sides::new(rig)?;
     sides.sockets.0.write_all(b"GET / HTTP/1.1\r\n\r\n")?;
     assert_says(sides.import::<u8>(), "the message is no export of cuslab's");
-    sides.sockets.0.write_all(&[b"cuslab\0\x01".as_slice(), &[1; 80]].concat())?;
+    sides.sockets.0.write_all(&[b"cuslab\0\x01".as_slice(), &[1; 88]].concat())?;
     assert_says(sides.import::<u8>(), "without its file descriptors");
     sides.sockets.0.shutdown(std::net::Shutdown::Both)?;
     assert_says(sides.import::<u8>(), "the socket was closed");
@@ -166,6 +195,55 @@ fn other_elements_are_refused(rig: &Rig) -> Outcome {
     hooks::advance_all();
     assert_says(sides.import::<u64>(), "the export has elements of 4 bytes, not 8");
     assert_eq!(sides.import::<u32>()?.len(), 10);
+    Ok(())
+}
+
+fn a_buffer_that_is_shorter_than_its_block_keeps_its_length(rig: &Rig) -> Outcome {
+    let sides = Sides::new(rig)?;
+    let block = sides.exporter.alloc_exportable::<u8>(6 * MIB)?.into_raw()?;
+    // SAFETY: any bytes are valid, and the buffer is the block's only owner.
+    let mut own = unsafe { sides.exporter.from_raw::<u8>(block, KIB) }?;
+    rig.fill(sides.exporter.stream(), &mut own, 1)?;
+    let imported = sides.pass(&own)?;
+    assert_eq!(imported.len(), KIB);
+    rig.check(sides.importer.stream(), &imported, 1)?;
+    rig.verify()
+}
+
+fn a_length_beyond_the_block_is_refused(rig: &Rig) -> Outcome {
+    let sides = Sides::new(rig)?;
+    let own = sides.exporter.alloc_exportable::<u32>(10)?;
+    for len in [11, 1 << 62, u64::MAX] {
+        sides.export(&own)?;
+        sides.tamper(|bytes, _| bytes[16..24].copy_from_slice(&len.to_le_bytes()))?;
+        assert_says(sides.import::<u32>(), "more elements than fit");
+    }
+    Ok(())
+}
+
+/// An exporter's end shows as the end of its link.
+fn an_export_is_stale_if_its_process_ends_before_its_work(rig: &Rig) -> Outcome {
+    for is_importer_waiting in [false, true] {
+        let sides = Sides::new(rig)?;
+        let mut own = sides.exporter.alloc_exportable::<u8>(KIB)?;
+        rig.fill(sides.exporter.stream(), &mut own, 1)?;
+        sides.export(&own)?;
+        let (theirs, ours) = UnixStream::pair()?;
+        sides.tamper(|_, link| *link = ours.into())?;
+        let theirs = is_importer_waiting.then_some(theirs);
+        std::thread::scope(|scope| {
+            let importer = scope.spawn(|| sides.import::<u8>());
+            if theirs.is_some() {
+                eventually(|| sides.importer.pool().stats().live_bytes > 0);
+                std::thread::sleep(std::time::Duration::from_millis(20));
+                assert!(!importer.is_finished());
+            }
+            drop(theirs);
+            assert_says(importer.join().unwrap(), "the export is stale");
+        });
+        assert_eq!(sides.importer.pool().stats().live_bytes, 0);
+        rig.verify()?;
+    }
     Ok(())
 }
 

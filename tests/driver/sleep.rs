@@ -18,6 +18,7 @@ tests! {
         misuse_changes_nothing,
         a_pool_may_be_dropped_in_its_sleep,
         requests_of_other_threads_fail_or_keep_their_bytes,
+        no_guard_is_written_during_a_sleep,
         the_reserve_comes_back_and_trim_frees_the_host_memory,
         the_c_abi_sleeps_too,
     ],
@@ -138,8 +139,18 @@ fn a_pool_may_be_dropped_in_its_sleep(rig: &Rig) -> Outcome {
 }
 
 fn requests_of_other_threads_fail_or_keep_their_bytes(rig: &Rig) -> Outcome {
-    let ([a, b], pool) = (rig.streams(), Pool::new(&rig.ctx)?);
-    let is_done = AtomicBool::new(false);
+    sleep_beside_requests(rig, &Pool::new(&rig.ctx)?)
+}
+
+/// The pool itself writes to a guarded block as it allocates it.
+fn no_guard_is_written_during_a_sleep(rig: &Rig) -> Outcome {
+    let pool = Pool::builder().guards(true).build(&rig.ctx)?;
+    sleep_beside_requests(rig, &pool)?;
+    Ok(pool.check()?)
+}
+
+fn sleep_beside_requests(rig: &Rig, pool: &Pool) -> Outcome {
+    let ([a, b], is_done) = (rig.streams(), AtomicBool::new(false));
     let churn = |stream: &Stream| {
         let (gpu, mut kept) = (pool.on(stream), Vec::new());
         while !is_done.load(Ordering::Relaxed) {
@@ -154,7 +165,7 @@ fn requests_of_other_threads_fail_or_keep_their_bytes(rig: &Rig) -> Outcome {
     let kept = std::thread::scope(|scope| -> Outcome<_> {
         let threads = [&a, &b].map(|stream| scope.spawn(|| churn(stream)));
         let naps = (0..30).try_for_each(|_| {
-            sleep(&pool, &[])?;
+            sleep(pool, &[])?;
             assert_eq!(pool.stats().held_bytes, 0);
             pool.wake()
         });
