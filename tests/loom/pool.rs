@@ -13,10 +13,17 @@ fn explore(pages: u64, test: fn(SimPool)) {
 }
 
 fn explore_tuned(pages: u64, tuning: Tuning, test: fn(SimPool)) {
+    explore_built(move || Builder::default().limit((pages * PAGE) as usize), tuning, test);
+}
+
+fn explore_built(
+    settings: impl Fn() -> Builder + Copy + Send + Sync + 'static,
+    tuning: Tuning,
+    test: fn(SimPool),
+) {
     interleave(move || {
-        let (sim, settings) =
-            (Sim::new(1 << 30), Builder::default().limit((pages * PAGE) as usize));
-        test(SimPool::tuned(&sim, Memory::Device, settings, tuning).unwrap());
+        let sim = Sim::new(1 << 30);
+        test(SimPool::tuned(&sim, Memory::Device, settings(), tuning).unwrap());
         let model = sim.model();
         assert_eq!([model.violations.clone(), model.leaks()].concat(), [""; 0]);
         assert!(sim.reported.lock().is_empty());
@@ -209,5 +216,22 @@ fn loom_a_lower_limit_succeeds_although_a_request_takes_what_it_has_waited_for()
         let lowered =
             beside(move || core.set_limit(Some(PAGE as usize)), || drop(written(&b, PAGE)));
         assert!(lowered.is_ok(), "{lowered:?}");
+    });
+}
+
+/// The pool itself writes to a guarded block as it allocates it.
+#[test]
+fn loom_a_guarded_allocation_against_a_sleep() {
+    let settings = || Builder::default().guards(true).limit(PAGE as usize);
+    explore_built(settings, Tuning::default(), |pool| {
+        let (a, core, mut block) = (leased(&pool), pool.core.clone(), None);
+        beside(move || core.sleep(&[]), || block = Some(a.alloc(4096, 1))).unwrap();
+        pool.core.wake().unwrap();
+        match block.unwrap() {
+            Ok(block) => drop(block),
+            Err(error) => assert!(matches!(error, Error::Asleep), "{error}"),
+        }
+        pool.core.trim().unwrap();
+        assert_eq!(pool.core.validate().held_bytes, 0);
     });
 }
