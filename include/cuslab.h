@@ -2,13 +2,20 @@
  *
  *   cargo rustc --release --lib --features capi --crate-type cdylib
  *
+ * Use cuslab_malloc and cuslab_free_async in place of cudaMallocAsync and cudaFreeAsync:
+ *
+ *   void* x = cuslab_malloc(bytes, device, stream);
+ *   if (!x) fprintf(stderr, "%s\n", cuslab_last_error());
+ *   ... queue work on `stream` ...
+ *   cuslab_free_async(x, bytes, device, stream);
+ *
  * Each device has one pool, in its primary context. It is built on first use, with the settings in
  * the environment variable CUSLAB, such as "strategy=buddy,limit=8GiB". All functions are
  * thread-safe and leave the current context as it was.
  *
  * A stream must belong to the device. It need only be alive during the calls that name it, and no
- * other thread may start to capture it during one. Null is the legacy default stream, also in
- * code that is built with a per-thread default stream: pass cudaStreamPerThread there.
+ * other thread may start to capture it during one. A null stream is the legacy default stream, even
+ * in code that is built with a per-thread default stream. Pass cudaStreamPerThread there.
  */
 #ifndef CUSLAB_H
 #define CUSLAB_H
@@ -25,39 +32,42 @@ typedef struct CUstream_st* cuslab_stream_t;
 /* The same type as CUgraph and cudaGraph_t. */
 typedef struct CUgraph_st* cuslab_graph_t;
 
-/* Allocates for work on `stream`, aligned to at least 256 bytes. Work on another stream must first
- * wait for `stream`. Returns null on failure, and for no bytes. */
+/* Allocates a block for work on `stream`, aligned to at least 256 bytes. Work on another stream must
+ * first wait for `stream`. Returns null if it fails (see cuslab_last_error), and if `size` is 0. */
 void* cuslab_malloc(size_t size, int device, cuslab_stream_t stream);
 
-/* Frees behind the work that is now on `stream`, on the stream that allocated the block, and on the
- * recorded streams. It does not block. `size` is not used, and null is ignored. A freed, foreign or
- * interior pointer changes nothing, sets the last error, and is reported on standard error. */
+/* Frees a block, and returns at once. The block's next owner comes after the work that is now on
+ * `stream`, on the stream that allocated the block, and on the streams given to cuslab_record_stream.
+ * `size` is not used, and a null pointer is ignored. If the pointer is already freed, is not from this
+ * pool or points inside a block, the call changes nothing, sets the last error and prints it. */
 void cuslab_free(void* pointer, size_t size, int device, cuslab_stream_t stream);
 
-/* Frees as cuMemFreeAsync does: the caller has ordered the allocation, and all uses of the block that
- * are not on a recorded stream, before this point of `stream`. It does not wait for the stream that
- * allocated the block, which may be gone, so prefer it to cuslab_free. The rest is as for that. */
+/* Frees a block as cuMemFreeAsync does. You must have ordered its allocation, and all uses that are not
+ * on a recorded stream, before this point of `stream`. It is like cuslab_free, but it ignores the stream
+ * that allocated the block. Prefer it, because the pool may be unable to record an event on that stream. */
 void cuslab_free_async(void* pointer, size_t size, int device, cuslab_stream_t stream);
 
-/* Makes the block's free also wait for the work that is on `stream` by then. That stream may belong
- * to another device. A pointer outside the pools only sets the last error. */
+/* Tells the pool that `stream` uses the block. When the block is freed, its next owner also comes after
+ * the work that is on `stream` by then. The stream may belong to another device. For a pointer outside
+ * the pools, the call only sets the last error. */
 void cuslab_record_stream(void* pointer, cuslab_stream_t stream);
 
-/* The functions that return int give 0, or the CUresult nearest to the error. */
+/* The functions that return int give 0 on success, or else the CUresult nearest to the error. */
 
 /* Ends a capture as cuStreamEndCapture does, and lets the graph share its scratch (the blocks that the
  * capture has both allocated and freed) with the other graphs that were ended this way on `stream`.
  *
- * Those graphs take turns, on whichever streams they are launched. The driver orders them only if one
+ * Those graphs run one at a time, even on different streams. But the driver orders them only if one
  * call of cuGraphLaunch has returned before the next begins, so threads that launch them on different
  * streams must hold a lock around that call. Do not make them child graphs of one parent.
  *
- * After any error but a null `graph`, the capture has ended if it could, and *graph is null. */
+ * If `graph` is null, the call does nothing and fails. After any other error, it has ended the capture
+ * if that was possible, and *graph is null. */
 int cuslab_end_capture(cuslab_stream_t stream, cuslab_graph_t* graph);
 
-/* Returns every wholly free page to the driver. Synchronise first to include memory that was freed
- * behind unfinished work. It waits for the whole context only while tied_bytes is above zero, and
- * never with fence-every-free. It also frees the host memory that the last sleep has left. */
+/* Gives every completely free page back to the driver, and frees the host memory that the last sleep
+ * left. Synchronise first to include memory that was freed while work was still queued on it. The call
+ * waits for the whole context only while tied_bytes is above zero, and never with fence-every-free. */
 int cuslab_trim(int device);
 
 /* The same, but the pool keeps `bytes` if it holds that many, and keeps its host memory. */
@@ -69,12 +79,12 @@ int cuslab_reserve(int device, size_t bytes);
 
 #define CUSLAB_NO_LIMIT SIZE_MAX
 
-/* Changes the limit. A pool that holds more gives back the difference, and waits for freed memory if
- * it must, as a last resort for the whole context. It fails, and keeps the old limit, if the pages of
- * live blocks and graphs pass `bytes`. */
+/* Changes the limit. A pool that holds more gives back the difference. It waits for the work on freed
+ * memory if it must, and as a last resort for the whole context. The call fails, and keeps the old
+ * limit, if the pages that live blocks and graphs use exceed `bytes`. */
 int cuslab_set_limit(int device, size_t bytes);
 
-/* Makes each peak the present figure. A pool with a slack also gives back its free memory beyond the
+/* Resets each peak to its present value. A pool with a slack also gives back its free memory above the
  * new bound, so synchronise first. */
 int cuslab_reset_peaks(int device);
 
@@ -100,13 +110,13 @@ int cuslab_check(int device);
 
 typedef struct {
   uint64_t live_bytes, peak_live_bytes;       /* requested and not freed */
-  uint64_t pending_bytes, peak_pending_bytes; /* freed, and waiting for a fence or a graph */
+  uint64_t pending_bytes, peak_pending_bytes; /* freed, but work or a graph may still touch them */
   uint64_t cached_bytes, peak_cached_bytes;   /* free inside the pool */
   uint64_t held_bytes, peak_held_bytes;       /* taken from the driver */
   uint64_t largest_free_block;
   uint64_t allocations;
   uint64_t driver_allocations, driver_frees, page_moves, fences;
-  uint64_t tied_bytes;        /* pending, behind a stream that the pool could not fence */
+  uint64_t tied_bytes;        /* pending until a call names a stream that used them */
   uint64_t last_resort_waits; /* waits for work that may have been queued after a free */
   uint64_t graph_bytes;       /* pending, and owned by graphs; a shared page counts once */
   uint64_t limit;             /* or CUSLAB_NO_LIMIT */
@@ -117,7 +127,7 @@ typedef struct {
   uint64_t host_bytes;                  /* the host memory that a sleep saves to */
 } cuslab_stats_t;
 
-/* `size` is sizeof *stats, so that later versions can add fields. */
+/* Writes the pool's statistics. Pass sizeof *stats as `size`, so that later versions can add fields. */
 int cuslab_stats(int device, cuslab_stats_t* stats, size_t size);
 
 /* The text of this thread's last error, or "". It is valid until the thread's next error. */

@@ -11,11 +11,28 @@ use crate::size::Bytes;
 /// A result whose error is an [`Error`] unless it says otherwise.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
-/// Why a call failed. It converts to and from cudarc's [`DriverError`], so `?` works both ways.
+/// Why a call failed.
+///
+/// It converts to and from cudarc's [`DriverError`], so `?` works both ways. A `DriverError` keeps only the
+/// nearest `CUresult`, and loses the message.
+///
+/// ```no_run
+/// # fn main() -> cuslab::Result<()> {
+/// # let pool = cuslab::Pool::open(0)?;
+/// # let stream = pool.context().new_stream()?;
+/// # let gpu = pool.on(&stream);
+/// match gpu.alloc_zeros::<u8>(1 << 40) {
+///     Err(cuslab::Error::OutOfMemory(details)) => {
+///         println!("{:?}, with {} bytes live", details.cause, details.live_bytes);
+///     }
+///     other => drop(other?),
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 #[non_exhaustive]
 pub enum Error {
-    /// No block of the size could be found or made. The pool still works.
+    /// The pool has no memory for the request. It still works, and may serve a smaller or later one.
     OutOfMemory(Box<OutOfMemory>),
     /// A call to the CUDA driver failed.
     #[non_exhaustive]
@@ -29,7 +46,8 @@ pub enum Error {
     },
     /// An argument or a setting is not valid. Nothing was changed.
     InvalidArgument(String),
-    /// There is no CUDA driver, it lacks what was asked for, or a graph capture stands in the way.
+    /// There is no CUDA driver, or the driver or device lacks a feature, or the call is not possible during
+    /// a graph capture or in the child of a `fork`.
     Unsupported(String),
     /// The guard bytes of a block were overwritten.
     Overrun(String),
@@ -129,7 +147,7 @@ pub fn warn(problem: impl fmt::Display) {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct OutOfMemory {
-    /// What stood in the way.
+    /// Why the request failed.
     pub cause: Shortage,
     /// The size of the request.
     pub requested_bytes: usize,
@@ -209,7 +227,7 @@ impl fmt::Display for OutOfMemory {
 pub struct Holder {
     /// Where they were allocated.
     pub site: &'static std::panic::Location<'static>,
-    /// The label of the handle that allocated them.
+    /// Their [label](crate::StreamPool::labeled), if they have one.
     pub label: Option<String>,
     /// How many there are.
     pub blocks: usize,

@@ -11,8 +11,11 @@ impl StreamPool {
     /// Captures the work that `body` queues on this stream as a graph, and returns it with the result
     /// of `body`. It ends the capture as [`Self::end_capture`] does.
     ///
-    /// The capture is thread-local, so other threads go on as usual. It can use all the memory that
-    /// this stream has freed and finished before.
+    /// The capture's mode is thread-local, so other threads go on as usual. It can reuse all memory that this
+    /// stream has freed, if the work on that memory has finished.
+    ///
+    /// The pool protects the blocks that `body` allocates for as long as the graph lives. You must keep
+    /// older buffers alive yourself, and order each launch against the other streams that use them.
     ///
     /// ```no_run
     /// # fn main() -> Result<(), cuslab::Error> {
@@ -30,9 +33,9 @@ impl StreamPool {
     /// ```
     ///
     /// # Errors
-    /// It fails on the null stream and on a stream that is capturing already, with an error of `body`,
-    /// and as [`Self::end_capture`] does. After an error or a panic in `body`, the capture is ended
-    /// and its graph is destroyed.
+    /// It fails if the stream is the null stream or is already capturing, if `body` returns an error, and
+    /// as [`Self::end_capture`] does. After an error or a panic in `body`, the capture is ended and its
+    /// graph is destroyed.
     pub fn capture<T, E: From<Error>>(
         &self,
         body: impl FnOnce() -> std::result::Result<T, E>,
@@ -62,14 +65,14 @@ impl StreamPool {
     /// Ends this stream's capture as cudarc's `end_capture` does, and lets the graph share its scratch
     /// with the others that were ended this way on this stream.
     ///
-    /// Scratch is the memory that the capture has both allocated and freed. Buffers that are still
-    /// alive stay the graph's own. Graphs that share take turns, on whichever streams they are launched,
-    /// so capture two graphs on different streams if they are to overlap. If you launch them through
-    /// their raw handles, do not make two such calls at once on different threads.
+    /// Scratch is the memory that the capture has both allocated and freed. Buffers that are still alive
+    /// are not shared. Graphs that share scratch run one at a time, even on different streams, so capture
+    /// two graphs on different streams if they are to overlap. If you call `cuGraphLaunch` on them
+    /// yourself, do not make two such calls at once on different threads.
     ///
     /// # Errors
     /// It fails if the stream is not capturing, if the capture has been invalidated, or if the driver
-    /// fails. The capture has ended then too, and there is no graph.
+    /// fails. The capture is ended in those cases too, and there is no graph.
     pub fn end_capture(&self, flags: CUgraphInstantiate_flags) -> Result<Option<CudaGraph>> {
         self.0.check()?;
         let unfinished = Abandon(self);

@@ -13,13 +13,29 @@ use crate::sync::{Arc, OnceLock};
 
 /// Device memory from a [`Pool`](crate::Pool): cuslab's `CudaSlice`.
 ///
-/// It works as a kernel argument and wherever cudarc takes a `DevicePtr` or `DevicePtrMut`. Dropping
-/// it returns at once. The block is then reused only behind the work that used it.
+/// Allocate one from a [`StreamPool`]. It works as a kernel argument, and wherever cudarc takes a
+/// `DevicePtr` or `DevicePtrMut`. Dropping it does not wait for the device: the pool orders the block's next
+/// owner after the work that used it. Kernels on other streams may need [`record_stream`](Self::record_stream).
+///
+/// ```no_run
+/// use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+///
+/// fn run(gpu: &cuslab::StreamPool, kernel: &CudaFunction) -> cuslab::Result<Vec<f32>> {
+///     let (stream, grid) = (gpu.stream(), LaunchConfig::for_num_elems(1024));
+///     let x = gpu.clone_htod(&[1.0f32; 1024])?;
+///     let mut y = gpu.alloc_zeros::<f32>(1024)?;
+///     // SAFETY: the kernel reads 1,024 floats from its first argument, and writes them to its second.
+///     unsafe { stream.launch_builder(kernel).arg(&x).arg(&mut y).launch(grid) }?;
+///     Ok(stream.clone_dtoh(&y.slice(..16))?)
+/// }
+/// ```
 ///
 /// A buffer from before a graph capture must outlive the graph that uses it. While cudarc orders
-/// streams, a use in a capture makes the host wait for the buffer's work from before the capture.
+/// streams, using it in a capture makes the host wait for its work from before the capture.
 ///
-/// Pool memory never becomes a `CudaSlice`, which would send it to the driver's free:
+/// # Mistakes that do not compile
+///
+/// A buffer cannot become a `CudaSlice`, whose drop would hand the pool's memory to the driver:
 /// ```compile_fail,E0277
 /// fn free(buffer: cuslab::Buffer<f32>) -> cudarc::driver::CudaSlice<f32> {
 ///     buffer.into()
@@ -92,6 +108,9 @@ impl<T> Buffer<T> {
     }
 
     /// Allocates a copy from the same pool, on the same stream. The copy is neither growable nor exportable.
+    ///
+    /// # Errors
+    /// It fails as [`StreamPool::clone_dtod`] does.
     #[track_caller]
     pub fn try_clone(&self) -> Result<Self>
     where
@@ -100,11 +119,15 @@ impl<T> Buffer<T> {
         StreamPool(self.memory.hold().clone()).clone_dtod(self)
     }
 
-    /// Gives up the buffer for its address, which [`Pool::free_raw`](crate::Pool::free_raw) or
-    /// [`StreamPool::from_raw`] takes back. It must never go to the driver's free.
+    /// Turns the buffer into a raw block, and returns its address. Free the block with
+    /// [`Pool::free_raw`](crate::Pool::free_raw), or turn it back with [`StreamPool::from_raw`]. Never pass it
+    /// to the driver's free.
     ///
-    /// The buffer's stream first waits for cudarc's events, or the host does where it cannot. If
-    /// that fails, the buffer is freed.
+    /// The buffer's stream first waits for the work that cudarc has ordered on the buffer. If that stream cannot
+    /// wait, as during a capture, the host does.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`] if that wait fails. The buffer is then freed.
     pub fn into_raw(self) -> Result<CUdeviceptr> {
         self.memory.into_raw()
     }

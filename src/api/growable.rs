@@ -9,7 +9,7 @@ use crate::error::Result;
 impl StreamPool {
     /// An empty buffer that can grow to `max_len` elements with no copy and no change of address.
     ///
-    /// It reserves only addresses, so `max_len` may pass the limit and the device's memory. The buffer
+    /// It reserves only addresses, so `max_len` may exceed the limit and the device's memory. The buffer
     /// takes the pool's memory as it grows, in pages of 2 MiB. A graph that uses it stays valid for as
     /// long as the buffer has the elements that the graph touches.
     ///
@@ -26,7 +26,7 @@ impl StreamPool {
     /// ```
     ///
     /// # Errors
-    /// It fails if the device cannot map pages or has no such range of addresses, during a capture on
+    /// It fails if the device cannot map pages or reserve that many addresses, during a capture on
     /// this stream, and while the pool sleeps.
     pub fn growable<T: DeviceRepr>(&self, max_len: usize) -> Result<Buffer<T>> {
         Ok(Buffer::new(Memory::dedicated(self.0.alloc_growable(byte_count::<T>(max_len)?)?), 0))
@@ -40,7 +40,7 @@ impl<T> Buffer<T> {
     }
 
     /// Shortens a [growable](StreamPool::growable) buffer to at most `len` elements. The pages that it no
-    /// longer needs go back to the pool behind the work that uses the buffer, as after a drop.
+    /// longer needs go back to the pool as after a drop, so they are reused only after the buffer's queued work.
     ///
     /// # Errors
     /// It fails, and changes nothing, if the buffer is not growable or its stream is capturing.
@@ -53,7 +53,7 @@ impl<T> Buffer<T> {
     /// Gives a [growable](StreamPool::growable) buffer `len` elements, and zeroes the new ones on its stream.
     ///
     /// # Errors
-    /// As for [`Self::resize`].
+    /// It fails as [`Self::resize`] does, and if the zeroing cannot be queued. The length then stays as it was.
     #[track_caller]
     pub fn resize_zeros(&mut self, len: usize) -> Result<()>
     where
@@ -74,13 +74,13 @@ impl<T> Buffer<T> {
 
     /// Gives a [growable](StreamPool::growable) buffer `len` elements. It shrinks as with [`Self::truncate`].
     ///
-    /// Any stream may use the new elements at once. Elements that are cut off and added again are the same
-    /// ones to the ordering of streams: work on them must come after the earlier work, as for any write.
-    /// At the limit, growth waits on the host for memory that was freed behind running work.
+    /// Any stream may use the new elements at once. If you cut elements off and add them again, they may be
+    /// the same memory, so order new work on them after the earlier work, as for any write. In a pool at its
+    /// limit, growth makes the host wait for the work on freed memory.
     ///
     /// # Errors
-    /// It fails, and changes nothing, if the buffer is not growable, if `len` passes [`Self::max_len`] or
-    /// the pool has no memory for it, and during a capture on the buffer's stream.
+    /// It fails, and changes nothing, if the buffer is not growable, if `len` exceeds [`Self::max_len`], if
+    /// the pool has no memory for it or is asleep, and during a capture on the buffer's stream.
     ///
     /// # Safety
     /// The new elements are whatever their memory last held. Write them before reading them.

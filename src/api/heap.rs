@@ -20,6 +20,19 @@ const FAILURES: usize = 2;
 ///
 /// Pass `&heap` to a kernel that takes a `cuslab_heap*`, and compile it with [`Self::HEADER`].
 /// Blocks stay valid from one kernel to the next. Dropping the heap frees them all.
+///
+/// ```no_run
+/// use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
+///
+/// fn run(gpu: &cuslab::StreamPool, kernel: &CudaFunction) -> cuslab::Result<()> {
+///     let heap = cuslab::DeviceHeap::new(gpu, 64 << 20)?;
+///     let grid = LaunchConfig::for_num_elems(1024);
+///     // SAFETY: the kernel's only parameter is a `cuslab_heap*`.
+///     unsafe { gpu.stream().launch_builder(kernel).arg(&heap).launch(grid) }?;
+///     assert_eq!(heap.failures()?, 0);
+///     Ok(())
+/// }
+/// ```
 #[derive(Debug)]
 pub struct DeviceHeap(Buffer<u64>);
 
@@ -28,7 +41,11 @@ impl DeviceHeap {
     /// in the package's `include` folder, or a build script can write this string out.
     pub const HEADER: &'static str = include_str!("../../include/cuslab_heap.cuh");
 
-    /// Takes room for `bytes` of blocks, rounded up to chunks of 64 KiB, and 1% more for its books.
+    /// Allocates a heap for `bytes` of blocks, rounded up to chunks of 64 KiB. Its bookkeeping takes 1% more.
+    ///
+    /// # Errors
+    /// It fails with [`Error::InvalidArgument`] if `bytes` is zero or above 1 TiB, and otherwise as
+    /// [`StreamPool::alloc_zeros`] does.
     #[track_caller]
     pub fn new(gpu: &StreamPool, bytes: usize) -> Result<Self> {
         let chunks = bytes.div_ceil(CHUNK);
@@ -46,11 +63,17 @@ impl DeviceHeap {
     }
 
     /// How many allocations have returned null. It waits for the heap's stream.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`] if the count cannot be downloaded, as after a kernel has faulted.
     pub fn failures(&self) -> Result<u64> {
         Ok(self.header()?[FAILURES])
     }
 
     /// How many blocks are allocated. It waits for the heap's stream.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`] if the count cannot be downloaded, as after a kernel has faulted.
     pub fn live_blocks(&self) -> Result<u64> {
         Ok(self
             .header()?
@@ -60,7 +83,10 @@ impl DeviceHeap {
             .fold(0, |sum, &count| count.wrapping_add(sum)))
     }
 
-    /// Says that kernels on `stream` use the heap. See [`Buffer::record_stream`].
+    /// Tells the pool that kernels on `stream` use the heap.
+    ///
+    /// # Errors
+    /// It fails as [`Buffer::record_stream`] does.
     pub fn record_stream(&self, stream: &Arc<CudaStream>) -> Result<()> {
         self.0.record_stream(stream)
     }

@@ -14,26 +14,49 @@ use crate::error::Result;
 use crate::pool::{Builder, Snapshot, Stats};
 use crate::sync::{Arc, AtomicBool, Ordering};
 
-/// A pool of managed memory. A block is handed out only once all work on it has finished, and no
-/// two blocks share a host page.
+/// A pool of managed memory, which both the host and kernels can use.
+///
+/// It reuses a block only once all work on it has finished, and no two blocks share a host page.
+///
+/// ```no_run
+/// # fn main() -> cuslab::Result<()> {
+/// let ctx = cudarc::driver::CudaContext::new(0)?;
+/// let stream = ctx.new_stream()?;
+/// let mut x = cuslab::ManagedPool::new(&ctx)?.clone_from_slice(&stream, &[1.0f32; 1024])?;
+/// x.prefetch_to_device()?;
+/// stream.memset_zeros(&mut x)?;
+/// assert_eq!(x.as_slice()?, [0.0; 1024]); // waits for the memset
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct ManagedPool(AnyPool);
 
 impl Builder {
-    /// Builds a pool of managed memory. The device must allow the host and kernels to use such
-    /// memory at the same time, which Windows and some Tegra devices do not.
+    /// Builds a pool of managed memory.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Unsupported`](crate::Error::Unsupported) if the pool is to be exportable, or if the
+    /// host and kernels cannot use managed memory at the same time, as on Windows and some Tegra devices.
+    /// The other errors are those of [`Self::build`].
     pub fn build_managed(self, context: &Arc<CudaContext>) -> Result<ManagedPool> {
         AnyPool::new(context, driver::Memory::Managed, self, None).map(ManagedPool)
     }
 }
 
 impl ManagedPool {
-    /// A pool with the default settings. See [`Builder::build_managed`].
+    /// Builds a pool with the default settings.
+    ///
+    /// # Errors
+    /// It fails as [`Builder::build_managed`] does.
     pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
         Builder::default().build_managed(context)
     }
 
     /// Allocates `len` elements for use on the host and on `stream`.
+    ///
+    /// # Errors
+    /// It fails [as any allocation does](StreamPool#errors). If the driver has no more managed memory, the
+    /// cause is [`Shortage::Host`](crate::Shortage::Host).
     ///
     /// # Safety
     /// The contents are whatever the block last held. Write them before reading them.
@@ -49,6 +72,9 @@ impl ManagedPool {
     }
 
     /// Allocates `len` elements and zeroes them on the host.
+    ///
+    /// # Errors
+    /// It fails as [`Self::alloc`] does.
     #[track_caller]
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
         &self,
@@ -62,6 +88,9 @@ impl ManagedPool {
     }
 
     /// Allocates a copy of `src`, made on the host.
+    ///
+    /// # Errors
+    /// It fails as [`Self::alloc`] does.
     #[track_caller]
     pub fn clone_from_slice<T: DeviceRepr + Copy>(
         &self,
@@ -75,17 +104,20 @@ impl ManagedPool {
         }
     }
 
-    /// See [`Pool::trim`](crate::Pool::trim).
+    /// Gives every completely free slab back to the driver, and returns how many bytes that was.
+    ///
+    /// # Errors
+    /// It fails as [`Pool::trim`](crate::Pool::trim) does.
     pub fn trim(&self) -> Result<usize> {
         self.0.core.trim().map(|bytes| bytes as usize)
     }
 
-    /// The pool's counts.
+    /// The pool's statistics.
     pub fn stats(&self) -> Stats {
         self.0.core.stats()
     }
 
-    /// The counts of each stream, and a map of the slabs.
+    /// The statistics of the pool and of each stream, and a map of the slabs.
     pub fn snapshot(&self) -> Snapshot {
         self.0.core.snapshot()
     }
@@ -99,9 +131,8 @@ impl fmt::Debug for ManagedPool {
 
 /// Managed memory from a [`ManagedPool`]. On the device it works like a [`Buffer`].
 ///
-/// Host access waits only if device work that conflicts with it may have been queued, and then for
-/// all that is on the streams that used the buffer. It cannot see the launch of a graph, so
-/// synchronise after one.
+/// Host access waits only if conflicting device work may have been queued. It then waits for everything on
+/// the streams that used the buffer. It cannot see the launch of a graph, so synchronise after one.
 ///
 /// While the host has the elements, no kernel can be given them to write:
 /// ```compile_fail,E0502
@@ -133,11 +164,17 @@ impl<T> ManagedBuffer<T> {
     }
 
     /// Starts moving the pages to the device, on the buffer's stream, and returns at once.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`](crate::Error::Driver) if the driver refuses to queue the prefetch.
     pub fn prefetch_to_device(&self) -> Result<()> {
         self.prefetch(self.buffer.context().cu_device())
     }
 
     /// Starts moving the pages to the host, on the buffer's stream, and returns at once.
+    ///
+    /// # Errors
+    /// It fails as [`Self::prefetch_to_device`] does.
     pub fn prefetch_to_host(&self) -> Result<()> {
         const HOST: i32 = -1;
         self.prefetch(HOST)
@@ -183,6 +220,10 @@ impl<T> ManagedBuffer<T> {
 
 impl<T: DeviceRepr> ManagedBuffer<T> {
     /// The elements, once the device work that may write them has finished.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`](crate::Error::Driver) if the wait fails, as after a kernel has faulted, and
+    /// with [`Error::Unsupported`](crate::Error::Unsupported) if it has to wait for a stream that is capturing.
     pub fn as_slice(&self) -> Result<&[T]>
     where
         T: Sync,
@@ -197,6 +238,9 @@ impl<T: DeviceRepr> ManagedBuffer<T> {
     }
 
     /// The elements, once all device work on them has finished.
+    ///
+    /// # Errors
+    /// It fails as [`Self::as_slice`] does.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]>
     where
         T: Send,

@@ -18,12 +18,32 @@ use crate::error::{Error, Result};
 use crate::pool::{Builder, Hold, Snapshot, Stats};
 use crate::sync::Arc;
 
-/// A pool of pinned host memory. A block is handed out only once all copies of it have finished.
+/// A pool of pinned host memory, for copies that do not block the host.
+///
+/// It reuses a block only once all copies to and from it have finished.
+///
+/// ```no_run
+/// # fn main() -> cuslab::Result<()> {
+/// # let pool = cuslab::Pool::open(0)?;
+/// # let stream = pool.context().new_stream()?;
+/// # let gpu = pool.on(&stream);
+/// let pinned = cuslab::PinnedPool::new(pool.context())?;
+/// let mut device = gpu.alloc_zeros::<f32>(1024)?;
+/// let mut host = pinned.clone_from_slice(&[1.0; 1024])?;
+/// host.copy_to_device(&stream, &mut device)?; // returns at once
+/// host.copy_from_device(&stream, &device)?; // so does this
+/// assert_eq!(host.as_slice()?, [1.0; 1024]); // waits for the copies
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct PinnedPool(Hold<Home>);
 
 impl Builder {
     /// Builds a pool of pinned host memory, for copies on the streams of `context`.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Unsupported`] if the pool is to be exportable. The other errors are those of
+    /// [`Self::build`].
     pub fn build_pinned(self, context: &Arc<CudaContext>) -> Result<PinnedPool> {
         let pool = AnyPool::new(context, Memory::Pinned, self, None)?;
         Ok(PinnedPool(Hold::host(&pool.core, Home::new(&context.default_stream(), &pool.common))))
@@ -31,12 +51,19 @@ impl Builder {
 }
 
 impl PinnedPool {
-    /// A pool with the default settings.
+    /// Builds a pool with the default settings.
+    ///
+    /// # Errors
+    /// It fails as [`Builder::build_pinned`] does.
     pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
         Builder::default().build_pinned(context)
     }
 
     /// Allocates `len` elements.
+    ///
+    /// # Errors
+    /// It fails with [`Error::OutOfMemory`] at the pool's limit or if the driver can pin no more memory, with
+    /// [`Error::InvalidArgument`] if the size in bytes overflows, and with [`Error::Driver`] if a driver call fails.
     ///
     /// # Safety
     /// The contents are whatever the block last held. Write them before reading them.
@@ -47,6 +74,9 @@ impl PinnedPool {
     }
 
     /// Allocates `len` zeroed elements.
+    ///
+    /// # Errors
+    /// It fails as [`Self::alloc`] does.
     #[track_caller]
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(
         &self,
@@ -57,6 +87,9 @@ impl PinnedPool {
     }
 
     /// Allocates a copy of `src`.
+    ///
+    /// # Errors
+    /// It fails as [`Self::alloc`] does.
     #[track_caller]
     pub fn clone_from_slice<T: DeviceRepr + Copy>(&self, src: &[T]) -> Result<PinnedBuffer<T>> {
         // SAFETY: as in `alloc_zeros`.
@@ -66,8 +99,11 @@ impl PinnedPool {
         }
     }
 
-    /// Uploads `src` through a pinned block, and so does not wait for the stream.
-    /// Inside a graph capture it is an error, since the block would not outlive the graph.
+    /// Copies `src` into a pinned block and queues an upload from there, so it does not wait for the stream.
+    ///
+    /// # Errors
+    /// It fails with [`Error::InvalidArgument`] inside a graph capture, because the pinned block would not
+    /// outlive the graph. The other errors are those of [`Self::alloc`] and [`PinnedBuffer::copy_to_device`].
     #[track_caller]
     pub fn upload<T: DeviceRepr + Copy>(
         &self,
@@ -84,17 +120,20 @@ impl PinnedPool {
         staged.copy_to_device(stream, dst)
     }
 
-    /// See [`Pool::trim`](crate::Pool::trim).
+    /// Gives every completely free slab back to the driver, and returns how many bytes that was.
+    ///
+    /// # Errors
+    /// It fails as [`Pool::trim`](crate::Pool::trim) does.
     pub fn trim(&self) -> Result<usize> {
         self.0.core.trim().map(|bytes| bytes as usize)
     }
 
-    /// The pool's counts.
+    /// The pool's statistics.
     pub fn stats(&self) -> Stats {
         self.0.core.stats()
     }
 
-    /// The pool's counts, and a map of the slabs. Pinned blocks belong to no stream.
+    /// The pool's statistics, and a map of the slabs. Pinned blocks belong to no stream.
     pub fn snapshot(&self) -> Snapshot {
         self.0.core.snapshot()
     }
@@ -108,16 +147,16 @@ impl fmt::Debug for PinnedPool {
 
 /// Pinned host memory from a [`PinnedPool`].
 ///
-/// Its own copies return at once, host access waits for those copies alone, and dropping it waits
-/// only if it is the last that keeps its pool alive. It is also a `HostSlice` for cudarc's copies,
-/// which then wait for their stream.
+/// Its own copy methods return at once, and host access waits only for those copies. Dropping it does not
+/// wait, unless it is the last thing that keeps its pool alive. cudarc's copies accept it as a `HostSlice`,
+/// but they then wait for their stream.
 ///
-/// Give cudarc's copies the buffer itself, or a [`slice`](Self::slice) of it. A plain slice from [`as_slice`](Self::as_slice) or
-/// [`as_mut_slice`](Self::as_mut_slice) hides the copy from the pool, and cudarc does not wait for it
-/// either, as with its own `PinnedHostSlice`. Synchronise the stream after such a copy.
+/// Give cudarc's copies the buffer itself, or a [`slice`](Self::slice) of it. If you give them the Rust slice from
+/// [`as_slice`](Self::as_slice) or [`as_mut_slice`](Self::as_mut_slice), neither the pool nor cudarc waits for the
+/// copy, as with cudarc's own `PinnedHostSlice`. Synchronise the stream after such a copy.
 ///
-/// A copy inside a graph capture is not tracked. Keep the buffer while the graph lives, and
-/// synchronise between a launch and host access.
+/// The pool does not track a copy inside a graph capture. Keep the buffer while the graph lives, and
+/// synchronise after a launch before the host touches it.
 ///
 /// While the host has the elements, no copy can write them:
 /// ```compile_fail,E0502
@@ -150,16 +189,26 @@ impl<T> PinnedBuffer<T> {
     }
 
     /// The elements, once the copies that write them have finished.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`] if the wait for those copies fails, as after a kernel has faulted.
     pub fn as_slice(&self) -> Result<&[T]> {
         self.slice(..).as_slice()
     }
 
     /// The elements, once all copies have finished.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`] if the wait for those copies fails, as after a kernel has faulted.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         self.slice_mut(..).into_mut_slice()
     }
 
     /// Queues a copy of all elements to the start of `dst`, and returns at once.
+    ///
+    /// # Errors
+    /// It fails with [`Error::InvalidArgument`] if `dst` is shorter than this buffer, or if `stream`
+    /// belongs to another context than the pool. It fails with [`Error::Driver`] if the copy cannot be queued.
     pub fn copy_to_device(
         &self,
         stream: &Arc<CudaStream>,
@@ -169,6 +218,10 @@ impl<T> PinnedBuffer<T> {
     }
 
     /// Queues a copy of `src` to the first elements, and returns at once.
+    ///
+    /// # Errors
+    /// It fails with [`Error::InvalidArgument`] if `src` is longer than this buffer, or if `stream`
+    /// belongs to another context than the pool. It fails with [`Error::Driver`] if the copy cannot be queued.
     pub fn copy_from_device(
         &mut self,
         stream: &Arc<CudaStream>,
@@ -177,13 +230,19 @@ impl<T> PinnedBuffer<T> {
         self.slice_mut(..).copy_from_device(stream, src)
     }
 
-    /// The elements in `range`, as the source of a copy. Like indexing, it panics if that is out of bounds.
+    /// The elements in `range`, as the source of a copy.
+    ///
+    /// # Panics
+    /// It panics if `range` is out of bounds.
     #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> PinnedView<'_, T> {
         self.try_slice(range).expect(OUT_OF_BOUNDS)
     }
 
-    /// The elements in `range`, for either side of a copy. Like indexing, it panics if that is out of bounds.
+    /// The elements in `range`, as the source or the destination of a copy.
+    ///
+    /// # Panics
+    /// It panics if `range` is out of bounds.
     #[track_caller]
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> PinnedViewMut<'_, T> {
         self.try_slice_mut(range).expect(OUT_OF_BOUNDS)

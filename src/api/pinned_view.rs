@@ -57,6 +57,9 @@ impl<'a, T> PinnedView<'a, T> {
     }
 
     /// The elements, once the copies that write the buffer have finished.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`] if the wait for those copies fails, as after a kernel has faulted.
     pub fn as_slice(&self) -> Result<&'a [T]> {
         self.memory.finish(Access::Read)?;
         // SAFETY: the elements are initialised, every write has finished, and no other can start.
@@ -64,6 +67,10 @@ impl<'a, T> PinnedView<'a, T> {
     }
 
     /// Queues a copy of all elements to the start of `dst`, and returns at once.
+    ///
+    /// # Errors
+    /// It fails with [`Error::InvalidArgument`] if `dst` is shorter than this view, or if `stream`
+    /// belongs to another context than the pool. It fails with [`Error::Driver`] if the copy cannot be queued.
     pub fn copy_to_device(
         &self,
         stream: &Arc<CudaStream>,
@@ -106,11 +113,18 @@ impl<'a, T> PinnedViewMut<'a, T> {
     }
 
     /// The elements, once all copies of the buffer have finished.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`] if the wait for those copies fails, as after a kernel has faulted.
     pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
         self.reborrow().into_mut_slice()
     }
 
     /// Queues a copy of `src` to the first elements, and returns at once.
+    ///
+    /// # Errors
+    /// It fails with [`Error::InvalidArgument`] if `src` is longer than this view, or if `stream`
+    /// belongs to another context than the pool. It fails with [`Error::Driver`] if the copy cannot be queued.
     pub fn copy_from_device(
         &mut self,
         stream: &Arc<CudaStream>,

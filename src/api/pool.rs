@@ -16,13 +16,38 @@ const ZEROS: usize = 8 << 20;
 
 /// A pool of device memory in one CUDA context.
 ///
-/// Clones share the pool. Its memory goes back to the driver when the last clone, handle and buffer
-/// are gone; that last drop waits for the work on the memory.
+/// Make one with [`Pool::new`], or with [`Pool::builder`] to change its settings. Then call [`Pool::on`]
+/// for each stream, and allocate from the [`StreamPool`] that it returns.
+///
+/// ```no_run
+/// # fn main() -> cuslab::Result<()> {
+/// let ctx = cudarc::driver::CudaContext::new(0)?;
+/// let stream = ctx.new_stream()?;
+/// let pool = cuslab::Pool::new(&ctx)?;
+/// let gpu = pool.on(&stream);
+///
+/// let x = gpu.alloc_zeros::<f32>(1024)?;
+/// assert_eq!(pool.stats().live_bytes, 4096);
+/// drop(x); // the pool keeps the memory for the next request
+/// # Ok(()) }
+/// ```
+///
+/// Clones share one pool. Its memory goes back to the driver when the last clone, `StreamPool` and buffer
+/// are gone. That last drop waits for the work on the memory.
 #[derive(Clone)]
 pub struct Pool(pub(super) AnyPool);
 
 impl Builder {
     /// Builds a pool of device memory in `context`.
+    ///
+    /// # Errors
+    /// - [`Error::InvalidArgument`](crate::Error::InvalidArgument) if the alignment is not a power of two, the
+    ///   slack is negative or not finite, the reserve is above the limit, or slabs are to be exportable.
+    /// - [`Error::Unsupported`](crate::Error::Unsupported) if the driver is older than CUDA 12.0, or if the
+    ///   settings ask for mapped or exportable pages and the device has none.
+    /// - [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the device has too little free for the reserve.
+    /// - [`Error::Recording`](crate::Error::Recording) if the file for a recording cannot be created.
+    /// - [`Error::Driver`](crate::Error::Driver) if a driver call fails.
     pub fn build(self, context: &Arc<CudaContext>) -> Result<Pool> {
         refuse_if_forked()?;
         if let Some(count) = self.child_launches {
@@ -36,27 +61,38 @@ impl Builder {
     }
 
     /// Builds a pool of device memory in the primary context of device `ordinal`, and makes that
-    /// context current. Without a CUDA driver this is an error, where cudarc would panic.
+    /// context current.
     ///
-    /// Make streams from [`Pool::context`]. cudarc decides for each `CudaContext` value whether it
-    /// orders streams, and a kernel argument follows that of its buffer's stream.
+    /// Make your streams from [`Pool::context`]. Each of cudarc's `CudaContext` values decides for itself
+    /// whether it orders streams, and a kernel argument follows the value that made its buffer's stream.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Unsupported`](crate::Error::Unsupported) if there is no CUDA driver, where cudarc
+    /// would panic, and with [`Error::InvalidArgument`](crate::Error::InvalidArgument) if there is no such device.
+    /// The other errors are those of [`Self::build`].
     pub fn open(self, ordinal: usize) -> Result<Pool> {
         self.build(&open_context(ordinal)?)
     }
 }
 
 impl Pool {
-    /// A pool with the default settings.
+    /// Builds a pool with the default settings.
+    ///
+    /// # Errors
+    /// It fails if the driver is older than CUDA 12.0, or if a driver call fails. See [`Builder::build`].
     pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
         Self::builder().build(context)
     }
 
-    /// A pool with the default settings on device `ordinal`. See [`Builder::open`].
+    /// Builds a pool with the default settings on device `ordinal`. See [`Builder::open`].
+    ///
+    /// # Errors
+    /// It fails if there is no CUDA driver or no such device, and as [`Self::new`] does.
     pub fn open(ordinal: usize) -> Result<Self> {
         Self::builder().open(ordinal)
     }
 
-    /// The default settings, to change.
+    /// Starts building a pool with other settings than the defaults.
     pub fn builder() -> Builder {
         Builder::default()
     }
@@ -66,30 +102,48 @@ impl Pool {
         &self.0.common.context
     }
 
-    /// The handle that allocates on `stream`. Keep it: making one costs more than an allocation.
+    /// Returns a [`StreamPool`], which allocates from this pool on `stream`. Keep it, because making one
+    /// costs more than an allocation.
     ///
-    /// If the stream belongs to another context, the handle's allocations fail.
+    /// If the stream belongs to another context than the pool, its allocations fail.
     pub fn on(&self, stream: &Arc<CudaStream>) -> StreamPool {
         StreamPool(self.0.lease(stream))
     }
 
-    /// Returns every wholly free page or slab to the driver, and says how many bytes that was.
+    /// Gives every completely free page or slab back to the driver, and returns how many bytes that was.
     ///
-    /// It polls the streams, so memory that was freed behind unfinished work stays: synchronise first
-    /// to get that too. What a [raw stream](Self::alloc_raw) has freed within its allowance stays
-    /// until a call names that stream. The driver itself waits for running kernels when it frees a
-    /// fixed slab.
+    /// It does not wait for streams, so memory that was freed while work was still queued on it stays in the
+    /// pool. Synchronise first to give that back too. The most recent frees of a [raw stream](Self::alloc_raw)
+    /// may stay until a call names that stream.
     ///
-    /// It waits for the whole context only while [`Stats::tied_bytes`] is above zero, which takes raw
-    /// calls or a failure of the driver. [`Builder::fence_every_free`] rules that out.
+    /// ```no_run
+    /// # fn main() -> cuslab::Result<()> {
+    /// # let pool = cuslab::Pool::open(0)?;
+    /// # let stream = pool.context().new_stream()?;
+    /// # let gpu = pool.on(&stream);
+    /// drop(gpu.alloc_zeros::<u8>(1 << 30)?);
+    /// stream.synchronize()?;
+    /// println!("gave back {} bytes", pool.trim()?);
+    /// # Ok(()) }
+    /// ```
     ///
-    /// In a pool that is awake, it also frees the host memory that the last [sleep](Self::sleep) has left.
+    /// It can block in two cases. The driver waits for running kernels when it frees a fixed slab. And while
+    /// [`Stats::tied_bytes`] is above zero, which takes raw calls or a failure of the driver, the pool waits for
+    /// the whole context. [`Builder::fence_every_free`] rules that out.
+    ///
+    /// If the pool is awake, this also frees the host memory that the last [sleep](Self::sleep) left.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`](crate::Error::Driver) if the driver cannot query a stream or release memory.
     pub fn trim(&self) -> Result<usize> {
         self.0.core.trim().map(|bytes| bytes as usize)
     }
 
     /// Like [`Self::trim`], but the pool keeps `bytes` if it holds that many, and keeps its host
-    /// memory. Give it the reserve to return only what has come on top of that.
+    /// memory. Pass the reserve to give back only what the pool has taken beyond it.
+    ///
+    /// # Errors
+    /// It fails as [`Self::trim`] does.
     pub fn trim_to(&self, bytes: usize) -> Result<usize> {
         self.0.core.trim_to(bytes as u64).map(|bytes| bytes as usize)
     }
@@ -98,14 +152,15 @@ impl Pool {
     /// that much. It waits for no stream, and a smaller reserve gives nothing back by itself.
     ///
     /// # Errors
-    /// It fails, and changes nothing, if `bytes` is above the limit or the device has too little free.
+    /// It fails, and changes nothing, if `bytes` is above the limit, if the device has too little free memory,
+    /// or if the pool is asleep.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
         self.0.core.reserve(bytes)
     }
 
-    /// Changes or removes the [limit](Builder::limit). A pool that holds more gives back the
-    /// difference before this returns, and waits for freed memory if it must, as a request would.
-    /// A reserve above the new limit falls to it.
+    /// Changes or removes the [limit](Builder::limit). If the pool holds more than the new limit, it gives
+    /// back the difference before this returns, and waits for the work on freed memory if it must.
+    /// A reserve above the new limit is lowered to it.
     ///
     /// ```no_run
     /// # fn main() -> cuslab::Result<()> {
@@ -116,16 +171,20 @@ impl Pool {
     /// ```
     ///
     /// # Errors
-    /// Live data never moves. So it fails with [`Error::InvalidArgument`](crate::Error), and keeps the
-    /// old limit, if the pages or slabs of live blocks and graphs pass `limit`.
+    /// It fails with [`Error::InvalidArgument`](crate::Error::InvalidArgument), and keeps the old limit, if the pages or
+    /// slabs that live blocks and graphs use exceed `limit`. The pool cannot move live data to make them fit.
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
         self.0.core.set_limit(limit)
     }
 
-    /// Makes each peak in the statistics the present figure.
+    /// Resets each peak in the statistics to its present value.
     ///
-    /// A [slack](Builder::slack) counts from the peak of the live bytes, so such a pool also gives back
-    /// its free memory beyond the new bound. After unloading a model, synchronise and then call this.
+    /// A [slack](Builder::slack) is measured from the peak live bytes, so a pool with a slack also gives back
+    /// its free memory above the new bound. After unloading a model, synchronise and then call this.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`](crate::Error::Driver) if the driver fails while the pool gives
+    /// memory back. The peaks have been reset even then.
     pub fn reset_peaks(&self) -> Result<()> {
         self.0.core.reset_peaks()
     }
@@ -165,7 +224,7 @@ impl Pool {
     ///
     /// # Safety
     /// From this call until a wake succeeds, no kernel, copy or graph launch that touches the pool's memory
-    /// may be queued, on any thread. A kernel would fault, which breaks the context for good. Also:
+    /// may be queued, on any thread. A kernel would fault, and the context is then unusable. Also:
     /// - No stream of the context may be capturing during the call, since its wait would destroy the capture.
     /// - The work of other contexts must have finished, except for those given to [`Self::share_with`].
     /// - No buffer that sleeps may be registered with NCCL or a network card, since it wakes on other pages.
@@ -188,41 +247,65 @@ impl Pool {
 
     /// Lets the device of `peer` read and write the pool's present and future memory.
     ///
-    /// Give each of its streams to [`record_stream`](crate::Buffer::record_stream) before a kernel
-    /// there uses a buffer. As with a `CudaSlice`, that launch fails while cudarc orders the streams
-    /// of both contexts, so turn off the peer's event tracking. The pool keeps `peer` alive.
+    /// Before a kernel on one of the peer's streams uses a buffer, pass that stream to
+    /// [`record_stream`](crate::Buffer::record_stream). As with a `CudaSlice`, that launch fails while cudarc
+    /// orders the streams of both contexts, so turn off the peer's event tracking. The pool keeps `peer` alive.
     ///
     /// # Errors
-    /// It fails if the devices cannot reach each other, and for a second context of the same device
-    /// if the pool has fixed slabs.
+    /// It fails if the devices cannot reach each other. In a pool of fixed slabs, it also fails if `peer` is a
+    /// second context of the pool's own device.
     pub fn share_with(&self, peer: &Arc<CudaContext>) -> Result<()> {
         refuse_if_forked()?;
         self.0.common.peer(peer).map_or(Ok(()), |peer| self.0.core.share_with(peer))
     }
 
-    /// The pool's counts. It visits every free range, so it is not for a hot loop.
+    /// The pool's statistics. This visits every free range, so keep it out of hot loops.
     pub fn stats(&self) -> Stats {
         self.0.core.stats()
     }
 
-    /// The counts of each stream, and a map of the slabs.
+    /// The statistics of the pool and of each stream, and a map of the pool's memory.
     pub fn snapshot(&self) -> Snapshot {
         self.0.core.snapshot()
     }
 
-    /// Who holds the live bytes: a leak report. Empty unless [`Builder::track`] is on.
+    /// The live blocks, grouped by call site and label, to find a leak. It is empty unless
+    /// [`Builder::track`] is on.
     pub fn holders(&self) -> Holders {
         self.0.core.holders()
     }
 
-    /// Returns the first overrun or recording failure since the last call. With
-    /// [`Builder::guards`], it first waits until all freed blocks have been checked.
+    /// Reports a problem that the debugging settings have found. With [`Builder::guards`], it first waits
+    /// until all freed blocks have been checked.
+    ///
+    /// # Errors
+    /// It returns the first [`Error::Overrun`](crate::Error::Overrun) or [`Error::Recording`](crate::Error::Recording)
+    /// since the last call, or the driver's error if the wait fails.
     pub fn check(&self) -> Result<()> {
         self.0.core.check()
     }
 
-    /// Allocates `bytes` for work on `stream`, aligned to `align` or the pool's alignment, whichever
-    /// is larger. No bytes give address 0.
+    /// Allocates a *raw* block: a bare address for work on a bare stream handle, in place of
+    /// `cuMemAllocAsync`. Free it with [`Self::free_raw_async`] or [`Self::free_raw`].
+    ///
+    /// The block is aligned to `align` or to the pool's alignment, whichever is larger. A request for zero
+    /// bytes returns address 0.
+    ///
+    /// ```no_run
+    /// # fn main() -> cuslab::Result<()> {
+    /// # let pool = cuslab::Pool::open(0)?;
+    /// # let stream = pool.context().new_stream()?;
+    /// # let gpu = pool.on(&stream);
+    /// // SAFETY: the stream is alive and not capturing, and no other stream touches the block.
+    /// unsafe {
+    ///     let address = pool.alloc_raw(4096, 256, stream.cu_stream())?;
+    ///     pool.free_raw_async(address, stream.cu_stream())?;
+    /// }
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// It fails [as any allocation does](StreamPool#errors), and if `align` is not a power of two.
     ///
     /// # Safety
     /// `stream` must be alive during the call, and no other thread may start to capture it then.
@@ -238,12 +321,14 @@ impl Pool {
         self.0.core.alloc_raw(bytes as u64, align as u64, Handle::new(stream))
     }
 
-    /// Frees a block from [`Self::alloc_raw`] or [`Buffer::into_raw`](crate::Buffer::into_raw)
-    /// behind the work that is now on `stream`, on the stream that allocated it, and on those given
-    /// to [`Self::record_stream_raw`]. Address 0 is ignored.
+    /// Frees a block from [`Self::alloc_raw`] or [`Buffer::into_raw`](crate::Buffer::into_raw), and returns
+    /// at once. The block's next owner comes after the work that is now on `stream`, on the stream that
+    /// allocated the block, and on the streams given to [`Self::record_stream_raw`]. Address 0 is ignored.
     ///
-    /// A freed, foreign or interior address is an error that changes nothing. After a driver error
-    /// the block is freed or lost, and must not be freed again.
+    /// # Errors
+    /// It fails with [`Error::InvalidArgument`](crate::Error::InvalidArgument), and changes nothing, if `address` is
+    /// already freed, is not from this pool, or points inside a block. After an
+    /// [`Error::Driver`](crate::Error::Driver) the block is either freed or lost, so do not free it again.
     ///
     /// # Safety
     /// `stream` is as for [`Self::alloc_raw`]. No other work may touch the block, now or later.
@@ -252,9 +337,12 @@ impl Pool {
         self.0.core.free_raw(address, Handle::new(stream))
     }
 
-    /// Frees a raw block as `cuMemFreeAsync` does: behind the work that is now on `stream`, and on the
-    /// streams given to [`Self::record_stream_raw`]. Unlike [`Self::free_raw`], it does not wait for the
-    /// stream that allocated the block, which may be gone. Errors are as for that function.
+    /// Frees a raw block as `cuMemFreeAsync` does. The block's next owner comes after the work that is now on
+    /// `stream` and on the streams given to [`Self::record_stream_raw`]. Unlike [`Self::free_raw`], it ignores
+    /// the stream that allocated the block, which may have been destroyed.
+    ///
+    /// # Errors
+    /// It fails as [`Self::free_raw`] does.
     ///
     /// # Safety
     /// `stream` is as for [`Self::alloc_raw`]. The block's allocation, and all work on it that is not
@@ -264,7 +352,12 @@ impl Pool {
         self.0.core.free_raw_async(address, Handle::new(stream))
     }
 
-    /// Makes a raw block's free also wait for the work that is on `stream` by then.
+    /// Tells the pool that `stream` uses a raw block. When the block is freed, its next owner also comes
+    /// after the work that is on `stream` by then. Address 0 is ignored.
+    ///
+    /// # Errors
+    /// It fails with [`Error::InvalidArgument`](crate::Error::InvalidArgument) if `address` is not the start of a live
+    /// raw block of this pool, and with [`Error::Driver`](crate::Error::Driver) if a driver call on `stream` fails.
     ///
     /// # Safety
     /// `stream` is as for [`Self::alloc_raw`].

@@ -18,39 +18,80 @@ use crate::sync::Arc;
 /// A memset up to this size does not wait for a kernel that fills the GPU.
 const SMALL_MEMSET: usize = 4096;
 
-/// Allocates from a [`Pool`] on one stream, with the methods that `CudaStream` has.
+/// Allocates from a [`Pool`] on one stream, with the allocation methods that `CudaStream` has.
+/// [`Pool::on`] makes one.
 ///
-/// It keeps the pool and the stream alive. On the per-thread stream, it means the stream of
-/// whichever thread uses it, and is fastest on the thread that made it.
+/// ```no_run
+/// # fn main() -> cuslab::Result<()> {
+/// let pool = cuslab::Pool::open(0)?;
+/// let stream = pool.context().new_stream()?;
+/// let gpu = pool.on(&stream);
+///
+/// let x = gpu.clone_htod(&[1.0f32, 2.0, 3.0])?;
+/// let mut y = gpu.alloc_zeros::<f32>(3)?;
+/// stream.memcpy_dtod(&x, &mut y)?;
+/// # Ok(()) }
+/// ```
+///
+/// It keeps the pool and the stream alive. If it is made for the per-thread stream, it allocates on the
+/// stream of whichever thread uses it, and is fastest on the thread that made it.
+///
+/// # Errors
+/// Any allocation can fail in these ways:
+///
+/// - [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the request does not fit. The pool still works.
+/// - [`Error::InvalidArgument`](crate::Error::InvalidArgument) if the size in bytes overflows, or if the stream
+///   belongs to another context than the pool.
+/// - [`Error::Asleep`](crate::Error::Asleep) while the pool [sleeps](Pool::sleep).
+/// - [`Error::Unsupported`](crate::Error::Unsupported) in the child of a `fork`, which cannot use CUDA.
+/// - [`Error::Driver`](crate::Error::Driver) if a driver call fails, as it does after a kernel has faulted.
 #[derive(Clone)]
 pub struct StreamPool(pub(super) Hold<Home>);
 
 impl StreamPool {
-    /// The stream.
+    /// The stream that it allocates on.
     pub fn stream(&self) -> &Arc<CudaStream> {
         &self.0.payload.stream
     }
 
-    /// The pool.
+    /// The pool that it allocates from.
     pub fn pool(&self) -> Pool {
         let common = self.0.payload.common.clone();
         Pool(AnyPool { core: Quiet::new(self.0.core.clone(), &common.context), common })
     }
 
-    /// A handle whose blocks carry `label`. The [statistics](crate::Stats::live_bytes_by_label) count the
-    /// live bytes of each label, a [sleep](Pool::sleep) can discard them, and leak, overrun and
-    /// out-of-memory reports name it.
+    /// Returns a `StreamPool` for the same stream, whose buffers carry `label`.
+    ///
+    /// The [statistics](crate::Stats::live_bytes_by_label) count the live bytes of each label, and a
+    /// [sleep](Pool::sleep) can discard them. Reports of leaks, overruns and a lack of memory name the label.
+    ///
+    /// ```no_run
+    /// # fn main() -> cuslab::Result<()> {
+    /// # let pool = cuslab::Pool::open(0)?;
+    /// # let stream = pool.context().new_stream()?;
+    /// # let gpu = pool.on(&stream);
+    /// let cache = gpu.labeled("KV cache").alloc_zeros::<f32>(1024)?;
+    /// assert_eq!(pool.stats().live_bytes_by_label["KV cache"], 4096);
+    /// # Ok(()) }
+    /// ```
     #[must_use]
     pub fn labeled(&self, label: &str) -> Self {
         Self(self.0.renew(Some(label.into())))
     }
 
     /// A buffer with no elements, whose address is 0.
+    ///
+    /// # Errors
+    /// It takes no memory, but fails if the stream belongs to another context than the pool, and in the
+    /// child of a `fork`.
     pub fn null<T>(&self) -> Result<Buffer<T>> {
         Ok(Buffer::new(Memory::alloc(&self.0, 0, 1)?, 0))
     }
 
-    /// Allocates `len` elements.
+    /// Allocates `len` elements, and does not initialise them.
+    ///
+    /// # Errors
+    /// It fails [as any allocation does](StreamPool#errors).
     ///
     /// # Safety
     /// The contents are whatever the block last held. Write them before reading them.
@@ -62,6 +103,9 @@ impl StreamPool {
     }
 
     /// Allocates `len` elements at a multiple of `align` bytes, which must be a power of two.
+    ///
+    /// # Errors
+    /// It fails [as any allocation does](StreamPool#errors), and if `align` is not a power of two.
     ///
     /// # Safety
     /// As for [`Self::alloc`].
@@ -77,6 +121,19 @@ impl StreamPool {
     }
 
     /// Allocates `len` elements and zeroes them on the stream.
+    ///
+    /// ```no_run
+    /// # fn main() -> cuslab::Result<()> {
+    /// # let pool = cuslab::Pool::open(0)?;
+    /// # let stream = pool.context().new_stream()?;
+    /// # let gpu = pool.on(&stream);
+    /// let x = gpu.alloc_zeros::<f32>(4)?;
+    /// assert_eq!(stream.clone_dtoh(&x)?, [0.0; 4]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// It fails [as any allocation does](StreamPool#errors), and if the zeroing cannot be queued.
     #[track_caller]
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Buffer<T>> {
         // SAFETY: every byte is written below.
@@ -102,13 +159,13 @@ impl StreamPool {
 
     /// Allocates `len` zeros that another process can map, or that NCCL or a network card can register.
     ///
-    /// The buffer has whole pages of 2 MiB to itself, so they show no other buffer's bytes. They come from
-    /// the driver and go back to it, which is far slower than any other allocation: keep such a buffer.
+    /// The buffer has whole pages of 2 MiB to itself, so that sharing them exposes no other buffer. The pages
+    /// come from the driver and go back to it. That is far slower than any other allocation, so keep the buffer.
     /// It stays on the device while the pool sleeps. The call returns once the zeros are written.
     ///
     /// # Errors
     /// It fails unless the pool is [exportable](crate::Builder::exportable), during a capture on this
-    /// stream, and as any allocation does.
+    /// stream, and [as any allocation does](StreamPool#errors).
     #[track_caller]
     pub fn alloc_exportable<T: DeviceRepr + ValidAsZeroBits>(
         &self,
@@ -126,8 +183,21 @@ impl StreamPool {
         Ok(buffer)
     }
 
-    /// Allocates a copy of host memory. Like cudarc's, it blocks until pageable memory has been
-    /// read; [`PinnedPool::upload`](crate::PinnedPool::upload) does not.
+    /// Allocates a buffer and copies host memory into it. Like cudarc's method, it blocks until pageable memory
+    /// has been read. [`PinnedPool::upload`](crate::PinnedPool::upload) does not.
+    ///
+    /// ```no_run
+    /// # fn main() -> cuslab::Result<()> {
+    /// # let pool = cuslab::Pool::open(0)?;
+    /// # let stream = pool.context().new_stream()?;
+    /// # let gpu = pool.on(&stream);
+    /// let x = gpu.clone_htod(&[1u32, 2, 3])?;
+    /// assert_eq!(stream.clone_dtoh(&x)?, [1, 2, 3]);
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// It fails [as any allocation does](StreamPool#errors), and if the copy cannot be queued.
     #[track_caller]
     pub fn clone_htod<T: DeviceRepr, Src: HostSlice<T> + ?Sized>(
         &self,
@@ -141,7 +211,10 @@ impl StreamPool {
         self.checked(buffer)
     }
 
-    /// Allocates a copy of device memory, which may be another device's.
+    /// Allocates a buffer and copies device memory into it. The source may be on another device.
+    ///
+    /// # Errors
+    /// It fails [as any allocation does](StreamPool#errors), and if the copy cannot be queued.
     #[track_caller]
     pub fn clone_dtod<T: DeviceRepr, Src: DevicePtr<T>>(&self, src: &Src) -> Result<Buffer<T>> {
         // SAFETY: the copy writes every element.
@@ -156,12 +229,15 @@ impl StreamPool {
         self.checked(buffer)
     }
 
-    /// Makes a buffer of a raw block that was allocated on this stream, outside any capture.
-    /// Another address, or a block too short for `len` elements, is an error that changes nothing.
+    /// Turns a raw block into a buffer. The block must have been allocated on this stream, outside any capture.
+    ///
+    /// # Errors
+    /// It fails with [`Error::InvalidArgument`](crate::Error::InvalidArgument), and changes nothing, if `address` is not
+    /// a live raw block of this stream, or if the block is too short for `len` elements.
     ///
     /// # Safety
-    /// The block must be aligned for `T`, and is as for [`Self::alloc`] where it holds no valid
-    /// `T`. Nothing else may use or free it afterwards.
+    /// The block must be aligned for `T`. Any part that holds no valid `T` must be written before it is
+    /// read. Nothing else may use or free the block afterwards.
     pub unsafe fn from_raw<T>(&self, address: CUdeviceptr, len: usize) -> Result<Buffer<T>> {
         let (owned, users) = self.0.adopt(address, byte_count::<T>(len)?)?;
         Ok(Buffer::new(Memory::adopted(owned, users), len))

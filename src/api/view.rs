@@ -35,6 +35,18 @@ pub struct View<'a, T> {
 }
 
 /// A part of a buffer that kernels and copies may write: cuslab's `CudaViewMut`.
+///
+/// ```no_run
+/// # fn main() -> cuslab::Result<()> {
+/// # let pool = cuslab::Pool::open(0)?;
+/// # let stream = pool.context().new_stream()?;
+/// # let gpu = pool.on(&stream);
+/// let mut x = gpu.clone_htod(&[1u8, 2, 3, 4])?;
+/// let (front, mut back) = x.split_at_mut(2);
+/// stream.memcpy_dtod(&front, &mut back)?;
+/// assert_eq!(stream.clone_dtoh(&x)?, [1, 2, 1, 2]);
+/// # Ok(()) }
+/// ```
 pub struct ViewMut<'a, T> {
     view: View<'a, T>,
     elements: PhantomData<fn(T)>,
@@ -63,13 +75,19 @@ impl<'a, T> View<'a, T> {
         Some(Self::new(self.memory, address, range.len()))
     }
 
-    /// The elements in `range`. Like indexing, it panics if that is out of bounds.
+    /// A view of the elements in `range`.
+    ///
+    /// # Panics
+    /// It panics if `range` is out of bounds.
     #[track_caller]
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Self {
         self.try_slice(range).expect(OUT_OF_BOUNDS)
     }
 
-    /// The elements before `mid` and the rest. Like indexing, it panics if `mid` is out of bounds.
+    /// Views of the elements before `mid` and of the rest.
+    ///
+    /// # Panics
+    /// It panics if `mid` is greater than the length.
     #[track_caller]
     pub fn split_at(&self, mid: usize) -> (Self, Self) {
         self.try_split_at(mid).expect(OUT_OF_BOUNDS)
@@ -80,7 +98,7 @@ impl<'a, T> View<'a, T> {
         Some((self.try_slice(..mid)?, self.try_slice(mid..)?))
     }
 
-    /// Successive views of `len` elements each. A shorter rest is left out, and a `len` of 0 gives none.
+    /// Successive views of `len` elements each. A shorter last chunk is left out, and a `len` of 0 gives none.
     pub fn chunks_exact(&self, len: usize) -> impl ExactSizeIterator<Item = Self> + use<'a, T> {
         let (whole, count) = (self.clone(), self.len.checked_div(len).unwrap_or(0));
         (0..count).map(move |index| whole.slice(index * len..(index + 1) * len))
@@ -180,11 +198,17 @@ macro_rules! readable {
                 self.parts().0.stream()
             }
 
-            /// Says that work on `stream` uses the buffer. The stream waits for the block's earlier
-            /// owners, and the buffer's free waits for all that is on the stream by then.
+            /// Tells the pool that work on `stream` uses the buffer. `stream` then waits for the work of the
+            /// block's earlier owners, and the block's next owner comes after all that is on `stream` when
+            /// the buffer is dropped.
             ///
-            /// Kernels on other streams need this while cudarc does not order streams, or when
-            /// several of them only read. It does not order one use of the buffer after another.
+            /// Call it before a kernel on another stream uses the buffer, if cudarc's event tracking is off or
+            /// if kernels on several streams only read the buffer. It does not order your own uses of the buffer.
+            ///
+            /// # Errors
+            /// It fails with [`Error::Unsupported`](crate::Error::Unsupported) if the buffer's own stream is
+            /// capturing and `stream` cannot be made to wait for an earlier owner. Call it before the capture
+            /// to avoid that. It fails with [`Error::Driver`](crate::Error::Driver) if a driver call fails.
             pub fn record_stream(&self, stream: &std::sync::Arc<cudarc::driver::CudaStream>) -> $crate::error::Result<()> {
                 self.parts().0.record_stream(stream)
             }
@@ -248,25 +272,37 @@ macro_rules! writable {
                 View::new(memory, address, len)
             }
 
-            /// The elements in `range`. Like indexing, it panics if that is out of bounds.
+            /// A view of the elements in `range`.
+            ///
+            /// # Panics
+            /// It panics if `range` is out of bounds.
             #[track_caller]
             pub fn slice(&self, range: impl std::ops::RangeBounds<usize>) -> View<'_, T> {
                 self.as_view().slice(range)
             }
 
-            /// The elements in `range`. Like indexing, it panics if that is out of bounds.
+            /// A mutable view of the elements in `range`.
+            ///
+            /// # Panics
+            /// It panics if `range` is out of bounds.
             #[track_caller]
             pub fn slice_mut(&mut self, range: impl std::ops::RangeBounds<usize>) -> ViewMut<'_, T> {
                 self.whole().slice(range).exclusive()
             }
 
-            /// The elements before `mid` and the rest. Like indexing, it panics if `mid` is out of bounds.
+            /// Views of the elements before `mid` and of the rest.
+            ///
+            /// # Panics
+            /// It panics if `mid` is greater than the length.
             #[track_caller]
             pub fn split_at(&self, mid: usize) -> (View<'_, T>, View<'_, T>) {
                 self.as_view().split_at(mid)
             }
 
-            /// The elements before `mid` and the rest. Like indexing, it panics if `mid` is out of bounds.
+            /// Mutable views of the elements before `mid` and of the rest.
+            ///
+            /// # Panics
+            /// It panics if `mid` is greater than the length.
             #[track_caller]
             pub fn split_at_mut(&mut self, mid: usize) -> (ViewMut<'_, T>, ViewMut<'_, T>) {
                 self.try_split_at_mut(mid).expect(super::view::OUT_OF_BOUNDS)

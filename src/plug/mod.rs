@@ -5,7 +5,7 @@
 mod capi;
 #[allow(missing_docs)]
 pub mod interposer;
-#[allow(missing_docs)]
+#[allow(missing_docs, clippy::missing_errors_doc)]
 pub mod run;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -23,11 +23,21 @@ static POOLS: [OnceLock<Pool>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_
 /// No pool from this one on has been built.
 static DEVICES: AtomicUsize = AtomicUsize::new(0);
 
-/// The pool that the C ABI and [`interpose!`](crate::interpose) use on device `ordinal`.
+/// The pool that the C ABI, `cuslab run` and [`interpose!`](crate::interpose) use on device `ordinal`.
 ///
 /// It is built on first use, in the device's primary context, with the settings in the environment
-/// variable `CUSLAB`, such as `strategy=buddy,limit=8GiB` (see [`Builder`]). A recording of device 1
-/// goes to `trace.1.csv` if device 0's goes to `trace.csv`.
+/// variable `CUSLAB`, such as `strategy=buddy,limit=8GiB` (see [`Builder`]). With `record=trace.csv`,
+/// device 0 writes `trace.csv` and device 1 writes `trace.1.csv`.
+///
+/// ```no_run
+/// # fn main() -> cuslab::Result<()> {
+/// println!("{}", cuslab::global(0)?.stats());
+/// # Ok(()) }
+/// ```
+///
+/// # Errors
+/// It fails with [`Error::InvalidArgument`] if `CUSLAB` has an unknown key or a bad value, and otherwise
+/// as [`Builder::open`] does. The next call then tries again to build the pool.
 #[inline]
 pub fn global(ordinal: usize) -> Result<&'static Pool> {
     match POOLS.get(ordinal).and_then(OnceLock::get) {

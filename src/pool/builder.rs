@@ -12,16 +12,18 @@ use crate::space::TOO_LARGE;
 use crate::sync::Arc;
 use crate::tuning::Tuning;
 
-/// Where a pool of device memory gets it.
+/// How a pool gets device memory from the driver.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backing {
-    /// Mapped pages, unless the device cannot map them or a small limit is no multiple of a page.
+    /// Mapped pages. The pool takes slabs instead if the device cannot map pages, if the driver refuses to
+    /// reserve addresses, or if the limit is under 32 MiB and not a multiple of 2 MiB.
     #[default]
     Auto,
-    /// Pages mapped into reserved addresses (`cuMemCreate`). They grow in place and can move.
+    /// Pages mapped into reserved addresses (`cuMemCreate`). The pool then grows in place, and can
+    /// move free pages to where a request needs them.
     Mapped,
-    /// Fixed slabs (`cuMemAlloc`). They hold more, but legacy IPC works only on these.
+    /// Fixed slabs (`cuMemAlloc`). The pool then holds more memory, but legacy IPC works only on these.
     Slabs,
 }
 
@@ -38,7 +40,8 @@ pub enum Zeroing {
 
 type Callback = Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
 
-/// The settings of a pool.
+/// The settings of a pool. Set them with methods, or parse them from text in the form of the environment
+/// variable `CUSLAB`.
 ///
 /// ```no_run
 /// # fn main() -> Result<(), cuslab::Error> {
@@ -92,8 +95,9 @@ impl Builder {
         Self { limit: Some(bytes), ..self }
     }
 
-    /// Makes the pool wait and move pages rather than hold more than this share above its peak live
-    /// bytes: `0.05` is five per cent. Unlike a limit, it never makes a request fail.
+    /// Keeps the pool within this fraction above its peak live bytes, where `0.05` is five per cent. At that
+    /// bound it waits for freed memory and moves pages instead of growing. Unlike a limit, a slack never makes
+    /// a request fail: the pool grows past it if it must.
     pub fn slack(self, share: f64) -> Self {
         Self { slack: Some(share), ..self }
     }
@@ -108,16 +112,17 @@ impl Builder {
         Self { zeroing, ..self }
     }
 
-    /// Makes room in the context for this many pending launches by kernels, before a device pool
-    /// takes memory. The driver has room for 2,048 and refuses more.
+    /// Raises the context's limit on pending launches by kernels to `count`, before a device pool takes any
+    /// memory. By default the driver allows 2,048, and refuses more.
     pub fn child_launches(self, count: usize) -> Self {
         Self { child_launches: Some(count), ..self }
     }
 
-    /// Records an event at every free on a raw stream, and in return never waits for the whole
-    /// context, which would destroy a graph capture that the pool has not seen. A block that also
-    /// waits for another raw stream than its free's then stays pending until a call names that one,
-    /// and is lost if none does.
+    /// Records an event at every free on a [raw](crate::Pool::alloc_raw) stream. In return, the pool never waits
+    /// for the whole context to get memory back, which would invalidate a graph capture that it has not seen.
+    ///
+    /// If a freed block must also wait for a raw stream that its free did not name, it then stays pending until
+    /// a call names that stream. If none does, the block is lost.
     pub fn fence_every_free(self, on: bool) -> Self {
         Self { fence_every_free: on, ..self }
     }
@@ -129,8 +134,8 @@ impl Builder {
         Self { exportable: on, ..self }
     }
 
-    /// Is called, with no lock held, before a request fails for lack of memory. It may free
-    /// something and return `true`, and the request is tried again; `false` lets it fail.
+    /// Sets a function that the pool calls, with none of its locks held, before a request fails for lack of
+    /// memory. If it frees something and returns `true`, the request is tried again. `false` lets it fail.
     ///
     /// The pool owns the callback, and every buffer keeps the pool alive. So a callback that evicts
     /// from a cache of buffers must hold that cache by a [`Weak`](std::sync::Weak), or neither is
@@ -171,7 +176,7 @@ impl Builder {
     }
 
     /// Gives each request a driver allocation of its own, so that `compute-sanitizer` sees its
-    /// bounds. It replaces `guards`, `backing` and `reserve`.
+    /// bounds. The pool then ignores `guards`, `backing` and `reserve`.
     pub fn pass_through(self, on: bool) -> Self {
         Self { pass_through: on, ..self }
     }
@@ -283,6 +288,10 @@ fn choose<T: Copy>(value: &str, choices: &[(&str, T)]) -> Result<T> {
 
 /// Reads `key=value` pairs separated by commas, as the `CUSLAB` variable has them. The keys are the
 /// methods' names with hyphens, and a switch is `on` or `off`.
+///
+/// # Errors
+/// An unknown key or a bad value is an [`Error::InvalidArgument`] that names it. So are settings that
+/// contradict each other, such as a reserve above the limit.
 impl FromStr for Builder {
     type Err = Error;
 

@@ -5,13 +5,23 @@ use std::fmt;
 
 use crate::size::Bytes;
 
-/// A pool's counts, or one stream's share of them.
+/// A pool's statistics, or one stream's share of them.
 ///
-/// Held bytes are the live, pending and cached ones, and what rounding adds to live blocks.
+/// The *held* bytes are all that the pool has taken from the driver. They consist of the *live* bytes that
+/// the program has allocated, the *pending* bytes that it has freed but work may still touch, the *cached*
+/// bytes that are free, and what rounding adds to live blocks.
 ///
-/// Streams share no counter, so a peak that sums several of them is a lower bound: it is taken
-/// whenever a stream needs more memory and whenever statistics are read. A pool's peak of held
-/// bytes is exact. So is the peak of live bytes on one stream, or while a debug setting is on.
+/// ```no_run
+/// # fn main() -> cuslab::Result<()> {
+/// let stats = cuslab::Pool::open(0)?.stats();
+/// println!("{} of {} bytes are in use", stats.live_bytes, stats.held_bytes);
+/// println!("{stats}"); // a summary of all fields
+/// # Ok(()) }
+/// ```
+///
+/// Each stream keeps its own counts, and the pool adds them up only when a stream needs more memory or
+/// statistics are read. So a peak over several streams is a lower bound. A pool's peak of held bytes is
+/// exact. So is the peak of live bytes on one stream, or while a debugging setting is on.
 ///
 /// With the feature `serde`, this and [`Snapshot`] implement `Serialize`, under their fields' names.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -22,11 +32,11 @@ pub struct Stats {
     pub live_bytes: usize,
     /// The most live bytes so far. Each peak counts from the last [`reset_peaks`](crate::Pool::reset_peaks).
     pub peak_live_bytes: usize,
-    /// Freed, and waiting for a fence or a graph.
+    /// Freed, but unfinished work or a graph may still touch that memory.
     pub pending_bytes: usize,
     /// The most pending bytes so far.
     pub peak_pending_bytes: usize,
-    /// Free, for the stream that freed them or for any.
+    /// Free inside the pool, either for the stream that freed them or for any stream.
     pub cached_bytes: usize,
     /// The most cached bytes so far.
     pub peak_cached_bytes: usize,
@@ -36,7 +46,7 @@ pub struct Stats {
     pub peak_held_bytes: usize,
     /// The longest range of cached bytes.
     pub largest_free_block: usize,
-    /// Requests that were served, except those for no bytes. Each growth of a buffer is one.
+    /// Requests that were served, except those for zero bytes. Each growth of a buffer counts as one.
     pub allocations: u64,
     /// Driver calls that took memory.
     pub driver_allocations: u64,
@@ -44,13 +54,14 @@ pub struct Stats {
     pub driver_frees: u64,
     /// Pages that were moved to another address. Zero for a stream.
     pub page_moves: u64,
-    /// Events that were recorded.
+    /// Events that the pool has recorded, to learn when work has finished.
     pub fences: u64,
-    /// The pending bytes that wait for a raw stream which the pool could not fence. They come back when a
-    /// call names that stream, or through a last-resort wait. Zero for a stream.
+    /// The pending bytes that wait for a [raw](crate::Pool::alloc_raw) stream on which the pool could not record
+    /// an event. The pool gets them back when a call names that stream, or by waiting for the whole context.
+    /// Zero for a stream.
     pub tied_bytes: usize,
-    /// How often a request that would otherwise have failed has waited for work that may have been
-    /// queued after a free, and how often a trim has waited for tied blocks. Zero for a stream.
+    /// How often the host has waited for work that may be unrelated to the memory that it needed. A request
+    /// does so only if it would otherwise fail, and a trim only for tied bytes. Zero for a stream.
     pub last_resort_waits: u64,
     /// The pending bytes that graphs own: their scratch, and the other blocks of their captures that
     /// have been freed. A page that several graphs share counts once. Zero for a stream.
@@ -65,7 +76,7 @@ pub struct Stats {
     pub host_waits: u64,
     /// The nanoseconds that those waits of the host took. Zero for a stream.
     pub host_wait_nanos: u64,
-    /// The live bytes of each [label](crate::StreamPool::labeled) that a handle or a buffer still
+    /// The live bytes of each [label](crate::StreamPool::labeled) that a `StreamPool` or a buffer still
     /// carries. Empty for a stream.
     pub live_bytes_by_label: BTreeMap<String, usize>,
     /// Whether the pool is [asleep](crate::Pool::sleep). Its held bytes are then only those that are still on
@@ -107,7 +118,7 @@ pub struct Region {
 pub enum RegionState {
     /// Live blocks: one with [`Builder::track`](crate::Builder::track), or else a run of them.
     Live,
-    /// Freed, and waiting for a fence or a graph.
+    /// Freed, but unfinished work or a graph may still touch that memory.
     Pending,
     /// Free.
     Cached,

@@ -23,21 +23,27 @@ pub use lookup::stand_aside;
 pub use table::choose_dlsym;
 pub use table::replacements;
 
-/// Serves the program's device memory from the [global](crate::global) pools, and so every `CudaSlice`
-/// of cudarc, every tensor of candle and every `cudaMalloc` of the CUDA runtime.
+/// Serves a program's device memory from the [global](crate::global) pools, with no other change to the
+/// program. That includes cudarc's `CudaSlice`s, candle's tensors and the CUDA runtime's `cudaMalloc`.
 ///
-/// Put it once in a binary crate for Linux. It defines the driver's functions for allocation in the
-/// program, and `dlsym` too, so it also reaches code that loads the driver at run time. What the pools
-/// cannot serve goes on to the driver, such as allocations in a context that is not a primary one.
+/// Put it once in a binary crate for Linux. It defines the driver's allocation functions inside the
+/// program. It defines `dlsym` too, so that it also serves code that loads the driver at run time. A request
+/// that the pools cannot serve goes on to the driver, such as one in a context that is not a primary one.
 ///
-/// ```no_run
+/// ```no_run,standalone_crate
 /// cuslab::interpose!();
-/// # fn main() {}
+///
+/// fn main() -> cuslab::Result<()> {
+///     let stream = cudarc::driver::CudaContext::new(0)?.default_stream();
+///     let _x = stream.alloc_zeros::<f32>(1024)?; // an ordinary CudaSlice, served by the pool
+///     println!("{}", cuslab::global(0)?.stats());
+///     Ok(())
+/// }
 /// ```
 ///
-/// If cudarc links the driver (its feature `dynamic-linking`, which candle sets), `cuMemAlloc` stays
-/// with the driver unless `CUSLAB` has `plain=pool`. Without that feature the macro needs glibc on
-/// x86-64 or AArch64. Where it could have no effect, it does not compile.
+/// If cudarc links the driver (its feature `dynamic-linking`, which candle sets), the driver keeps serving
+/// `cuMemAlloc` and `cudaMalloc`, unless `CUSLAB` has `plain=pool`. Without that feature the macro needs
+/// glibc on x86-64 or AArch64. On a target where it could have no effect, it does not compile.
 #[macro_export]
 macro_rules! interpose {
     () => {
