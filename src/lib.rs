@@ -1,6 +1,9 @@
 #![doc = include_str!("../README.md")]
 // The model exposes internals to this repository's tests, and those are no public items.
-#![cfg_attr(not(feature = "model"), warn(missing_docs))]
+#![cfg_attr(
+    not(feature = "model"),
+    warn(missing_docs, clippy::missing_errors_doc, clippy::missing_panics_doc)
+)]
 
 #[cfg(not(target_pointer_width = "64"))]
 compile_error!("cuslab needs a 64-bit target, as CUDA does");
@@ -51,3 +54,33 @@ pub use pool::{Backing, Builder, Region, RegionState, Snapshot, Stats, StreamSta
 
 #[doc(hidden)]
 pub use plug::{interposer as __interpose, run as __run};
+
+/// Makes `cargo test` compile the Rust blocks of the manual. The published crate has no `docs` folder, so
+/// this also needs the feature `model`, which this repository's dev-dependency on itself turns on.
+#[cfg(all(doctest, feature = "model"))]
+mod manual {
+    #[doc = include_str!("../docs/moving.md")]
+    mod moving {}
+    #[doc = include_str!("../docs/graphs.md")]
+    mod graphs {}
+    #[doc = include_str!("../docs/settings.md")]
+    mod settings {}
+    #[doc = include_str!("../docs/servers.md")]
+    mod servers {}
+    #[doc = include_str!("../docs/integrations.md")]
+    mod integrations {}
+    #[doc = include_str!("../docs/stalls.md")]
+    mod stalls {}
+    #[doc = include_str!("../docs/guarantees.md")]
+    mod guarantees {}
+    #[doc = include_str!("../docs/debugging.md")]
+    mod debugging {}
+    #[doc = include_str!("../docs/traces.md")]
+    mod traces {}
+    #[doc = include_str!("../docs/report.md")]
+    mod report {}
+    #[doc = include_str!("../docs/design.md")]
+    mod design {}
+    #[doc = include_str!("../docs/benchmarks.md")]
+    mod benchmarks {}
+}

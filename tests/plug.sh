@@ -18,10 +18,13 @@ run() {
 }
 
 cargo rustc --release --lib --features capi --crate-type cdylib
+# The C blocks of the manual.
+awk '/^```/ { is_c = $0 == "```c"; next } is_c' README.md docs/*.md > "$scratch/manual.c"
 for compiler in "cc -std=c99" "c++ -x c++"; do
     $compiler -Wall -Wextra -Werror -pedantic -I include tests/c_abi.c -o "$scratch/c_abi" \
         -L "$target/release" -L "$scratch" -lcuslab -lcuda
     run limit=8MiB "$scratch/c_abi"
+    $compiler -Wall -Wextra -Werror -pedantic -I include -fsyntax-only "$scratch/manual.c"
 done
 run strategy=buddy,limit=8MiB "$scratch/c_abi"
 run colour=red "$scratch/c_abi" '"colour=red": unknown key'
