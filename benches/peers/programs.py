@@ -1,15 +1,22 @@
-"""Compiles this folder's C++ files against the CUDA toolkit and the peers' Python packages."""
+"""Compiles this folder's C++ files, and runs the programs that they make."""
 
 import hashlib
 import importlib.util
+import json
 import os
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 OUTPUT = HERE.parents[1] / "target" / "peers"
+CUSLAB = OUTPUT.parent / "release" / "libcuslab.so"
+OUT_OF_MEMORY = 3  # an exit status of harness.h
+
+# A run's figures, or why it has none.
+Result = dict[str, float] | str
 
 
 def toolkit() -> Path:
@@ -49,12 +56,41 @@ def flags(source: str) -> list[str]:
 
 
 def build(source: str) -> Path:
-    """What `source`.cpp compiles to. It is kept until that file or its flags change."""
+    """What `source`.cpp compiles to. It is kept until that file, a header or a flag changes."""
     path = HERE / f"{source}.cpp"
     command = ["g++", "-std=c++20", "-O2", "-DNDEBUG", str(path), *flags(source)]
-    digest = hashlib.sha256(path.read_bytes() + str(command).encode()).hexdigest()
+    texts = b"".join(file.read_bytes() for file in [path, *sorted(HERE.glob("*.h"))])
+    digest = hashlib.sha256(texts + str(command).encode()).hexdigest()
     output = OUTPUT / f"{source}-{digest[:12]}"
     OUTPUT.mkdir(parents=True, exist_ok=True)
     if not output.exists() and subprocess.run([*command, "-o", output], check=False).returncode:
         sys.exit(f"{path} did not compile")
     return output
+
+
+def build_all(sources: set[str]) -> dict[str, Path]:
+    with ThreadPoolExecutor() as compilers:
+        return dict(zip(sources, compilers.map(build, sources), strict=True))
+
+
+def run(command: list[object], seconds: int, variables: dict[str, str], script: str = "") -> Result:
+    """The JSON on a program's last line. The program is killed after `seconds`."""
+    inherited = {key: value for key, value in os.environ.items() if "ALLOC_CONF" not in key}
+    try:
+        done = subprocess.run(
+            list(map(str, command)),
+            input=script,
+            env=inherited | variables,
+            capture_output=True,
+            text=True,
+            timeout=seconds,
+            check=False,
+        )
+    except subprocess.TimeoutExpired:
+        return f"over {seconds} s"
+    if done.returncode or done.stderr:
+        print(f"status {done.returncode}: {done.stderr.strip()[:800]}", file=sys.stderr)
+    if done.returncode:
+        return "out of memory" if done.returncode == OUT_OF_MEMORY else "failed"
+    figures: dict[str, float] = json.loads(done.stdout.splitlines()[-1])
+    return figures

@@ -2,16 +2,13 @@
 """Measure cuslab's C ABI beside the driver, RMM and PyTorch, and print Markdown tables."""
 
 import argparse
-import json
-import os
-import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 import programs
 import workloads
+from programs import Result
 
 
 class Contender(NamedTuple):
@@ -43,33 +40,6 @@ TABLES = {
 TRACES = sorted((programs.HERE.parents[1] / "traces").glob("*.csv.gz"))
 WORKLOADS = ["pair:4096", "random:1048576", "threads:1", "threads:16", *map(str, TRACES)]
 TIME_LIMIT = 30
-OUT_OF_MEMORY = 3  # an exit status of measure.cpp
-
-# A run's figures, or why it has none.
-Result = dict[str, float] | str
-
-
-def measure(command: list[str], script: str, contender: Contender) -> Result:
-    environment = {key: value for key, value in os.environ.items() if "ALLOC_CONF" not in key}
-    if contender.torch_settings:
-        environment["PYTORCH_CUDA_ALLOC_CONF"] = contender.torch_settings
-    try:
-        done = subprocess.run(
-            command,
-            input=script,
-            env=environment,
-            capture_output=True,
-            text=True,
-            timeout=TIME_LIMIT,
-            check=False,
-        )
-    except subprocess.TimeoutExpired:
-        return f"over {TIME_LIMIT} s"
-    if done.returncode:
-        print(f"status {done.returncode}: {done.stderr.strip()[:800]}", file=sys.stderr)
-        return "out of memory" if done.returncode == OUT_OF_MEMORY else "failed"
-    figures: dict[str, float] = json.loads(done.stdout.splitlines()[-1])
-    return figures
 
 
 def speedup(row: dict[str, Result]) -> str:
@@ -108,9 +78,7 @@ def main() -> None:
         default=WORKLOADS,
         help="pair:BYTES, random:MAX_BYTES, threads:COUNT or an RMM log (default: a set of each)",
     )
-    parser.add_argument(
-        "--cuslab", type=Path, default=programs.OUTPUT.parent / "release/libcuslab.so"
-    )
+    parser.add_argument("--cuslab", type=Path, default=programs.CUSLAB)
     parser.add_argument("--only", help=f"some of {','.join(CONTENDERS)}")
     parser.add_argument("--cap", type=float, help="leave this many times the peak live bytes")
     args = parser.parse_args()
@@ -133,8 +101,7 @@ def main() -> None:
             parser.error(f"workload {workload}: {type(error).__name__}: {error}")
 
     sources = {"measure"} | {CONTENDERS[name].source for name in names} - {"cuslab"}
-    with ThreadPoolExecutor() as compilers:
-        built = dict(zip(sources, compilers.map(programs.build, sources), strict=True))
+    built = programs.build_all(sources)
     built["cuslab"] = args.cuslab.resolve()
 
     rows: dict[str, dict[str, Result]] = {workload: {} for workload in args.workloads}
@@ -145,7 +112,9 @@ def main() -> None:
             command: list[object] = [built["measure"], built[contender.source], contender.prefix]
             command += [mode, contender.warm_passes, args.cap or 0]
             script = scripts[workload, contender.steps]
-            row[name] = measure(list(map(str, command)), script, contender)
+            settings = contender.torch_settings
+            variables = {"PYTORCH_CUDA_ALLOC_CONF": settings} if settings else {}
+            row[name] = programs.run(command, TIME_LIMIT, variables, script)
             print(label(workload), name, row[name], file=sys.stderr)
 
     print_tables(names, rows)
