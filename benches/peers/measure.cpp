@@ -89,8 +89,9 @@ void measure_passes(const Contender& contender, Script& script, int warm_passes,
   std::vector<double> warm(warm_passes);
   for (double& time : warm) time = script.pass(contender);
   const double held_mib = held.peak_mib();
-  std::printf(R"({"warm_ns": %f, "first_ms": %f, "held_over_live": %f)", quantile(warm, 0.5),
-              first_pass.count() / 1e6, held_mib * MIB / script.peak_live);
+  std::printf(R"({"warm_ns": %f, "first_ms": %f, "held_mib": %f, "held_over_live": %f)",
+              quantile(warm, 0.5), first_pass.count() / 1e6, held_mib,
+              held_mib * MIB / script.peak_live);
 
   // A contender that is too slow for several warm passes is spared this one too.
   if (warm_passes > 1) {
@@ -108,7 +109,7 @@ void measure_passes(const Contender& contender, Script& script, int warm_passes,
 }
 
 // After a pass to warm up, the threads start together and repeat their scripts for 300 ms.
-void measure_threads(const Contender& contender, std::vector<Script>& scripts) {
+void measure_threads(const Contender& contender, std::vector<Script>& scripts, Held& held) {
   std::vector<double> means(scripts.size());
   std::latch warm(scripts.size());
   std::vector<std::thread> threads;
@@ -116,7 +117,10 @@ void measure_threads(const Contender& contender, std::vector<Script>& scripts) {
     threads.emplace_back([&, index] {
       enter_context();
       Script script = scripts[index];  // A copy, so that no two threads write to one cache line.
-      script.pass(contender);
+      // A contender that keeps no freed memory shows what it holds only in mid-pass.
+      script.pass(contender, [&](const Request& request) {
+        if (&request == &script.requests[script.pairs()]) held.read();
+      });
       warm.arrive_and_wait();
       double sum = 0, count = 0;
       for (const auto end = Clock::now() + 300ms; count == 0 || Clock::now() < end; count++) {
@@ -126,7 +130,7 @@ void measure_threads(const Contender& contender, std::vector<Script>& scripts) {
     });
   }
   for (std::thread& thread : threads) thread.join();
-  std::printf("{\"warm_ns\": %f}\n", quantile(means, 0.5));
+  std::printf("{\"warm_ns\": %f, \"held_mib\": %f}\n", quantile(means, 0.5), held.peak_mib());
 }
 
 }  // namespace
@@ -143,7 +147,7 @@ int main(int count, char** arguments) {
   Held held;
   const Contender contender(arguments[1], arguments[2]);
   if (std::string(arguments[3]) == "threads") {
-    measure_threads(contender, scripts);
+    measure_threads(contender, scripts, held);
   } else {
     measure_passes(contender, scripts[0], std::stoi(arguments[4]), held);
   }

@@ -2,11 +2,13 @@
 """Measure cuslab's C ABI beside the driver, RMM and PyTorch, and print Markdown tables."""
 
 import argparse
+import json
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import programs
+import tables
 import workloads
 from programs import Result
 
@@ -30,44 +32,9 @@ CONTENDERS = {
     "torch-expand": Contender("torch", "torch", "expandable_segments:True"),
     "cuslab": Contender("cuslab", "cuslab"),
 }
-TABLES = {
-    "warm_ns": ("Nanoseconds for an allocation and its free, warm", ",.0f"),
-    "tail_ns": ("Nanoseconds for one warm call, 99.9th percentile", ",.0f"),
-    "worst_ns": ("Nanoseconds for the worst warm call", ",.0f"),
-    "first_ms": ("Milliseconds for the first pass", ",.1f"),
-    "held_over_live": ("Peak held bytes over peak live bytes", ",.3f"),
-}
 TRACES = sorted((programs.HERE.parents[1] / "traces").glob("*.csv.gz"))
 WORKLOADS = ["pair:4096", "random:1048576", "threads:1", "threads:16", *map(str, TRACES)]
 TIME_LIMIT = 30
-
-
-def speedup(row: dict[str, Result]) -> str:
-    times = {name: got["warm_ns"] for name, got in row.items() if isinstance(got, dict)}
-    ours = times.pop("cuslab", None)
-    return f"{min(times.values()) / ours:.1f}" if ours and times else ""
-
-
-def print_tables(names: list[str], rows: dict[str, dict[str, Result]]) -> None:
-    def cell(result: Result, key: str, style: str) -> str:
-        if isinstance(result, str):
-            return result
-        return format(result[key], style) if key in result else ""
-
-    for key, (title, style) in TABLES.items():
-        compared = key == "warm_ns" and "cuslab" in names and len(names) > 1
-        head = ["Workload", *names, *(["Best peer / cuslab"] if compared else [])]
-        print(f"### {title}\n\n| {' | '.join(head)} |\n|---|{'--:|' * (len(head) - 1)}")
-        for workload, row in rows.items():
-            if key == "warm_ns" or not workload.startswith("threads:"):
-                cells = [cell(row[name], key, style) for name in names]
-                cells += [speedup(row)] if compared else []
-                print(f"| {label(workload)} | {' | '.join(cells)} |")
-        print()
-
-
-def label(workload: str) -> str:
-    return Path(workload).name.removesuffix(".gz").removesuffix(".csv")
 
 
 def main() -> None:
@@ -81,6 +48,7 @@ def main() -> None:
     parser.add_argument("--cuslab", type=Path, default=programs.CUSLAB)
     parser.add_argument("--only", help=f"some of {','.join(CONTENDERS)}")
     parser.add_argument("--cap", type=float, help="leave this many times the peak live bytes")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also save every figure")
     args = parser.parse_args()
 
     usual = [name for name in CONTENDERS if args.cap or name != "rmm-whole"]
@@ -115,9 +83,11 @@ def main() -> None:
             settings = contender.torch_settings
             variables = {"PYTORCH_CUDA_ALLOC_CONF": settings} if settings else {}
             row[name] = programs.run(command, TIME_LIMIT, variables, script)
-            print(label(workload), name, row[name], file=sys.stderr)
+            print(workloads.label(workload), name, row[name], file=sys.stderr)
 
-    print_tables(names, rows)
+    tables.print_idle(names, rows)
+    if args.json:
+        args.json.write_text(json.dumps(rows, indent=2) + "\n")
     if any("failed" in row.values() for row in rows.values()):
         sys.exit("some runs failed")
 

@@ -59,11 +59,19 @@ def trace(path: Path) -> str:
     return script.text()
 
 
+def is_trace(workload: str) -> bool:
+    return workload.partition(":")[0] not in ("pair", "random", "threads")
+
+
+def label(workload: str) -> str:
+    return Path(workload).name.removesuffix(".gz").removesuffix(".csv")
+
+
 def load(workload: str, steps: int) -> str:
     """`steps` is the length of a synthetic workload. A trace has its own."""
-    kind, _, argument = workload.partition(":")
-    if kind not in ("pair", "random", "threads"):
+    if is_trace(workload):
         return trace(Path(workload))
+    kind, _, argument = workload.partition(":")
     number = int(argument)
     if number < 1:
         raise ValueError("the number must be at least 1")
