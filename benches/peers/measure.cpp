@@ -1,18 +1,25 @@
 // Measures one contender on the scripts that workloads.py writes to standard input, and prints the
 // figures as JSON.
 //
-//   measure LIBRARY PREFIX MODE WARM_PASSES CAP
+//   measure LIBRARY PREFIX MODE WARM_PASSES CAP [KERNELS]
 //
 // LIBRARY has PREFIX_malloc and PREFIX_free, with the signatures of include/cuslab.h. MODE is
-// "passes" for one script, or "threads". A CAP above 0 leaves that many times the peak live bytes.
+// "passes" for one script, "busy" for one script with the compiled KERNELS, or "threads". A CAP above
+// 0 leaves that many times the peak live bytes.
 #include <iostream>
 #include <latch>
 #include <map>
+#include <optional>
 #include <thread>
 
-#include "harness.h"
+#include "kernels.h"
 
 namespace {
+
+// Only an allocation that is slower than this can have taken memory from the device.
+constexpr auto SLOW = 10us;
+// A busy pass writes at most this much of a block.
+constexpr size_t MOST_WRITTEN = 64 * MIB;
 
 struct Request {
   size_t size;
@@ -73,13 +80,13 @@ std::vector<Script> read_scripts() {
 }
 
 void measure_passes(const Contender& contender, Script& script, int warm_passes, Held& held) {
-  // Only a slow allocation can have taken memory. The readings' own time is left out.
+  // The readings' own time is left out.
   Nanos first_pass{};
   auto mark = Clock::now();
   script.pass(contender, [&](const Request& request) {
     if (request.is_free) return;
     const auto now = Clock::now();
-    const bool slow = now - mark > 10us;
+    const bool slow = now - mark > SLOW;
     first_pass += now - mark;
     if (slow) held.read();
     mark = slow ? Clock::now() : now;
@@ -106,6 +113,36 @@ void measure_passes(const Contender& contender, Script& script, int warm_passes,
     std::printf(R"(, "tail_ns": %f, "worst_ns": %f)", quantile(calls, 0.999), quantile(calls, 1));
   }
   std::puts("}");
+}
+
+// A kernel follows each allocation, and the host waits for the device only at the end of a pass.
+void measure_busy(const Contender& contender, Script& script, int warm_passes, Held& held,
+                  const Kernels& kernels) {
+  auto write = [&](const Request& request) {
+    if (request.is_free) return;
+    const size_t bytes = std::min(request.size, MOST_WRITTEN);
+    kernels.fill(script.blocks[request.slot], bytes, request.slot, request.stream);
+  };
+
+  auto mark = Clock::now();
+  script.pass(contender, [&](const Request& request) {
+    if (!request.is_free && Clock::now() - mark > SLOW) held.read();
+    write(request);
+    mark = Clock::now();
+  });
+  wait_until_idle();
+
+  Nanos warm{};
+  for (int pass = 0; pass < warm_passes; pass++) {
+    held.read();
+    const auto start = Clock::now();
+    script.pass(contender, write);
+    wait_until_idle();
+    warm += Clock::now() - start;
+  }
+  const double held_mib = held.peak_mib();
+  std::printf("{\"warm_ms\": %f, \"held_mib\": %f, \"held_over_live\": %f}\n",
+              warm / 1ms / warm_passes, held_mib, held_mib * MIB / script.peak_live);
 }
 
 // After a pass to warm up, the threads start together and repeat their scripts for 300 ms.
@@ -136,8 +173,13 @@ void measure_threads(const Contender& contender, std::vector<Script>& scripts, H
 }  // namespace
 
 int main(int count, char** arguments) {
-  if (count != 6) quit(FAILED, "usage: measure LIBRARY PREFIX MODE WARM_PASSES CAP\n");
+  const std::string mode = count > 3 ? arguments[3] : "";
+  if (count != (mode == "busy" ? 7 : 6)) {
+    quit(FAILED, "usage: measure LIBRARY PREFIX MODE WARM_PASSES CAP [KERNELS]\n");
+  }
   enter_context();
+  std::optional<Kernels> kernels;
+  if (mode == "busy") kernels.emplace(arguments[6]);
 
   std::vector<Script> scripts = read_scripts();
   size_t peak_live = 0;
@@ -146,8 +188,10 @@ int main(int count, char** arguments) {
 
   Held held;
   const Contender contender(arguments[1], arguments[2]);
-  if (std::string(arguments[3]) == "threads") {
+  if (mode == "threads") {
     measure_threads(contender, scripts, held);
+  } else if (kernels) {
+    measure_busy(contender, scripts[0], std::stoi(arguments[4]), held, *kernels);
   } else {
     measure_passes(contender, scripts[0], std::stoi(arguments[4]), held);
   }

@@ -56,9 +56,14 @@ def flags(source: str) -> list[str]:
 
 
 def build(source: str) -> Path:
-    """What `source`.cpp compiles to. It is kept until that file, a header or a flag changes."""
-    path = HERE / f"{source}.cpp"
-    command = ["g++", "-std=c++20", "-O2", "-DNDEBUG", str(path), *flags(source)]
+    """What `source` compiles to. It is kept until its file, a header or a flag changes."""
+    if source == "kernels":
+        path = HERE / "kernels.cu"
+        nvcc = shutil.which("nvcc") or str(toolkit() / "bin" / "nvcc")
+        command = [nvcc, "-fatbin", "-arch=all-major", "--threads=0", str(path)]
+    else:
+        path = HERE / f"{source}.cpp"
+        command = ["g++", "-std=c++20", "-O2", "-DNDEBUG", str(path), *flags(source)]
     texts = b"".join(file.read_bytes() for file in [path, *sorted(HERE.glob("*.h"))])
     digest = hashlib.sha256(texts + str(command).encode()).hexdigest()
     output = OUTPUT / f"{source}-{digest[:12]}"

@@ -10,7 +10,6 @@ from typing import NamedTuple
 import programs
 import tables
 import workloads
-from programs import Result
 
 
 class Contender(NamedTuple):
@@ -33,7 +32,8 @@ CONTENDERS = {
     "cuslab": Contender("cuslab", "cuslab"),
 }
 TRACES = sorted((programs.HERE.parents[1] / "traces").glob("*.csv.gz"))
-WORKLOADS = ["pair:4096", "random:1048576", "threads:1", "threads:16", *map(str, TRACES)]
+SYNTHETIC = ["pair:4096", "random:1048576", "threads:1", "threads:16"]
+BUSY_WARM_PASSES = 2
 TIME_LIMIT = 30
 
 
@@ -42,12 +42,12 @@ def main() -> None:
     parser.add_argument(
         "workloads",
         nargs="*",
-        default=WORKLOADS,
         help="pair:BYTES, random:MAX_BYTES, threads:COUNT or an RMM log (default: a set of each)",
     )
     parser.add_argument("--cuslab", type=Path, default=programs.CUSLAB)
     parser.add_argument("--only", help=f"some of {','.join(CONTENDERS)}")
     parser.add_argument("--cap", type=float, help="leave this many times the peak live bytes")
+    parser.add_argument("--busy", action="store_true", help="a kernel writes each new block")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also save every figure")
     args = parser.parse_args()
 
@@ -59,9 +59,12 @@ def main() -> None:
         parser.error("--cap is a ratio of at least 1, such as 1.03")
     if "cuslab" in names and not args.cuslab.is_file():
         parser.error(f"{args.cuslab} is not a file: build it, or give its path with --cuslab")
+    chosen = args.workloads or [*([] if args.busy else SYNTHETIC), *map(str, TRACES)]
+    if args.busy and any(workload.startswith("threads:") for workload in chosen):
+        parser.error("--busy replays on one thread, so it takes no threads:COUNT")
 
     scripts = {}
-    for workload in args.workloads:
+    for workload in chosen:
         try:
             for steps in {CONTENDERS[name].steps for name in names}:
                 scripts[workload, steps] = workloads.load(workload, steps)
@@ -69,23 +72,27 @@ def main() -> None:
             parser.error(f"workload {workload}: {type(error).__name__}: {error}")
 
     sources = {"measure"} | {CONTENDERS[name].source for name in names} - {"cuslab"}
-    built = programs.build_all(sources)
+    built = programs.build_all(sources | {"kernels"} if args.busy else sources)
     built["cuslab"] = args.cuslab.resolve()
 
-    rows: dict[str, dict[str, Result]] = {workload: {} for workload in args.workloads}
+    rows: tables.Rows = {workload: {} for workload in chosen}
     for workload, row in rows.items():
         mode = "threads" if workload.startswith("threads:") else "passes"
         for name in names:
             contender = CONTENDERS[name]
             command: list[object] = [built["measure"], built[contender.source], contender.prefix]
-            command += [mode, contender.warm_passes, args.cap or 0]
+            if args.busy:
+                passes = min(contender.warm_passes, BUSY_WARM_PASSES)
+                command += ["busy", passes, args.cap or 0, built["kernels"]]
+            else:
+                command += [mode, contender.warm_passes, args.cap or 0]
             script = scripts[workload, contender.steps]
             settings = contender.torch_settings
             variables = {"PYTORCH_CUDA_ALLOC_CONF": settings} if settings else {}
             row[name] = programs.run(command, TIME_LIMIT, variables, script)
             print(workloads.label(workload), name, row[name], file=sys.stderr)
 
-    tables.print_idle(names, rows)
+    (tables.print_busy if args.busy else tables.print_idle)(names, rows)
     if args.json:
         args.json.write_text(json.dumps(rows, indent=2) + "\n")
     if any("failed" in row.values() for row in rows.values()):

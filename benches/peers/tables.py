@@ -76,3 +76,8 @@ def print_idle(names: list[str], rows: Rows) -> None:
     ]:
         print_times(title, key, style, names, rows)
     print_memory(names, rows)
+
+
+def print_busy(names: list[str], rows: Rows) -> None:
+    print_times("Milliseconds for a warm pass with kernels running", "warm_ms", ",.1f", names, rows)
+    print_memory(names, rows)
