@@ -40,8 +40,9 @@ def print_times(title: str, key: str, style: str, names: list[str], rows: Rows) 
     lines = []
     for workload, row in rows.items():
         cells = [cell(row[name], key, style) for name in names]
-        lines.append([workloads.label(workload), *cells, *[speedup(row, key)] * compared])
-    head = ["Workload", *names, *["Best peer / cuslab"] * compared]
+        cells += [speedup(row, key)] if compared else []
+        lines.append([workloads.label(workload), *cells])
+    head = ["Workload", *names, *(["Best peer / cuslab"] if compared else [])]
     print_table(f"{title} (peak MiB held)", head, lines)
 
 
