@@ -4,8 +4,8 @@
 //   measure LIBRARY PREFIX MODE WARM_PASSES CAP [KERNELS]
 //
 // LIBRARY has PREFIX_malloc and PREFIX_free, with the signatures of include/cuslab.h. MODE is
-// "passes" for one script, "busy" for one script with the compiled KERNELS, or "threads". A CAP above
-// 0 leaves that many times the peak live bytes.
+// "passes" for one script, "busy" for one script with the compiled KERNELS, or "threads". A CAP
+// above 0 leaves that many times the peak live bytes.
 #include <iostream>
 #include <latch>
 #include <map>

@@ -38,7 +38,7 @@ def flags(source: str) -> list[str]:
     cuda = toolkit()
     roots, own = [], ["-shared", "-fPIC"]
     match source:
-        case "measure":
+        case "measure" | "scenarios":
             own = ["-pthread", "-ldl"]
         case "rmm":
             roots = [package("librmm"), package("rapids_logger")]
