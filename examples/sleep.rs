@@ -1,6 +1,6 @@
 //! Parks 16 GiB of weights on the host, and compares the time with plain copies of the same bytes.
 //!
-//! An optional argument gives another size, in MiB. The host needs twice that much memory.
+//! An optional argument gives another size, in MiB. The host needs that much memory too.
 
 #[expect(dead_code, reason = "other examples use the rest")]
 mod common;
@@ -11,7 +11,7 @@ use common::{Result, ensure, median, medians, milliseconds_since, report_target}
 use cuslab::{Buffer, PinnedPool, Pool, StreamPool};
 
 const TENSORS: usize = 64;
-const LATER_SLEEPS: usize = 5;
+const LATER_SLEEPS: usize = 3;
 
 struct Weights {
     gpu: StreamPool,
@@ -29,20 +29,24 @@ impl Weights {
         Ok(Self { gpu, numbers, tensors })
     }
 
-    /// Copies all tensors to new pageable memory and checks them. Returns the copies' milliseconds.
-    fn check(&self) -> Result<f64> {
-        let (stream, start) = (self.gpu.stream(), Instant::now());
-        let mut copies = Vec::new();
-        for tensor in &self.tensors {
-            copies.push(stream.clone_dtoh(tensor)?);
-        }
-        stream.synchronize()?;
-        let milliseconds = milliseconds_since(start);
-        for (index, copy) in copies.iter().enumerate() {
-            let is_right = copy[..] == self.numbers[index..][..copy.len()];
+    fn check(&self) -> Result {
+        let (stream, len) = (self.gpu.stream(), self.tensors[0].len());
+        let mut host = PinnedPool::new(stream.context())?.alloc_zeros::<u32>(len)?;
+        for (index, tensor) in self.tensors.iter().enumerate() {
+            host.copy_from_device(stream, tensor)?;
+            let is_right = host.as_slice()? == &self.numbers[index..][..len];
             ensure(is_right, format!("tensor {index} has changed"))?;
         }
-        Ok(milliseconds)
+        Ok(())
+    }
+
+    /// The milliseconds of a copy of all tensors to new pageable memory.
+    fn time_pageable_copy(&self) -> Result<f64> {
+        let (stream, start) = (self.gpu.stream(), Instant::now());
+        let copies = self.tensors.iter().map(|tensor| stream.clone_dtoh(tensor));
+        let _copies = copies.collect::<std::result::Result<Vec<_>, _>>()?;
+        stream.synchronize()?;
+        Ok(milliseconds_since(start))
     }
 
     /// The milliseconds of as many bytes to and from pinned memory.
@@ -83,25 +87,23 @@ fn main() -> Result {
     let context = common::context()?;
     let pool = Pool::new(&context)?;
     let weights = Weights::load(pool.on(&context.new_stream()?), mebibytes << 20)?;
-    let (pageable, [download, upload]) = (weights.check()?, weights.time_pinned_copies()?);
+    let pageable = weights.time_pageable_copy()?;
+    println!("{mebibytes} MiB are live, and a pageable copy takes {pageable:.0} ms");
 
     let [first_sleep, first_wake, returned] = sleep_and_wake(&pool)?;
-    weights.check()?;
-    let later = (0..LATER_SLEEPS).map(|_| sleep_and_wake(&pool)).collect::<Result<Vec<_>>>()?;
-    weights.check()?;
-    let [sleep, wake] = [0, 1].map(|at| median(later.iter().map(|times| times[at]).collect()));
-
-    println!(
-        "{mebibytes} MiB are live, and a sleep returns {:.1}% of the held bytes",
-        returned * 1e2
-    );
+    println!("a sleep returns {:.1}% of the held bytes", returned * 1e2);
     ensure(returned >= 0.99, "the sleep has returned less than 99%")?;
-    println!("first sleep {first_sleep:.0} ms, pageable copy {pageable:.0} ms");
-    report_target("no longer than the copy", first_sleep <= pageable);
+    println!("first sleep {first_sleep:.0} ms");
+    report_target("no longer than the pageable copy", first_sleep <= pageable);
     println!("first wake {first_wake:.0} ms, which includes pinning the host memory");
+    weights.check()?;
+
+    let [download, upload] = weights.time_pinned_copies()?;
+    let later = (0..LATER_SLEEPS).map(|_| sleep_and_wake(&pool)).collect::<Result<Vec<_>>>()?;
+    let [sleep, wake] = [0, 1].map(|at| median(later.iter().map(|times| times[at]).collect()));
     for (name, time, copy) in [("sleeps", sleep, download), ("wakes", wake, upload)] {
         println!("later {name} {time:.0} ms, pinned copy {copy:.0} ms: {:.2} times", time / copy);
         report_target("at most 1.3 times", time <= 1.3 * copy);
     }
-    Ok(())
+    weights.check()
 }
