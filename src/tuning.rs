@@ -45,11 +45,14 @@ pub struct Tuning {
 
     /// The most that an arena of small blocks takes at once, and that their memory grows by.
     pub small_step: u64,
+    /// Mapped memory for small blocks also grows by at most the held bytes divided by this.
+    pub step_share: u64,
     /// A heap of small blocks stays partly empty, like a hash table, because a full one must keep
     /// emptying its size classes. This is the empty share in sixteenths, and its most bytes.
     pub small_spare: (u64, u64),
-    /// The same in a pool of mostly small blocks, where emptying the classes is the main cost.
-    pub mostly_small_spare: (u64, u64),
+    /// A heap of small blocks up to this size has few blocks in each class, so most classes would need
+    /// spare ones. While it has a spare, it serves requests from larger classes too.
+    pub loose_heap: u64,
     /// Fixed slabs grow by a quarter of what is held, within these bounds.
     pub slab_step: (u64, u64),
     /// Free slabs cannot merge, so they are returned when they pass twice the peak live bytes by
@@ -60,6 +63,15 @@ pub struct Tuning {
     pub idle_zone: u64,
     /// Slack never makes a pool wait to save less than this.
     pub least_slack: u64,
+
+    /// A pool that has room grows freely until it holds its peak live bytes divided by this beyond that
+    /// peak, or the next number if that is more. After that it prefers a new alias.
+    pub snug_share: u64,
+    pub least_snug: u64,
+    /// Mapping a page into an alias costs about as much as growing by one, and a program that does not
+    /// repeat itself may never use the alias again. So all aliases together have at most this many times
+    /// the peak live bytes: the first while the pool could grow instead, the second when it cannot.
+    pub aliases_over_live: (u64, u64),
 
     /// A capture packs this many bytes of blocks of up to 64 KiB among the pool's others, where they
     /// cannot be shared, before it takes pages of its own. A tiny output then costs no whole page.
@@ -109,12 +121,16 @@ impl Default for Tuning {
             growth_for_polls: 64 * MIB,
             short_holes: 8,
             small_step: 16 * MIB,
-            small_spare: (4, 16 * MIB),
-            mostly_small_spare: (8, 96 * MIB),
+            step_share: 256,
+            small_spare: (3, 96 * MIB),
+            loose_heap: 128 * MIB,
             slab_step: (8 * MIB, 1024 * MIB),
             idle_slabs: 64 * MIB,
             idle_zone: 192 * MIB,
             least_slack: 4 * MIB,
+            snug_share: 8,
+            least_snug: 512 * MIB,
+            aliases_over_live: (3, 8),
             packed_tiny: MIB / 4,
             packed_small: MIB,
             largest_first_plain: 256 * MIB,
@@ -143,6 +159,8 @@ impl Tuning {
             small_step: 2 * MIB,
             idle_slabs: MIB,
             idle_zone: 4 * MIB,
+            least_snug: 0,
+            aliases_over_live: (1, 1),
             host_chunk: 2 * MIB,
             sweep_after: 1,
             surveyed_arenas: 1,

@@ -47,6 +47,12 @@ BUGS = [
         "match true {",
     ),
     Bug(
+        "rule 1: a handle means the stream that was once leased",
+        "pool/raw.rs",
+        "state.name == name && state.stream.is_leased()",
+        "state.name == name",
+    ),
+    Bug(
         "rule 2: a fence from a poll counts as prompt",
         "order/stream.rs",
         "self.fence(ticket, Timing::Late, named)?;",
@@ -81,6 +87,32 @@ BUGS = [
         "pool/search/room.rs",
         "room.preferred / self.core.tuning().large_page_share",
         "room.preferred",
+    ),
+    Bug(
+        "aliases: an alias is unmapped under pending work",
+        "space/aliases.rs",
+        "Arc::strong_count(&it.users.0) == 1",
+        "Arc::strong_count(&it.users.0) > 0",
+        "--test model aliases::",
+    ),
+    Bug(
+        "aliases: a page stays in an alias when its own address is unmapped",
+        "space/mod.rs",
+        "if self.leave_alias(span) {",
+        "if false && self.leave_alias(span) {",
+    ),
+    Bug(
+        "aliases: the spans behind a block wait for nothing",
+        "pool/free.rs",
+        "waits: parked.waits.clone()",
+        "waits: Waits::default()",
+    ),
+    Bug(
+        "aliases: a sleep does not discard a block in an alias",
+        "pool/sleep.rs",
+        "stock.space.behind(block)",
+        "[block]",
+        SERVERS,
     ),
     Bug(
         "graphs: the wait node is left out",

@@ -123,6 +123,7 @@ impl Stream {
         self.is_implicit() || self.is_leased() || self.timeline.lock().fences.len() > 0
     }
 
+    #[inline(always)]
     pub fn is_leased(&self) -> bool {
         self.leases.load(Ordering::Relaxed) > 0
     }

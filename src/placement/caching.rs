@@ -1,6 +1,7 @@
 //! Caching: stacks of freed small blocks, one for each size class, in front of a segregated fit.
 //!
 //! The stacks are emptied before the heap reports that nothing fits, so they never make it grow.
+//! A *loose* heap also serves a request from a larger class, so that sizes which vary share their blocks.
 //! Large blocks are not cached: they would hold far more memory than they save time.
 
 use super::segregated::{NIL, Segregated};
@@ -10,6 +11,9 @@ use super::{Block, GRAIN, Placement, SMALL, Span};
 const CLASS_BITS: u32 = 3;
 /// More than there are, so that indexing needs no check.
 const CLASSES: usize = 128;
+/// How many classes above its own a request tries in a loose heap. That doubles its length at most,
+/// except in the first classes, which are a grain apart and so stay out of it.
+const REACH: usize = 1 << CLASS_BITS;
 
 /// The class of a small length, and the length of that class's blocks.
 #[inline(always)]
@@ -23,16 +27,35 @@ const fn class(len: u64) -> (usize, u64) {
 pub struct Caching {
     heap: Segregated,
     /// The top node of each class's stack. The heap counts these nodes as in use.
-    stacks: [u32; CLASSES],
+    stacks: [u32; CLASSES + REACH],
+    pub is_loose: bool,
 }
 
 impl Default for Caching {
     fn default() -> Self {
-        Self { heap: Segregated::default(), stacks: [NIL; CLASSES] }
+        Self { heap: Segregated::default(), stacks: [NIL; CLASSES + REACH], is_loose: false }
     }
 }
 
 impl Caching {
+    /// Takes the top block of the stack of `class`, if there is one and it is aligned.
+    #[inline(always)]
+    fn pop(&mut self, class: usize, align: u64) -> Option<Block> {
+        let top = &mut self.stacks[class];
+        let (span, next) = self.heap.link(*top);
+        (*top != NIL && span.start & (align - 1) == 0)
+            .then(|| Block { span, node: std::mem::replace(top, next) })
+    }
+
+    /// The nearest class above `class` that has a block, or else `class`. It is found without a branch,
+    /// which the processor could not predict.
+    #[inline(always)]
+    fn stocked_above(&self, class: usize) -> usize {
+        let above = self.stacks[class + 1..][..REACH].iter().rev();
+        let stocked = above.fold(0u32, |bits, &top| bits << 1 | u32::from(top != NIL));
+        class + (stocked << 1).trailing_zeros() as usize % 32
+    }
+
     #[cold]
     fn flush(&mut self) {
         for top in &mut self.stacks {
@@ -48,14 +71,16 @@ impl Placement for Caching {
     #[inline(always)]
     fn alloc(&mut self, mut len: u64, align: u64) -> Option<Block> {
         if len <= SMALL {
-            let top;
-            (top, len) = (&mut self.stacks[class(len).0], class(len).1);
-            let (start, next) = self.heap.link(*top);
-            if *top != NIL && start & (align - 1) == 0 {
-                return Some(Block {
-                    span: Span::new(start, len),
-                    node: std::mem::replace(top, next),
-                });
+            let own;
+            (own, len) = class(len);
+            if let Some(block) = self.pop(own, align) {
+                return Some(block);
+            }
+            if self.is_loose
+                && len >= GRAIN << CLASS_BITS
+                && let Some(block) = self.pop(self.stocked_above(own), align)
+            {
+                return Some(block);
             }
         }
         let (mut start, mut node) = self.heap.carve(len, align);

@@ -203,6 +203,13 @@ impl Heap {
             Strategy::Caching => Self::Caching(Caching::default()),
         }
     }
+
+    /// Lets the caching strategy hand out small blocks of up to twice the length of their class.
+    pub fn set_loose(&mut self, is_loose: bool) {
+        if let Self::Caching(heap) = self {
+            heap.is_loose = is_loose;
+        }
+    }
 }
 
 impl Placement for Heap {

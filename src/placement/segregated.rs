@@ -13,7 +13,8 @@ use super::{Block, GRAIN, Span};
 const SUB_BITS: u32 = 5;
 const ROWS: usize = 52;
 
-/// How many nodes of a request's own bin are tried before a larger bin is.
+/// How many nodes of a request's own bin are tried before a larger bin is. A node also passes this many
+/// lower ones on its way into a bin, since taking the lowest of equal holes fragments least.
 const TRIES: usize = 4;
 
 /// Node 0 stands for "no node". It is in use for good, and its links are scratch space.
@@ -93,10 +94,22 @@ impl Segregated {
             self.top = at;
             return;
         }
-        let bin = bin(node.span.len);
-        let next = std::mem::replace(&mut self.bins[bin], at);
-        (node.bin, node.previous, node.next) = (bin as u16, NIL, next);
+        let (bin, start) = (bin(node.span.len), node.span.start);
+        let (mut previous, mut next) = (NIL, self.bins[bin]);
+        for _ in 0..TRIES {
+            if next == NIL || self.span(next).start > start {
+                break;
+            }
+            (previous, next) = (next, self.node(next).next);
+        }
+        let node = self.node(at);
+        (node.bin, node.previous, node.next) = (bin as u16, previous, next);
         self.node(next).previous = at;
+        if previous != NIL {
+            self.node(previous).next = at;
+            return;
+        }
+        self.bins[bin] = at;
         self.columns[bin >> SUB_BITS] |= 1 << (bin % 32);
         self.rows |= 1 << (bin >> SUB_BITS);
     }
@@ -220,11 +233,11 @@ impl Segregated {
         self.nodes[at as usize].span
     }
 
-    /// The start of a node in use, and the link that its holder gave it.
+    /// The span of a node in use, and the link that its holder gave it.
     #[inline(always)]
-    pub fn link(&self, at: u32) -> (u64, u32) {
+    pub fn link(&self, at: u32) -> (Span, u32) {
         let node = &self.nodes[at as usize];
-        (node.span.start, node.next)
+        (node.span, node.next)
     }
 
     #[inline(always)]

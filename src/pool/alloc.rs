@@ -4,7 +4,7 @@ use super::arena::{DETACHED, Pin};
 use super::core::{Core, Detached};
 use super::guard::Guarded;
 use super::observer::Origin;
-use super::search::{Found, search};
+use super::search::{Found, search, search_anywhere};
 use super::stock::Freed;
 use crate::driver::Memory;
 use crate::error::{Error, Result};
@@ -84,7 +84,7 @@ impl Core {
             if let Some(taken) = arena.lock().take(size, len, align) {
                 return Ok(taken);
             }
-            search(self, arena, size, len, align)?
+            search_anywhere(self, arena, size, len, align)?
         };
         let (thread, tally) = (self.driver.thread(), &mut arena.lock().tally);
         tally.allocated(size);

@@ -7,10 +7,10 @@ use super::shelf::Shelf;
 use crate::order::{Key, Name, Stream};
 use crate::placement::{Block, Strategy};
 use crate::space::Zone;
-use crate::sync::{Arc, SpinGuard, SpinLock, Weak};
+use crate::sync::{Arc, AtomicBool, Ordering, SpinGuard, SpinLock, Weak};
 
 /// The `node` of a block that belongs to no heap: one of a graph capture, of managed memory, of a
-/// debug setting or in a dedicated range. It is cut from finished memory, and no stream reuses it at once.
+/// debug setting, in a dedicated range or in an alias. Its free never takes the warm path.
 pub const DETACHED: u32 = u32::MAX;
 
 /// What a stream has asked for.
@@ -140,6 +140,14 @@ impl ArenaState {
         }
     }
 
+    /// The same for the `parts` behind a block in an alias. The caller must record a fence.
+    pub fn put_parts(&mut self, parts: &[Block], size: u64) {
+        self.tally.live -= size;
+        for &part in parts {
+            let _ = self.shelves[Zone::Large as usize].put(Zone::Large, part, &self.stream);
+        }
+    }
+
     /// Stops counting a live block that will not come back through [`Self::put`].
     pub fn forget(&mut self, block: Block, size: u64) {
         self.tally.live -= size;
@@ -180,6 +188,7 @@ impl ArenaState {
 pub struct Arena {
     state: CachePadded<SpinLock<ArenaState>>,
     this: Weak<Arena>,
+    was_leased: AtomicBool,
 }
 
 impl Arena {
@@ -194,12 +203,28 @@ impl Arena {
             shelves: Zone::BOTH.map(|_| Shelf::new(strategy, stream.key)),
         };
         let state = CachePadded::new(SpinLock::new(state));
-        Arc::new_cyclic(|this| Self { state, this: this.clone() })
+        Arc::new_cyclic(|this| Self {
+            state,
+            this: this.clone(),
+            was_leased: AtomicBool::new(false),
+        })
     }
 
     #[inline(always)]
     pub fn lock(&self) -> SpinGuard<'_, ArenaState> {
         self.state.lock()
+    }
+
+    /// Whether its stream had a lease at the last raw miss. It is a hint, to be checked under the lock.
+    #[inline(always)]
+    pub fn was_leased(&self) -> bool {
+        self.was_leased.load(Ordering::Relaxed)
+    }
+
+    pub fn note_lease(&self, is_leased: bool) {
+        if self.was_leased() != is_leased {
+            self.was_leased.store(is_leased, Ordering::Relaxed);
+        }
     }
 
     pub fn share(&self) -> Option<Arc<Self>> {

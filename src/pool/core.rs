@@ -14,8 +14,8 @@ use super::stock::{Freed, Stock, Take};
 use crate::driver::{Driver, Memory};
 use crate::error::Result;
 use crate::order::{Budget, Effort, Key, Name, Parked, Stream, Streams};
-use crate::placement::{GRAIN, align_up};
-use crate::space::{TOO_LARGE, Zone};
+use crate::placement::{Block, GRAIN, align_up};
+use crate::space::{AliasUser, TOO_LARGE, Zone};
 use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, MutexGuard, Queue};
 use crate::tuning::Tuning;
 
@@ -67,6 +67,8 @@ pub enum Detached {
     },
     Guarded(Box<Guarded>),
     Dedicated(Dedicated),
+    /// It lies in an alias, and these blocks of its arena are behind it.
+    Aliased(Vec<Block>, AliasUser),
 }
 
 impl Core {

@@ -8,6 +8,8 @@
 //! for, fences every one of them that it may use, and sends the block through the inbox to the backlog:
 //! see [`Core::free`]. A later request that misses its arena polls those fences, or waits for them if
 //! there is no room.
+//!
+//! A block in an alias goes either way as the spans behind it.
 
 use super::arena::{Arena, ArenaState, DETACHED};
 use super::core::{Core, Detached};
@@ -47,14 +49,34 @@ impl Core {
         if let Some(observer) = &self.observer {
             observer.freed(address(block.span.start), size, release.stream);
         }
+        let detail = match block.node {
+            DETACHED => self.detached.lock().remove(&block.span.start),
+            _ => None,
+        };
+        let is_named = |stream: &Stream| Ok(named.is_some_and(|it| it.serial == stream.serial));
+        let stays_home = users.is_empty() && release.freed_on.is_none();
         let mut state = home.lock();
-        if block.node != DETACHED && users.is_empty() && release.freed_on.is_none() {
-            if state.put(block, size) {
-                return Ok(());
+        let mut spans = Vec::new();
+        match &detail {
+            None if block.node != DETACHED && stays_home => {
+                return match state.put(block, size) {
+                    true => Ok(()),
+                    false => self.fence_arena(home, state, block, is_named),
+                };
             }
-            return self.fence_arena(home, state, block, |stream| {
-                Ok(named.is_some_and(|named| named.serial == stream.serial))
-            });
+            Some(Detached::Aliased(parts, user)) if stays_home => {
+                state.put_parts(parts, size);
+                let waits = Ticket::now(&state.stream).into();
+                // The fence is also what tells when the alias may be unmapped.
+                let fenced = self.fence_arena(home, state, block, is_named);
+                self.inbox.push(Parked { item: Freed::Alias { _user: user.clone() }, waits });
+                return fenced;
+            }
+            Some(Detached::Aliased(parts, _)) => {
+                parts.iter().for_each(|&part| state.shelf(Zone::Large).forget(part));
+                spans.extend(parts.iter().map(|part| part.span));
+            }
+            _ => {}
         }
         state.forget(block, size);
         let home_stream = release.waits_for_home.then(|| state.stream.clone());
@@ -62,13 +84,9 @@ impl Core {
 
         let mut parked = Parked { item: Freed::Span(block.span), waits: Waits::default() };
         let mut result = Ok(());
-        if block.node == DETACHED {
-            match self.free_detached(
-                (block.span, size),
-                &mut parked,
-                release.captured_users,
-                release.is_drop,
-            ) {
+        if let Some(detail) = detail {
+            let captured = (release.captured_users, release.is_drop);
+            match self.free_detached(detail, (block.span, size), &mut parked, captured) {
                 Ok(true) => return Ok(()),
                 kept => result = kept.map(drop),
             }
@@ -78,6 +96,9 @@ impl Core {
         parked.waits.tickets.extend(home_stream.iter().chain(release.freed_on).map(Ticket::now));
         result = result.and(parked.waits.fence(named));
         result = result.and(users.fence_into(&mut parked.waits, named));
+        for span in spans {
+            self.inbox.push(Parked { item: Freed::Span(span), waits: parked.waits.clone() });
+        }
         self.inbox.push(parked);
         result
     }
@@ -85,27 +106,29 @@ impl Core {
     /// Adds what a detached block has to wait for. Returns true if nothing is left for the backlog.
     fn free_detached(
         &self,
+        detail: Detached,
         (span, size): (Span, u64),
         parked: &mut Parked<Freed>,
-        captured_users: Option<Vec<Name>>,
-        is_drop: bool,
+        (captured_users, is_drop): (Option<Vec<Name>>, bool),
     ) -> Result<bool> {
-        let detail = self.detached.lock().remove(&span.start);
         match detail {
-            Some(Detached::Captured { capture, stream, thread }) => {
+            Detached::Captured { capture, stream, thread } => {
                 parked.waits.gates.push(capture.clone());
                 let may_ask = !is_drop || thread == self.driver.thread();
                 let users = captured_users.filter(|users| may_ask && users.contains(&stream));
                 users.map_or(Ok(false), |users| capture.keep(&*self.driver, span, users))
             }
-            Some(Detached::Guarded(guarded)) => {
+            Detached::Guarded(guarded) => {
                 parked.item = Freed::Guarded(guarded);
                 Ok(false)
             }
-            Some(Detached::Dedicated(dedicated)) => {
+            Detached::Dedicated(dedicated) => {
                 Ok(dedicated.given_up(size, 0).map(|pages| parked.item = pages).is_none())
             }
-            None => Ok(false),
+            Detached::Aliased(_, _user) => {
+                parked.item = Freed::Alias { _user };
+                Ok(false)
+            }
         }
     }
 

@@ -49,17 +49,28 @@ impl Core {
         }
     }
 
-    /// If the driver fails to say which stream this is, the slow path asks again.
     #[inline(always)]
     fn alloc_raw_warm(&self, size: u64, align: u64, handle: Handle) -> Option<u64> {
-        let arena = self.arenas.recent(Name::new(&*self.driver, handle)).filter(|_| !forked())?;
-        let (key, (len, align)) = (Key::quickly(&*self.driver, handle)?, self.shape(size, align)?);
-        let mut state = arena.lock();
-        if state.key != key || state.stream.owes_fence() {
-            return None;
-        }
+        let (len, align) = self.shape(size, align)?;
+        let (_, mut state) = self.lock_warm(handle).filter(|(_, it)| !it.stream.owes_fence())?;
         let (block, _) = state.take(size, len, align)?;
         Some(state.raw_blocks.insert(block, size))
+    }
+
+    /// Locks the arena of the live stream `handle`, if that is remembered and the stream is not capturing.
+    /// If the driver fails to say which stream this is, the slow path asks again.
+    #[inline(always)]
+    fn lock_warm(&self, handle: Handle) -> Option<(&Arena, SpinGuard<'_, ArenaState>)> {
+        let name = Name::new(&*self.driver, handle);
+        let arena = self.arenas.recent(name).filter(|_| !forked())?;
+        // A leased stream is alive, so its handle can mean no other, and the driver need not say which.
+        let key = match handle != Handle::NULL && arena.was_leased() {
+            true => self.driver.is_outside_capture(handle).then_some(None)?,
+            false => Some(Key::quickly(&*self.driver, handle)?),
+        };
+        let state = arena.lock();
+        let is_leased = || state.name == name && state.stream.is_leased();
+        key.map_or_else(is_leased, |key| state.key == key).then_some((arena, state))
     }
 
     #[cold]
@@ -153,16 +164,10 @@ impl Core {
 
     #[inline(always)]
     fn free_after_named(&self, address: u64, handle: Handle, after: After) -> Result<u64> {
-        if let Some(arena) =
-            self.arenas.recent(Name::new(&*self.driver, handle)).filter(|_| !forked())
-            && let Some(key) = Key::quickly(&*self.driver, handle)
+        if let Some((arena, state)) = self.lock_warm(handle)
+            && let Some(result) = self.free_raw_warm(arena, state, address, |_| Ok(true))
         {
-            let state = arena.lock();
-            if state.key == key
-                && let Some(result) = self.free_raw_warm(arena, state, address, |_| Ok(true))
-            {
-                return result;
-            }
+            return result;
         }
         self.free_raw_slowly(address, handle, after)
     }

@@ -50,7 +50,7 @@ impl Shelf {
 
     /// Makes an unused shelf ready for another stream, whose tickets start again.
     pub fn reset(&mut self) {
-        self.set_spare(0);
+        self.set_spare(0, false);
         (self.allowance, self.sifted_at) = (Allowance::default(), None);
         (self.log, self.at_rest, self.was_cut) = (Log::default(), u64::MAX, false);
     }
@@ -69,8 +69,10 @@ impl Shelf {
         self.spare
     }
 
-    pub fn set_spare(&mut self, bytes: u64) {
+    /// See `Tuning::small_spare` and `Tuning::loose_heap`.
+    pub fn set_spare(&mut self, bytes: u64, is_loose: bool) {
         self.spare = self.spare & CLOSED | bytes;
+        self.heap.set_loose(is_loose);
     }
 
     pub fn is_closed(&self) -> bool {
@@ -122,6 +124,19 @@ impl Shelf {
         self.heap.claim(span).inspect(|block| self.free -= block.span.len)
     }
 
+    /// Hands out all of `spans`, or none of them.
+    pub fn claim_all(&mut self, spans: &[Span]) -> Option<Vec<Block>> {
+        let blocks: Vec<Block> = spans.iter().map_while(|&span| self.claim(span)).collect();
+        if blocks.len() == spans.len() {
+            return Some(blocks);
+        }
+        for block in blocks {
+            self.free += block.span.len;
+            self.heap.free(block);
+        }
+        None
+    }
+
     /// Takes back one of its blocks behind the work that is on `stream` now. Returns false if that
     /// passes the allowance or `at_rest`, and then the caller must record a fence.
     #[inline(always)]
@@ -169,7 +184,7 @@ impl Shelf {
         }
         let bytes: u64 = parts.iter().map(|(span, _)| span.len).sum();
         (self.free, self.owned) = (self.free - bytes, self.owned - bytes);
-        self.set_spare(0);
+        self.set_spare(0, false);
         parts
     }
 

@@ -41,7 +41,9 @@ impl Core {
         self.collect_all(stock, Take::All, None)?;
         let mut discarded = Vec::new();
         self.each_labelled_block(|label, block| {
-            discarded.extend(discard.contains(&label).then_some(block))
+            if discard.contains(&label) {
+                discarded.extend(stock.space.behind(block));
+            }
         });
         discarded.sort_unstable();
 

@@ -9,7 +9,7 @@ use crate::driver::Driver;
 use crate::error::{Error, Result};
 use crate::order::{Backlog, Budget, Effort, Parked, Stream, Ticket};
 use crate::placement::{FirstFit, Placement, Span};
-use crate::space::{DedicatedRange, Saved, Space, Zone, is_dedicated};
+use crate::space::{AliasUser, DedicatedRange, Saved, Space, Zone, is_dedicated};
 use crate::sync::Arc;
 
 /// What the backlog holds, by what becomes of it when its waits are over.
@@ -20,6 +20,8 @@ pub enum Freed {
     Guarded(Box<Guarded>),
     /// The old address of a page that has moved. It is unmapped.
     Vacated(Span),
+    /// A block's use of an alias ends. The spans behind the block come back by themselves.
+    Alias { _user: AliasUser },
     /// Pages of a dedicated range, which gets no other block meanwhile. They become finished memory,
     /// unless another process may have them. Then they go back to the driver.
     Dedicated { pages: Span, is_reusable: bool, _range: DedicatedRange },
@@ -31,7 +33,7 @@ impl Freed {
         match self {
             Self::Span(span) | Self::Dedicated { pages: span, .. } => Some(*span),
             Self::Guarded(guarded) => Some(guarded.outer),
-            Self::Vacated(_) => None,
+            Self::Vacated(_) | Self::Alias { .. } => None,
         }
     }
 }
@@ -159,6 +161,7 @@ impl Stock {
             match freed {
                 Freed::Span(span) => self.add_finished(span),
                 Freed::Vacated(span) => self.space.retire(span),
+                Freed::Alias { .. } => {}
                 Freed::Dedicated { pages, is_reusable: true, .. } => self.add_finished(pages),
                 Freed::Dedicated { pages, .. } => self.space.retire(pages),
                 Freed::Guarded(guarded) if self.is_asleep() => self.add_finished(guarded.outer),

@@ -102,7 +102,7 @@ impl Core {
             allocations: past.allocations + counted,
             driver_allocations: ledger.allocations,
             driver_frees: ledger.frees,
-            page_moves: ledger.moves,
+            page_moves: ledger.moves + ledger.aliased,
             fences: self.streams.fences(),
             graph_bytes: graphs as usize,
             tied_bytes: tied as usize,
@@ -226,6 +226,13 @@ impl Core {
         assert!(live >= stats.live_bytes);
         assert!(stats.live_bytes > 0 || live == 0, "bytes are lost: {:#}", self.snapshot());
         stats.clone()
+    }
+
+    /// How many pages have been mapped a second time: to move, and for an alias.
+    #[cfg(feature = "model")]
+    pub fn second_mappings(&self) -> (u64, u64) {
+        let ledger = self.stock().space.ledger();
+        (ledger.moves, ledger.aliased)
     }
 
     /// What the allowances have claimed of the budget, and all of it, in pages.

@@ -2,6 +2,7 @@
 //!
 //! This layer knows nothing of streams. Its caller makes sure that no work can reach what it retires.
 
+mod aliases;
 mod dedicated;
 mod dormant;
 mod offset;
@@ -9,6 +10,7 @@ mod pages;
 mod saved;
 mod shared;
 
+pub use aliases::AliasUser;
 pub use dedicated::DedicatedRange;
 pub use offset::{TOO_LARGE, Zone, address, is_dedicated};
 pub use pages::{PageSizes, refuses_addresses};
@@ -20,6 +22,7 @@ use crate::driver::{Driver, Memory, Peer};
 use crate::error::{Error, Result};
 use crate::placement::{FirstFit, GRAIN, Placement, Span, align_up, merged};
 use crate::sync::Arc;
+use aliases::Alias;
 use dormant::Dormant;
 use pages::{Page, PageId};
 
@@ -49,7 +52,9 @@ pub struct Ledger {
     pub recent_peak: u64,
     pub allocations: u64,
     pub frees: u64,
+    /// The pages that were mapped a second time: to move, and for an alias.
     pub moves: u64,
+    pub aliased: u64,
 }
 
 impl Ledger {
@@ -77,9 +82,13 @@ pub struct Space {
     /// The units that blocks may use, by offset. A page has at most one.
     units: BTreeMap<u64, Unit>,
     zone_bytes: [u64; 2],
-    /// By offset: the old mappings of pages that have moved, which unfinished work may still use, and
-    /// those of pages that graphs share.
+    /// By offset: the old mappings of pages that have moved, which unfinished work may still use, those
+    /// of pages that graphs share, and those in aliases.
     vacated: BTreeMap<u64, Unit>,
+    /// The oldest comes first.
+    aliases: Vec<Alias>,
+    /// How often a request has looked for a place in them.
+    alias_uses: u64,
     pages: HashMap<PageId, Page>,
     pages_made: u64,
     /// By offset: the units that have been put to sleep. Each is in one of the other lists too.
@@ -115,6 +124,8 @@ impl Space {
             units: BTreeMap::new(),
             zone_bytes: [0; 2],
             vacated: BTreeMap::new(),
+            aliases: Vec::new(),
+            alias_uses: 0,
             pages: HashMap::new(),
             pages_made: 0,
             dormant: BTreeMap::new(),
@@ -169,12 +180,23 @@ impl Space {
         units.map(|(_, unit)| unit.span).filter(move |&unit| span.contains(unit))
     }
 
+    /// The pages that lie wholly inside `span`.
+    pub fn pages_within(&self, span: Span) -> impl Iterator<Item = Span> {
+        self.units_within(span).filter(|unit| self.units[&unit.start].backing != Backed::Slab)
+    }
+
+    /// `span`, up to the end of the slab or page that has its last byte.
+    pub fn widened_to_units(&self, span: Span) -> Span {
+        let last = self.units.range(..span.end()).next_back();
+        last.map_or(span, |(_, unit)| Span::between(span.start, unit.span.end()))
+    }
+
     /// Whether a slab or a page covers `address`.
     pub fn covers(&self, address: u64) -> bool {
         offset::candidates(address).any(|offset| {
             let below = self.units.range(..=offset).next_back();
             below.is_some_and(|(_, unit)| offset < unit.span.end())
-        })
+        }) || self.is_in_alias(address)
     }
 
     /// Gives new addresses offsets that touch no other slab or range.
@@ -242,6 +264,9 @@ impl Space {
     /// Returns what was retired to the driver. A page goes once its last mapping has.
     pub fn sweep(&mut self) -> Result<()> {
         while let Some(&Unit { span, backing }) = self.retired.last() {
+            if self.leave_alias(span) {
+                continue;
+            }
             match backing {
                 Backed::Page(page) => self.unmap(span, page)?,
                 Backed::Slab => {
@@ -274,7 +299,7 @@ impl Space {
             let is_mapped = |unit: &&Unit| {
                 unit.backing != Backed::Slab && !self.dormant.contains_key(&unit.span.start)
             };
-            let mapped = self.units.values().filter(is_mapped);
+            let mapped = self.units.values().chain(self.vacated.values()).filter(is_mapped);
             self.set_access(&merged(mapped.map(|unit| unit.span).collect()), peer.ordinal)?;
         }
         self.peers.push(peer);
@@ -284,6 +309,7 @@ impl Space {
     /// Panics unless the counts agree with the lists.
     #[cfg(feature = "model")]
     pub fn validate(&self) {
+        self.validate_aliases();
         let all = || self.units.values().chain(self.vacated.values()).chain(&self.retired);
         let slabs: u64 =
             all().filter(|unit| unit.backing == Backed::Slab).map(|unit| unit.span.len).sum();

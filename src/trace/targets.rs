@@ -86,7 +86,7 @@ impl Target for Pool {
 }
 
 /// The same pool and the same paths, on the host model with idle streams.
-pub struct Simulated(SimPool);
+pub struct Simulated(pub SimPool);
 
 impl Simulated {
     pub fn new(settings: Builder) -> Result<Self> {

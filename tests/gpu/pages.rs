@@ -1,4 +1,4 @@
-//! Mapped pages move to where they are needed, and go back to the driver.
+//! Free pages are mapped where they are needed, and go back to the driver.
 
 use std::path::{Path, PathBuf};
 use std::slice;
@@ -16,6 +16,7 @@ use crate::rig::{Block, MIB, Result, Rig, each, ensure, pairs};
 #[ignore = "needs a GPU"]
 fn a_large_block_is_made_of_scattered_holes() -> Result {
     const BLOCKS: u32 = 64;
+    const ROUNDS: usize = 20;
     let rig = Rig::new()?;
     let stream = rig.context.new_stream()?;
     each(pairs(STRATEGIES, &[256 * MIB, 4096 * MIB]), |&(strategy, limit)| {
@@ -30,14 +31,22 @@ fn a_large_block_is_made_of_scattered_holes() -> Result {
         let equal = (0..BLOCKS).map(|seed| filled(seed, limit / BLOCKS as usize));
         let mut blocks = equal.collect::<Result<Vec<_>>>()?;
         blocks.retain(|(seed, _)| seed % 2 == 0);
-        blocks.push(filled(BLOCKS, limit * 35 / 100)?);
+        // The same pages are written through two sets of addresses in turn, with no wait in between.
+        let mut moves = Vec::new();
+        for seed in (BLOCKS..).step_by(2).take(ROUNDS) {
+            for (seed, bytes) in [(seed, limit * 35 / 100), (seed + 1, limit / BLOCKS as usize)] {
+                rig.check(&stream, &[filled(seed, bytes)?.1], seed, Duration::ZERO)?;
+            }
+            moves.push(pool.stats().page_moves);
+        }
+        ensure!(moves[0] == moves[ROUNDS - 1], "pages were mapped again: {moves:?}");
 
         for (seed, block) in &blocks {
             rig.check(&stream, slice::from_ref(block), *seed, Duration::ZERO)?;
         }
         let stats = pool.stats();
         ensure!(stats.page_moves > 0 && stats.peak_held_bytes <= limit, "{stats}");
-        rig.verify(blocks.len())
+        rig.verify(blocks.len() + 2 * ROUNDS)
     })
 }
 

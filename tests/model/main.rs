@@ -1,6 +1,7 @@
 //! The pool on the host model.
 #![cfg(not(loom))]
 
+mod aliases;
 mod check;
 mod failures;
 mod faults;

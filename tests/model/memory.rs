@@ -36,7 +36,22 @@ fn moving_pages_for_a_long_time_reuses_addresses() {
             blocks[random() as usize % 8] = stream.alloc(1 + random() % (16 * MIB), 1).ok();
         }
         assert!(pool.core.stats().page_moves > 1000);
-        assert!(calls(pool, "cuMemAddressReserve") <= 2);
+        // Each alias has a range of its own, and few have less than a large block.
+        assert!(calls(pool, "cuMemAddressReserve") - calls(pool, "cuMemAddressFree") <= 100);
+    });
+}
+
+#[test]
+fn small_blocks_of_varying_sizes_share_their_classes() {
+    with_pool(Sim::new(80 << 30), Builder::default(), |pool| {
+        let (stream, mut random, mut blocks) = (leased(pool), random(4), [const { None }; 64]);
+        for _ in 0..5000 {
+            let slot = &mut blocks[random() as usize % 64];
+            drop(slot.take());
+            *slot = Some(written(&stream, 1 + random() % MIB));
+        }
+        let stats = pool.core.validate();
+        assert!(stats.held_bytes * 10 <= stats.peak_live_bytes * 16, "{stats}");
     });
 }
 

@@ -77,21 +77,41 @@ fn through_both_apis(test: impl Fn(Api, &mut dyn Iterator<Item = (&'static str, 
 }
 
 #[test]
-fn traces_hold_little_by_default_and_move_no_page() {
+fn traces_hold_little_by_default_and_unmap_no_page() {
     through_both_apis(|api, traces| {
         let mut product = 1.0;
         for (name, trace) in traces {
             let (outcome, ratio) = replay(api, name, &trace, Builder::default());
             let Outcome { stats, first_stats, .. } = outcome;
-            assert!(ratio <= 1.30, "{name}, {api:?}: {ratio}");
+            assert!(ratio <= 1.22, "{name}, {api:?}: {ratio}");
             // With several streams, a later pass finds its long-lived blocks in other places.
             if trace.streams.len() <= 2 {
                 assert_eq!(stats.driver_allocations, first_stats.driver_allocations, "{name}");
             }
-            assert_eq!((stats.driver_frees, stats.page_moves), (0, 0), "{name}, {api:?}");
+            assert_eq!(stats.driver_frees, 0, "{name}, {api:?}");
             product *= ratio;
         }
-        assert!(product.powf(1.0 / 6.0) <= 1.14);
+        assert!(product.powf(1.0 / 6.0) <= 1.10);
+    });
+}
+
+#[test]
+fn warm_traces_move_no_page_even_with_three_per_cent_to_spare() {
+    through_both_apis(|api, traces| {
+        for (name, trace) in traces {
+            for settings in [Builder::default(), limited(trace.peak_live_bytes * 103 / 100)] {
+                let pool = SimPool::new(&Sim::new(SIMULATED_BYTES), Memory::Device, settings);
+                let (pool, mut moves) = (pool.unwrap(), Vec::new());
+                let before_pass = |_| moves.push(pool.core.stats().page_moves);
+                match api {
+                    Api::Typed => measure(&trace, &Simulated(pool.clone()), 6, before_pass),
+                    Api::Raw => measure(&trace, &Raw(pool.clone()), 6, before_pass),
+                }
+                .unwrap();
+                assert_eq!(pool.core.stats().page_moves, moves[2], "{name}, {api:?}: {moves:?}");
+                assert_eq!(calls(&pool, "cuMemUnmap"), 0, "{name}, {api:?}");
+            }
+        }
     });
 }
 

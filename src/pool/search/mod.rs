@@ -4,7 +4,7 @@
 //!
 //! 1. Pending memory that waits only for the request's own stream, and finished memory.
 //! 2. Other streams' frees, after polling a bounded number of streams.
-//! 3. Growth.
+//! 3. Growth, or an [`alias`] of free pages that lie apart.
 //!
 //! With no room to grow, all free memory leaves the arenas ([`tight`]):
 //!
@@ -19,6 +19,7 @@
 //! [`assemble`] puts them together. A request for pages at given addresses goes through the same steps
 //! but the fifth, with [`dedicated`] in place of those two.
 
+mod alias;
 mod assemble;
 mod capture;
 mod dedicated;
@@ -36,6 +37,7 @@ use super::core::Core;
 use super::stock::Stock;
 use crate::error::{Error, Result, Shortage};
 use crate::placement::GRAIN;
+use crate::space::{PAGE, Zone};
 use crate::sync::MutexGuard;
 use request::Search;
 
@@ -48,6 +50,14 @@ pub use reserve::{grow, measure_room};
 pub fn search(core: &Core, arena: &Pin, size: u64, len: u64, align: u64) -> Result<Found> {
     let mut stock = core.stock();
     let search = Search::new(core, arena, &mut stock, (size, len, align));
+    run(search, stock)
+}
+
+/// The same, and the block may lie in an alias.
+pub fn search_anywhere(core: &Core, arena: &Pin, size: u64, len: u64, align: u64) -> Result<Found> {
+    let mut stock = core.stock();
+    let mut search = Search::new(core, arena, &mut stock, (size, len, align));
+    search.may_alias = search.zone == Zone::Large && align <= PAGE;
     run(search, stock)
 }
 

@@ -15,12 +15,24 @@ use crate::space::{PAGE, Zone};
 /// How far the pool may grow.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Spend {
+    /// As the next, and only as far as an alias is not worth its cost.
+    Snug,
     /// Within the limit, the device and the slack.
     Preferred,
     /// The same, after moving the finished pages of the small zone.
     SmallZoneFirst,
     /// Beyond the slack, once all free pages have moved.
     Any,
+}
+
+impl Room {
+    pub fn bound(self, spend: Spend) -> u64 {
+        match spend {
+            Spend::Snug => self.snug,
+            Spend::Preferred | Spend::SmallZoneFirst => self.preferred,
+            Spend::Any => self.hard,
+        }
+    }
 }
 
 /// What a block may be made of, beside finished memory and new pages.
@@ -100,7 +112,7 @@ impl Search<'_> {
         (room, spend): (Room, Spend),
         slab_len: u64,
     ) -> Result<Option<Plan>> {
-        let bound = if spend == Spend::Any { room.hard } else { room.preferred };
+        let bound = room.bound(spend);
         // The driver would refuse the addresses for a vast alignment, as if it had none at all.
         if self.len > bound.max(stock.held())
             || self.align > self.core.driver.properties().total_bytes
@@ -215,7 +227,7 @@ impl Search<'_> {
                 held -= unit.len;
             }
         }
-        let bound = if spend == Spend::Any { room.hard } else { room.preferred };
+        let bound = room.bound(spend);
         // A plan that only moves pages is good even if the pool holds more than it should.
         (held <= bound.max(stock.held())).then_some(Plan { moving, released, held, ..plan })
     }

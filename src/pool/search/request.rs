@@ -22,6 +22,8 @@ pub struct Search<'a> {
     pub zone: Zone,
     /// The addresses that need pages, if the request is not free to choose them.
     pub target: Option<Target>,
+    /// Whether the block may lie in an alias.
+    pub may_alias: bool,
     /// The most live bytes that the pool is known to have had, with this request.
     pub peak_live: u64,
     /// What the driver has shown during this search: it has room for the pool to hold at least the
@@ -50,6 +52,7 @@ impl<'a> Search<'a> {
             align,
             zone: Zone::for_len(len),
             target: None,
+            may_alias: false,
             peak_live: stock.peak_live.max(tally.peak_live).max(tally.live + size),
             driver_room: (0, u64::MAX),
             retreat: PAGE,
@@ -92,7 +95,9 @@ impl<'a> Search<'a> {
         let shelf = state.shelf(self.zone);
         spans.iter().for_each(|&(span, ticket)| shelf.receive(span, ticket));
         if self.zone == Zone::Small {
-            shelf.set_spare(self.small_spare(stock, shelf.owned_bytes()));
+            let (owned, most) = (shelf.owned_bytes(), self.core.tuning().loose_heap);
+            let spare = self.small_spare(stock, owned);
+            shelf.set_spare(spare, spare > 0 && owned <= most);
         }
         let block = shelf.alloc(self.len, self.align).or_else(|| shelf.claim(place?));
         let found = block.map(|block| (block, shelf.ticket()));
@@ -114,10 +119,7 @@ impl<'a> Search<'a> {
     /// has less than a page, or the pool is short of room.
     fn small_spare(&self, stock: &Stock, owned: u64) -> u64 {
         let tuning = self.core.tuning();
-        let [small, large] = Zone::BOTH.map(|zone| stock.space.zone_bytes(zone));
-        let is_mostly_small = small > large.max(2 * tuning.small_step);
-        let (sixteenths, most) =
-            if is_mostly_small { tuning.mostly_small_spare } else { tuning.small_spare };
+        let (sixteenths, most) = tuning.small_spare;
         if owned < PAGE || stock.room / 2 < stock.held() {
             0
         } else {

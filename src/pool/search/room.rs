@@ -14,6 +14,8 @@ pub struct Room {
     pub hard: u64,
     /// By the slack too. This is the room of rule 3.
     pub preferred: u64,
+    /// By `Tuning::snug_share` too.
+    pub snug: u64,
 }
 
 impl Search<'_> {
@@ -33,7 +35,8 @@ impl Search<'_> {
         core.budget.set_total(stock.room / tuning.budget_share / PAGE);
         let unreachable = stock.held() / tuning.unreachable_share / PAGE;
         core.unreachable_allowance.store(unreachable, Ordering::Relaxed);
-        Ok(Room { hard, preferred: stock.room })
+        let snug = self.peak_live + (self.peak_live / tuning.snug_share).max(tuning.least_snug);
+        Ok(Room { hard, preferred: stock.room, snug: snug.min(stock.room) })
     }
 
     /// Notes that the driver has refused to let the pool hold `least` bytes, and `extra` more. The
@@ -60,7 +63,8 @@ impl Search<'_> {
     pub fn growth_step(&self, stock: &Stock) -> u64 {
         let (tuning, held) = (self.core.tuning(), stock.space.zone_bytes(self.zone));
         match self.zone {
-            Zone::Small => (3 * held).min(tuning.small_step),
+            Zone::Small if stock.space.granularity().is_none() => (3 * held).min(tuning.small_step),
+            Zone::Small => (3 * held).min(tuning.small_step).min(stock.held() / tuning.step_share),
             Zone::Large if stock.space.granularity().is_none() => {
                 (held / 4).clamp(tuning.slab_step.0, tuning.slab_step.1)
             }

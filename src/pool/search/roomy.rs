@@ -50,13 +50,13 @@ impl Search<'_> {
         if let Some(found) = self.use_idle_memory(stock)? {
             return Ok(Some(found));
         }
-        if let Some(found) = self.assemble(stock, &mut Sources::nearby(), Spend::Preferred)? {
+        if let Some(found) = self.grow_or_use_alias(stock)? {
             return Ok(Some(found));
         }
         // The arena may have a fit that the warm path has left as its spare.
         let mut state = self.arena.lock();
         let shelf = state.shelf(self.zone);
-        shelf.set_spare(0);
+        shelf.set_spare(0, false);
         Ok(shelf.alloc(self.len, self.align).map(|block| (block, shelf.ticket())))
     }
 

@@ -52,6 +52,8 @@ pub fn run(strategy: Strategy, steps: &[Step]) {
     let (mut heap, mut free) = (Heap::new(strategy), Ranges::of(vec![ALL]));
     let (mut blocks, mut outside): (Vec<Block>, Vec<Span>) = Default::default();
     heap.add(ALL);
+    let is_loose = strategy == Strategy::Caching && steps.len() % 2 == 1;
+    heap.set_loose(is_loose);
     for &[kind, which, scale, detail, align, place] in steps {
         let (len, align) =
             (size(scale, detail).next_multiple_of(GRAIN), alignment(align).max(GRAIN));
@@ -59,7 +61,13 @@ pub fn run(strategy: Strategy, steps: &[Step]) {
         match (kind % 16, block) {
             (0..=5, _) => {
                 let found = heap.alloc(len, align);
-                check_choice(strategy, &free, len, align, found.map(|block| block.span));
+                check_choice(
+                    (strategy, is_loose),
+                    &free,
+                    len,
+                    align,
+                    found.map(|block| block.span),
+                );
                 found.inspect(|block| assert!(free.remove(block.span), "{block:?} was not free"));
                 blocks.extend(found);
             }
@@ -106,7 +114,13 @@ pub fn run(strategy: Strategy, steps: &[Step]) {
     );
 }
 
-fn check_choice(strategy: Strategy, free: &Ranges, len: u64, align: u64, found: Option<Span>) {
+fn check_choice(
+    (strategy, is_loose): (Strategy, bool),
+    free: &Ranges,
+    len: u64,
+    align: u64,
+    found: Option<Span>,
+) {
     let (most, sure_fit) = match strategy {
         Strategy::FirstFit => {
             assert_eq!(found.map(|span| span.start), free.lowest_fit(len, align));
@@ -118,7 +132,10 @@ fn check_choice(strategy: Strategy, free: &Ranges, len: u64, align: u64, found: 
             assert!(lowest.is_none() || found.map(|span| span.start) == lowest, "{found:?}");
             (len + len / 8, lowest)
         }
-        _ => (len + len / 8, free.lowest_fit((len + align) * 5 / 4 + GRAIN, GRAIN)),
+        _ => (
+            if is_loose { len * 9 / 4 } else { len + len / 8 },
+            free.lowest_fit((len + align) * 5 / 4 + GRAIN, GRAIN),
+        ),
     };
     match found {
         Some(span) => assert!(

@@ -144,6 +144,11 @@ impl Subject {
         self.0.core.stats()
     }
 
+    /// The pages that have moved, and those that were mapped into aliases.
+    pub fn second_mappings(&self) -> (u64, u64) {
+        self.0.core.second_mappings()
+    }
+
     pub fn snapshot(&self) -> Snapshot {
         self.0.core.snapshot()
     }

@@ -1,0 +1,125 @@
+//! Blocks that are made of free pages which lie apart.
+
+use cuslab::Builder;
+use cuslab::model::{Hold, Memory, Owned, Peer, Sim, SimPool, SimStream, Tuning};
+
+use crate::support::*;
+
+const HOLE: u64 = 8 * MIB;
+const LIMIT: u64 = 16 * HOLE;
+
+/// Fills the limit with 16 blocks, and frees those for which `is_freed` holds.
+fn holes(stream: &Hold<SimStream>, is_freed: impl Fn(usize) -> bool) -> Vec<Owned<SimStream>> {
+    let mut blocks: Vec<_> = (0..16).map(|_| written(stream, HOLE)).collect();
+    blocks.sort_by_key(|block| block.address());
+    blocks.into_iter().enumerate().filter(|&(at, _)| !is_freed(at)).map(|it| it.1).collect()
+}
+
+fn mappings(pool: &SimPool) -> [u64; 2] {
+    [calls(pool, "cuMemMap"), calls(pool, "cuMemUnmap")]
+}
+
+#[test]
+fn a_program_that_repeats_itself_maps_nothing_again_and_waits_for_nothing() {
+    each_strategy(limited(LIMIT), |pool| {
+        let stream = leased(pool);
+        let round = || {
+            let _kept = holes(&stream, |at| at % 2 == 0);
+            written(&stream, 7 * HOLE).address()
+        };
+        let (first, before) = (round(), mappings(pool));
+        assert!((0..20).all(|_| round() == first));
+        assert_eq!((mappings(pool), before[1]), (before, 0));
+        assert!(stream.payload.is_busy() && pool.core.stats().host_waits == 0);
+    });
+}
+
+#[test]
+fn two_blocks_can_share_an_alias() {
+    each_strategy(limited(LIMIT), |pool| {
+        let stream = leased(pool);
+        let _kept = holes(&stream, |at| at % 2 == 0);
+        let whole = written(&stream, 8 * HOLE).address();
+        let (before, halves) = (mappings(pool), [(); 2].map(|()| written(&stream, 4 * HOLE)));
+        assert_eq!(halves.each_ref().map(Owned::address), [whole, whole + 4 * HOLE]);
+        assert!(mappings(pool) == before && stream.alloc(1, 1).is_err());
+    });
+}
+
+#[test]
+fn the_pages_behind_a_block_wait_for_all_its_users() {
+    each_strategy(limited(LIMIT), |pool| {
+        let (stream, reader) = (leased(pool), SimStream::new(&pool.sim));
+        let _kept = holes(&stream, |at| at % 2 == 0);
+        let mut block = written(&stream, 8 * HOLE);
+        reader.wait_for(stream.payload.on());
+        reader.read(block.address(), 8 * HOLE);
+        block.free(pool.users(&[&reader]).unwrap()).unwrap();
+        assert_eq!(pool.core.validate().pending_bytes as u64, 8 * HOLE);
+        let _at_their_own_addresses = [(); 8].map(|()| written(&stream, HOLE));
+    });
+}
+
+#[test]
+fn an_old_alias_makes_way_only_once_its_work_has_finished() {
+    for has_finished in [false, true] {
+        let tuning = Tuning { aliases_over_live: (0, 1), ..Tuning::default() };
+        let sim = Sim::new(1 << 30);
+        let pool = &SimPool::tuned(&sim, Memory::Device, limited(LIMIT), tuning).unwrap();
+        let stream = leased(pool);
+        // Each round needs another alias of 12 holes, and two are more than the peak of 16.
+        for kept in [3, 1] {
+            let _kept = holes(&stream, |at| at % 4 != kept);
+            written(&stream, 12 * HOLE);
+            if has_finished {
+                stream.payload.synchronize();
+            }
+        }
+        let (moved, aliased) = pool.core.second_mappings();
+        assert_eq!((moved == 0, aliased), (has_finished, if has_finished { 96 } else { 48 }));
+        assert_eq!(sim.model().violations, [""; 0]);
+    }
+}
+
+#[test]
+fn trim_returns_pages_that_are_in_an_alias() {
+    each_strategy(limited(LIMIT), |pool| {
+        let stream = leased(pool);
+        let _kept = holes(&stream, |at| at % 2 == 0);
+        written(&stream, 8 * HOLE);
+        let half = written(&stream, 4 * HOLE);
+        stream.payload.synchronize();
+        assert_eq!(pool.core.trim().unwrap(), 4 * HOLE);
+        // The trimmed addresses get new pages, which the alias must not be taken to show.
+        let other = written(&stream, 4 * HOLE);
+        assert!(pool.core.covers(half.address()) && pool.core.covers(other.address()));
+        pool.core.validate();
+    });
+}
+
+#[test]
+fn a_second_device_can_use_an_alias() {
+    each_strategy(limited(LIMIT), |pool| {
+        let (stream, peer) = (leased(pool), SimStream::on_device(&pool.sim, 1));
+        let _kept = holes(&stream, |at| at % 2 == 0);
+        stream.payload.synchronize();
+        let present = stream.alloc(4 * HOLE, 1).unwrap();
+        pool.core.share_with(Peer { context: 1, ordinal: 1 }).unwrap();
+        let future = stream.alloc(4 * HOLE, 1).unwrap();
+        [&present, &future].into_iter().for_each(|block| peer.write(block.address(), 4 * HOLE));
+        peer.synchronize();
+    });
+}
+
+#[test]
+fn a_pool_with_room_grows_once_its_aliases_have_had_their_share() {
+    with_pool(Sim::new(1 << 40), Builder::default(), |pool| {
+        let (stream, mut random, mut blocks) = (leased(pool), random(3), [const { None }; 12]);
+        for _ in 0..5000 {
+            blocks[random() as usize % 12] = Some(written(&stream, 1 + random() % (1024 * MIB)));
+        }
+        let (stats, (moved, aliased)) = (pool.core.stats(), pool.core.second_mappings());
+        assert!((1..=3 * stats.peak_live_bytes as u64 / (2 * MIB)).contains(&aliased));
+        assert_eq!((moved, calls(pool, "cuMemUnmap")), (0, 0));
+    });
+}
