@@ -113,7 +113,7 @@ impl Default for Tuning {
             reuses_for_allowance: 256,
             allowance_over_rest: 8,
             unreachable_share: 128,
-            fences_before_poll: 32,
+            fences_before_poll: 128,
             early_polls: 8,
             polls_per_page: 32,
             kept_over_live: 2,

@@ -11,9 +11,10 @@ use super::{Block, GRAIN, Placement, SMALL, Span};
 const CLASS_BITS: u32 = 3;
 /// More than there are, so that indexing needs no check.
 const CLASSES: usize = 128;
-/// How many classes above its own a request tries in a loose heap. That doubles its length at most,
-/// except in the first classes, which are a grain apart and so stay out of it.
+/// How many classes above its own a request tries in a loose heap. That doubles its length at most.
 const REACH: usize = 1 << CLASS_BITS;
+/// The classes below this are a grain apart, so the same reach would multiply a length many times.
+const LEAST_LOOSE: u64 = GRAIN << CLASS_BITS;
 
 /// The class of a small length, and the length of that class's blocks.
 #[inline(always)]
@@ -51,8 +52,9 @@ impl Caching {
     /// which the processor could not predict.
     #[inline(always)]
     fn stocked_above(&self, class: usize) -> usize {
-        let above = self.stacks[class + 1..][..REACH].iter().rev();
-        let stocked = above.fold(0u32, |bits, &top| bits << 1 | u32::from(top != NIL));
+        let above = self.stacks[class + 1..][..REACH].iter().enumerate();
+        let stocked =
+            above.fold(0u32, |bits, (at, &top)| bits | if top != NIL { 1 << at } else { 0 });
         class + (stocked << 1).trailing_zeros() as usize % 32
     }
 
@@ -77,7 +79,7 @@ impl Placement for Caching {
                 return Some(block);
             }
             if self.is_loose
-                && len >= GRAIN << CLASS_BITS
+                && len >= LEAST_LOOSE
                 && let Some(block) = self.pop(self.stocked_above(own), align)
             {
                 return Some(block);
