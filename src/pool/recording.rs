@@ -1,4 +1,4 @@
-//! Writes a pool's requests to a file, in RMM's CSV format with three more columns.
+//! Writes a pool's requests to a file, in RMM's CSV format with four more columns.
 
 use std::fmt;
 use std::fs::File;
@@ -7,11 +7,11 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::observer::Origin;
-use crate::error::{Error, Result};
+use crate::error::{Error, OutOfMemory, Result};
 use crate::order::Name;
 
-/// RMM's tools find their columns by name, and ignore the last three.
-const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream,Site,Label,Error\n";
+/// RMM's tools find their columns by name, and ignore the last four.
+const HEADER: &str = "Thread,Time,Action,Pointer,Size,Stream,Site,Label,Error,Room\n";
 /// This keeps a row within what the reader accepts.
 const MOST_CHARACTERS: usize = 1000;
 
@@ -37,6 +37,11 @@ impl Recording {
 
     /// Each row is one write with no buffer, so that a crash loses nothing.
     pub fn write(&mut self, action: Action, size: u64, stream: Name) -> Result<()> {
+        let room = match action {
+            Action::Fail(Error::OutOfMemory(details), _) => room(details),
+            _ => None,
+        };
+        let room = room.map(|bytes| bytes.to_string()).unwrap_or_default();
         let (action, pointer, origin, error) = match action {
             Action::Allocate(address, origin) => ("allocate", address, Some(origin), String::new()),
             Action::Free(address) => ("free", address, None, String::new()),
@@ -52,12 +57,18 @@ impl Recording {
         let [site, label, error] =
             [&site, label, error.lines().next().unwrap_or_default()].map(Field);
         let row = format!(
-            "{thread},{hour:02}:{minute:02}:{second:02}.{micros:06},{action},{pointer:#x},{size},{stream:#x},{site},{label},{error}\n"
+            "{thread},{hour:02}:{minute:02}:{second:02}.{micros:06},{action},{pointer:#x},{size},{stream:#x},{site},{label},{error},{room}\n"
         );
         self.file.write_all(row.as_bytes()).map_err(|error| {
             Error::Recording(format!("recording to {} has stopped: {error}", self.path.display()))
         })
     }
+}
+
+/// The most that the pool could have held, by its limit and the device.
+fn room(details: &OutOfMemory) -> Option<usize> {
+    let device = details.device_free_bytes.map(|free| details.held_bytes + free);
+    device.into_iter().chain(details.limit).min()
 }
 
 /// A request from C has its call site in this crate, which would tell the user nothing.

@@ -126,6 +126,25 @@ fn of_many_failures_the_first_and_the_last_are_listed() {
     assert_eq!(data["failures"]["count"], 500);
 }
 
+#[test]
+fn a_failure_is_judged_within_the_room_that_the_pool_had() {
+    let (folder, header) = (Folder::new(), HEADER.trim_end());
+    let rows = [
+        format!("allocate,0x100,{},0,", 40 * MIB),
+        format!("allocate failure,0x0,{},0,{}", 30 * MIB, 64 * MIB),
+    ];
+    let path = folder.file("a.csv", format!("{header},Room\n1,0,{}\n1,0,{}\n", rows[0], rows[1]));
+    for (flags, mebibytes, is_served) in
+        [(&[][..], 64, false), (&["--device-memory", "128MiB"], 128, true)]
+    {
+        let failure = &report(&folder, &path, flags).0["failures"]["listed"][0];
+        assert_eq!(
+            (&failure["within_bytes"], &failure["is_served"]),
+            (&(mebibytes * MIB).into(), &is_served.into())
+        );
+    }
+}
+
 fn site<'a>(data: &'a Value, origin: &Value) -> &'a str {
     origin.as_u64().map_or("", |index| data["origins"][index as usize]["site"].as_str().unwrap())
 }

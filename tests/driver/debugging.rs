@@ -125,7 +125,6 @@ fn a_recording_has_the_pools_counts(rig: &Rig) -> Outcome {
     Ok(pool.check()?)
 }
 
-/// A pipe that loses its reader takes the header and refuses a later row, as a disk that fills does.
 fn a_recording_keeps_call_sites_labels_and_failures(rig: &Rig) -> Outcome {
     let path = scratch().join("labels.csv");
     let pool = Pool::builder().record(&path).limit(8 * MIB).build(&rig.ctx)?;
@@ -147,10 +146,12 @@ fn a_recording_keeps_call_sites_labels_and_failures(rig: &Rig) -> Outcome {
     let [failure] = trace.failures[..] else { panic!("{:?}", trace.failures) };
     assert_eq!((failure.position, failure.size), (labels.len(), 9 * MIB as u64));
     assert_eq!(origins.text(origins.get(failure.origin).label), "too large");
+    assert_eq!(failure.room, Some(8 * MIB as u64));
     assert_eq!(origins.text(failure.error), error.to_string());
     Ok(())
 }
 
+/// A pipe that loses its reader takes the header and refuses a later row, as a disk that fills does.
 fn a_recording_that_fails_does_not_stop_allocation(rig: &Rig) -> Outcome {
     let unwritable = Pool::builder().record(scratch().join("no folder/trace.csv")).build(&rig.ctx);
     assert!(matches!(unwritable, Err(Error::Recording(_))));

@@ -144,14 +144,14 @@ impl Log {
     }
 
     fn fail(&mut self, row: &Row, size: u64, origin: OriginId) -> Result<(), ReadError> {
-        let (error, held_bytes, device_free_bytes) =
-            (self.text(row, self.columns.error), None, None);
+        let error = self.text(row, self.columns.error);
         self.builder.fail(Failure {
             position: 0,
             size,
             origin,
-            held_bytes,
-            device_free_bytes,
+            held_bytes: None,
+            device_free_bytes: None,
+            room: parse_size(row.optional(self.columns.room)),
             error,
         })
     }

@@ -13,10 +13,11 @@ pub struct Columns {
     pub size: usize,
     pub stream: usize,
     pub thread: Option<usize>,
-    /// This and the next two are in cuslab's own recordings.
+    /// This and the next three are in cuslab's own recordings.
     pub site: Option<usize>,
     pub label: Option<usize>,
     pub error: Option<usize>,
+    pub room: Option<usize>,
     /// The number of columns, up to the last that has a name.
     pub count: usize,
 }
@@ -78,6 +79,7 @@ impl Columns {
             site: named("Site").next(),
             label: named("Label").next(),
             error: named("Error").next(),
+            room: named("Room").next(),
             count: fields().rfind(|&index| !row.field(index).is_empty()).map_or(0, |last| last + 1),
         }))
     }

@@ -54,15 +54,10 @@ pub struct Failure {
     /// What the recorded allocator had taken from the driver.
     pub held_bytes: Option<u64>,
     pub device_free_bytes: Option<u64>,
+    /// The most that an allocator could have held in this program at that moment.
+    pub room: Option<u64>,
     /// The error that the program got, if the file has it.
     pub error: Text,
-}
-
-impl Failure {
-    /// The most that any allocator in this program could have held at that moment.
-    pub fn device_bytes(&self) -> Option<u64> {
-        self.held_bytes?.checked_add(self.device_free_bytes?)
-    }
 }
 
 /// The requests that one program made of one device.

@@ -57,7 +57,7 @@ impl Failures {
                 continue;
             }
             // A device that the user chose replaces the recorded one.
-            let recorded = failure.device_bytes().filter(|_| subject.device_memory.is_none());
+            let recorded = failure.room.filter(|_| subject.device_memory.is_none());
             probes.push(failure);
             listed.push(Listed {
                 number: index + 1,

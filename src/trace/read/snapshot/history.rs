@@ -77,15 +77,17 @@ impl Device {
                     Ok(())
                 }
                 (Action::Failure { device_free }, _) => {
+                    let held_bytes: Option<u64> = held.and_then(|held| held.try_into().ok());
                     let failure = Failure {
                         position: 0,
                         size: event.size,
                         origin: event.origin,
-                        held_bytes: held.and_then(|held| held.try_into().ok()),
+                        held_bytes,
                         device_free_bytes: device_free,
+                        room: held_bytes.and_then(|held| held.checked_add(device_free?)),
                         error: Text::default(),
                     };
-                    device_bytes = device_bytes.max(failure.device_bytes());
+                    device_bytes = device_bytes.max(failure.room);
                     builder.fail(failure)
                 }
             };

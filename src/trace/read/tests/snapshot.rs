@@ -158,6 +158,6 @@ fn the_device_is_what_was_held_and_free_at_a_failure() {
     let segment = |address, size| json!({"address": address, "total_size": size, "blocks": []});
     let segments = [segment(8, 40), segment(4096, 500)];
     let trace = read(json!({"segments": segments, "device_traces": [history]}).to_string());
-    assert_eq!((trace.failures[0].device_bytes(), trace.device_bytes), (Some(550), Some(800)));
+    assert_eq!((trace.failures[0].room, trace.device_bytes), (Some(550), Some(800)));
     assert!(trace.warnings[0].contains("earlier peaks are unknown"));
 }
