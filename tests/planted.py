@@ -31,8 +31,8 @@ BUGS = [
     Bug(
         "rule 1: a free forgets the other users",
         "pool/free.rs",
-        "users.fence_into(&mut parked.waits, named)",
-        "users.fence_into(&mut Waits::default(), named)",
+        "self.users.fence_into(waits, self.named)",
+        "self.users.fence_into(&mut Waits::default(), self.named)",
     ),
     Bug(
         "rule 1: a stream takes pending memory without waiting",
@@ -104,7 +104,7 @@ BUGS = [
     Bug(
         "aliases: the spans behind a block wait for nothing",
         "pool/free.rs",
-        "waits: parked.waits.clone()",
+        "waits: waits.clone()",
         "waits: Waits::default()",
     ),
     Bug(
@@ -112,7 +112,7 @@ BUGS = [
         "pool/sleep.rs",
         "stock.space.behind(block)",
         "[block]",
-        SERVERS,
+        "--test driver sleep::",
     ),
     Bug(
         "graphs: the wait node is left out",

@@ -55,6 +55,7 @@ impl Caching {
         let above = self.stacks[class + 1..][..REACH].iter().enumerate();
         let stocked =
             above.fold(0u32, |bits, (at, &top)| bits | if top != NIL { 1 << at } else { 0 });
+        // With no bit set there are 32 zeros, which the remainder turns into none.
         class + (stocked << 1).trailing_zeros() as usize % 32
     }
 

@@ -10,8 +10,16 @@ use crate::space::Zone;
 use crate::sync::{Arc, AtomicBool, Ordering, SpinGuard, SpinLock, Weak};
 
 /// The `node` of a block that belongs to no heap: one of a graph capture, of managed memory, of a
-/// debug setting, in a dedicated range or in an alias. Its free never takes the warm path.
+/// debug setting or in a dedicated range. It is cut from finished memory, and no stream reuses it at once.
 pub const DETACHED: u32 = u32::MAX;
+/// The `node` of a block in an alias. The parts behind it belong to its arena's heap.
+pub const ALIASED: u32 = u32::MAX - 1;
+
+/// Whether `block` is neither of those, so that its free may take the warm path.
+#[inline(always)]
+pub fn is_in_heap(block: Block) -> bool {
+    block.node < ALIASED
+}
 
 /// What a stream has asked for.
 #[derive(Clone, Copy, Default)]
@@ -137,14 +145,6 @@ impl ArenaState {
         match Zone::for_len(block.span.len) {
             Zone::Small => self.shelves[Zone::Small as usize].put(Zone::Small, block, &self.stream),
             Zone::Large => self.shelves[Zone::Large as usize].put(Zone::Large, block, &self.stream),
-        }
-    }
-
-    /// The same for the `parts` behind a block in an alias. The caller must record a fence.
-    pub fn put_parts(&mut self, parts: &[Block], size: u64) {
-        self.tally.live -= size;
-        for &part in parts {
-            let _ = self.shelves[Zone::Large as usize].put(Zone::Large, part, &self.stream);
         }
     }
 

@@ -9,9 +9,9 @@
 //! see [`Core::free`]. A later request that misses its arena polls those fences, or waits for them if
 //! there is no room.
 //!
-//! A block in an alias goes either way as the spans behind it.
+//! A block in an alias goes either way as the spans behind it: see [`Core::free_aliased`].
 
-use super::arena::{Arena, ArenaState, DETACHED};
+use super::arena::{ALIASED, Arena, ArenaState, DETACHED};
 use super::core::{Core, Detached};
 use super::stock::Freed;
 use crate::error::Result;
@@ -41,94 +41,115 @@ pub struct Release<'a> {
     pub captured_users: Option<Vec<Name>>,
 }
 
+impl Release<'_> {
+    /// Whether the arena's stream comes after all work on the block.
+    fn stays_home(&self) -> bool {
+        self.users.is_empty() && self.freed_on.is_none()
+    }
+
+    fn names(&self, stream: &Stream) -> bool {
+        self.named.is_some_and(|named| named.serial == stream.serial)
+    }
+
+    /// Adds a ticket on each stream that the block must wait for, and fences those that may be used.
+    /// `home` is the arena's stream.
+    fn fence_into(&self, waits: &mut Waits, home: &Arc<Stream>) -> Result<()> {
+        // The backlog works through the tickets from the last to the first. The allocating stream's
+        // comes first, so that stream can take the block back as soon as the other users have finished.
+        let streams = self.waits_for_home.then_some(home).into_iter().chain(self.freed_on);
+        waits.tickets.extend(streams.map(Ticket::now));
+        let fenced = waits.fence(self.named);
+        fenced.and(self.users.fence_into(waits, self.named))
+    }
+}
+
 impl Core {
     /// Takes the block back whatever happens. After an error it stays out of use until a later fence
     /// succeeds.
-    pub(super) fn free(&self, release: Release) -> Result<()> {
-        let Release { block, size, home, users, named, .. } = release;
+    pub(super) fn free(&self, mut release: Release) -> Result<()> {
+        let Release { block, size, home, .. } = release;
         if let Some(observer) = &self.observer {
             observer.freed(address(block.span.start), size, release.stream);
         }
-        let detail = match block.node {
-            DETACHED => self.detached.lock().remove(&block.span.start),
-            _ => None,
-        };
-        let is_named = |stream: &Stream| Ok(named.is_some_and(|it| it.serial == stream.serial));
-        let stays_home = users.is_empty() && release.freed_on.is_none();
+        if block.node == ALIASED {
+            return self.free_aliased(release);
+        }
         let mut state = home.lock();
-        let mut spans = Vec::new();
-        match &detail {
-            None if block.node != DETACHED && stays_home => {
-                return match state.put(block, size) {
-                    true => Ok(()),
-                    false => self.fence_arena(home, state, block, is_named),
-                };
+        if block.node != DETACHED && release.stays_home() {
+            if state.put(block, size) {
+                return Ok(());
             }
-            Some(Detached::Aliased(parts, user)) if stays_home => {
-                state.put_parts(parts, size);
-                let waits = Ticket::now(&state.stream).into();
-                // The fence is also what tells when the alias may be unmapped.
-                let fenced = self.fence_arena(home, state, block, is_named);
-                self.inbox.push(Parked { item: Freed::Alias { _user: user.clone() }, waits });
-                return fenced;
-            }
-            Some(Detached::Aliased(parts, _)) => {
-                parts.iter().for_each(|&part| state.shelf(Zone::Large).forget(part));
-                spans.extend(parts.iter().map(|part| part.span));
-            }
-            _ => {}
+            return self.fence_arena(home, state, block, |stream| Ok(release.names(stream)));
         }
         state.forget(block, size);
-        let home_stream = release.waits_for_home.then(|| state.stream.clone());
+        let home_stream = state.stream.clone();
         drop(state);
 
         let mut parked = Parked { item: Freed::Span(block.span), waits: Waits::default() };
         let mut result = Ok(());
-        if let Some(detail) = detail {
-            let captured = (release.captured_users, release.is_drop);
-            match self.free_detached(detail, (block.span, size), &mut parked, captured) {
+        if block.node == DETACHED {
+            let users = release.captured_users.take();
+            match self.free_detached((block.span, size), &mut parked, users, release.is_drop) {
                 Ok(true) => return Ok(()),
                 kept => result = kept.map(drop),
             }
         }
-        // The backlog works through the tickets from the last to the first. The allocating stream's
-        // comes first, so that stream can take the block back as soon as the other users have finished.
-        parked.waits.tickets.extend(home_stream.iter().chain(release.freed_on).map(Ticket::now));
-        result = result.and(parked.waits.fence(named));
-        result = result.and(users.fence_into(&mut parked.waits, named));
-        for span in spans {
-            self.inbox.push(Parked { item: Freed::Span(span), waits: parked.waits.clone() });
-        }
+        result = result.and(release.fence_into(&mut parked.waits, &home_stream));
         self.inbox.push(parked);
+        result
+    }
+
+    /// Frees the parts behind a block in an alias. It always records a fence, which also tells when the
+    /// block has stopped using the alias.
+    fn free_aliased(&self, release: Release) -> Result<()> {
+        let Release { block, size, home, .. } = release;
+        let detail = self.detached.lock().remove(&block.span.start);
+        let Some(Detached::Aliased(parts, user)) = detail else { return Ok(()) };
+        let mut state = home.lock();
+        state.tally.live -= size;
+        let (shelf, stream) = state.shelf_and_stream(Zone::Large);
+        let (stream, mut waits) = (stream.clone(), Waits::default());
+        let result;
+        if release.stays_home() {
+            parts.iter().for_each(|&part| _ = shelf.put(Zone::Large, part, &stream));
+            waits.tickets.push(Ticket { stream, number: shelf.ticket() });
+            result = self.fence_arena(home, state, block, |stream| Ok(release.names(stream)));
+        } else {
+            parts.iter().for_each(|&part| shelf.forget(part));
+            drop(state);
+            result = release.fence_into(&mut waits, &stream);
+            for part in parts {
+                self.inbox.push(Parked { item: Freed::Span(part.span), waits: waits.clone() });
+            }
+        }
+        self.inbox.push(Parked { item: Freed::AliasUse(user), waits });
         result
     }
 
     /// Adds what a detached block has to wait for. Returns true if nothing is left for the backlog.
     fn free_detached(
         &self,
-        detail: Detached,
         (span, size): (Span, u64),
         parked: &mut Parked<Freed>,
-        (captured_users, is_drop): (Option<Vec<Name>>, bool),
+        captured_users: Option<Vec<Name>>,
+        is_drop: bool,
     ) -> Result<bool> {
+        let detail = self.detached.lock().remove(&span.start);
         match detail {
-            Detached::Captured { capture, stream, thread } => {
+            Some(Detached::Captured { capture, stream, thread }) => {
                 parked.waits.gates.push(capture.clone());
                 let may_ask = !is_drop || thread == self.driver.thread();
                 let users = captured_users.filter(|users| may_ask && users.contains(&stream));
                 users.map_or(Ok(false), |users| capture.keep(&*self.driver, span, users))
             }
-            Detached::Guarded(guarded) => {
+            Some(Detached::Guarded(guarded)) => {
                 parked.item = Freed::Guarded(guarded);
                 Ok(false)
             }
-            Detached::Dedicated(dedicated) => {
+            Some(Detached::Dedicated(dedicated)) => {
                 Ok(dedicated.given_up(size, 0).map(|pages| parked.item = pages).is_none())
             }
-            Detached::Aliased(_, _user) => {
-                parked.item = Freed::Alias { _user };
-                Ok(false)
-            }
+            Some(Detached::Aliased(..)) | None => Ok(false),
         }
     }
 

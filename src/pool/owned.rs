@@ -4,7 +4,7 @@ use std::mem::ManuallyDrop;
 use std::panic::Location;
 
 use super::alloc::{Needs, Request};
-use super::arena::{ArenaState, DETACHED};
+use super::arena::{ArenaState, DETACHED, is_in_heap};
 use super::builder::check_align;
 use super::free::Release;
 use super::graphs::REUSED_IN_CAPTURE;
@@ -255,7 +255,7 @@ impl<P: Payload> Drop for Owned<P> {
         if forked() {
             return;
         }
-        if !(self.hold.plain && self.block.node != DETACHED && self.hold.is_here()) {
+        if !(self.hold.plain && is_in_heap(self.block) && self.hold.is_here()) {
             return self.drop_slowly();
         }
         self.leave_label(self.block);

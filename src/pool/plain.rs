@@ -81,7 +81,7 @@ impl Core {
         if !is_plain {
             return Ok(size);
         }
-        // The host's arena never records a fence, which is when others are listed.
+        // Other arenas are listed when they record a fence, which the host's does not need.
         self.arenas.list(&home, &mut home.lock(), Zone::for_len(block.span.len));
         Ok(0)
     }

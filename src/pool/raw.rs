@@ -9,7 +9,7 @@ use std::panic::Location;
 use cudarc::driver::sys::CUresult::CUDA_ERROR_INVALID_VALUE;
 
 use super::alloc::{Needs, Request};
-use super::arena::{Arena, ArenaState, DETACHED};
+use super::arena::{Arena, ArenaState, DETACHED, is_in_heap};
 use super::builder::check_align;
 use super::core::{Core, Detached};
 use super::free::Release;
@@ -63,14 +63,13 @@ impl Core {
     fn lock_warm(&self, handle: Handle) -> Option<(&Arena, SpinGuard<'_, ArenaState>)> {
         let name = Name::new(&*self.driver, handle);
         let arena = self.arenas.recent(name).filter(|_| !forked())?;
-        // A leased stream is alive, so its handle can mean no other, and the driver need not say which.
-        let key = match handle != Handle::NULL && arena.was_leased() {
-            true => self.driver.is_outside_capture(handle).then_some(None)?,
-            false => Some(Key::quickly(&*self.driver, handle)?),
-        };
-        let state = arena.lock();
-        let is_leased = || state.name == name && state.stream.is_leased();
-        key.map_or_else(is_leased, |key| state.key == key).then_some((arena, state))
+        if handle != Handle::NULL && arena.was_leased() {
+            // A leased stream is alive, so its handle can mean no other, and the driver need not say which.
+            let state = self.driver.is_outside_capture(handle).then(|| arena.lock())?;
+            return (state.name == name && state.stream.is_leased()).then_some((arena, state));
+        }
+        let (key, state) = (Key::quickly(&*self.driver, handle)?, arena.lock());
+        (state.key == key).then_some((arena, state))
     }
 
     #[cold]
@@ -181,7 +180,7 @@ impl Core {
         address: u64,
         is_named: impl FnOnce(&Stream) -> Result<bool>,
     ) -> Option<Result<u64>> {
-        let (block, size) = state.raw_blocks.remove_if(address, |block| block.node != DETACHED)?;
+        let (block, size) = state.raw_blocks.remove_if(address, is_in_heap)?;
         if state.put(block, size) && !state.stream.owes_fence() {
             return Some(Ok(size));
         }

@@ -52,7 +52,8 @@ pub struct Stats {
     pub driver_allocations: u64,
     /// Driver calls that gave memory back. Zero for a stream.
     pub driver_frees: u64,
-    /// Pages that were moved to another address. Zero for a stream.
+    /// Pages that were mapped at another address, so that scattered free memory could serve a large block.
+    /// Zero for a stream.
     pub page_moves: u64,
     /// Events that the pool has recorded, to learn when work has finished.
     pub fences: u64,
@@ -116,7 +117,8 @@ pub struct Region {
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub enum RegionState {
-    /// Live blocks: one with [`Builder::track`](crate::Builder::track), or else a run of them.
+    /// Live blocks: one with [`Builder::track`](crate::Builder::track), or else a run of them. A block that
+    /// is mapped from scattered pages appears as its parts, at the pages' own addresses.
     Live,
     /// Freed, but unfinished work or a graph may still touch that memory.
     Pending,

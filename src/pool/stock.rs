@@ -21,19 +21,24 @@ pub enum Freed {
     /// The old address of a page that has moved. It is unmapped.
     Vacated(Span),
     /// A block's use of an alias ends. The spans behind the block come back by themselves.
-    Alias { _user: AliasUser },
+    AliasUse(AliasUser),
     /// Pages of a dedicated range, which gets no other block meanwhile. They become finished memory,
     /// unless another process may have them. Then they go back to the driver.
     Dedicated { pages: Span, is_reusable: bool, _range: DedicatedRange },
 }
 
 impl Freed {
+    /// Whether a request or a lower limit could gain anything by waiting for it.
+    pub fn is_worth_a_wait(&self) -> bool {
+        !matches!(self, Self::AliasUse(_))
+    }
+
     /// The memory that comes back with it.
     pub fn span(&self) -> Option<Span> {
         match self {
             Self::Span(span) | Self::Dedicated { pages: span, .. } => Some(*span),
             Self::Guarded(guarded) => Some(guarded.outer),
-            Self::Vacated(_) | Self::Alias { .. } => None,
+            Self::Vacated(_) | Self::AliasUse(_) => None,
         }
     }
 }
@@ -161,7 +166,7 @@ impl Stock {
             match freed {
                 Freed::Span(span) => self.add_finished(span),
                 Freed::Vacated(span) => self.space.retire(span),
-                Freed::Alias { .. } => {}
+                Freed::AliasUse(user) => drop(user),
                 Freed::Dedicated { pages, is_reusable: true, .. } => self.add_finished(pages),
                 Freed::Dedicated { pages, .. } => self.space.retire(pages),
                 Freed::Guarded(guarded) if self.is_asleep() => self.add_finished(guarded.outer),

@@ -250,6 +250,9 @@ impl Core {
         let (pending, cached) =
             (merged(self.pending_spans(&stock)), merged(self.cached_spans(&stock)));
         let slabs = merged(stock.space.units().chain(self.captures.shared_spans()).collect());
+        let tracked = self.observer.iter().flat_map(|observer| observer.blocks());
+        let tracked = tracked.flat_map(|(start, size)| stock.space.behind(Span::new(start, size)));
+        let tracked = Vec::from_iter(tracked.map(|part| (address(part.start), 0)));
         drop(stock);
 
         let range = |span: Span| address(span.start)..address(span.start) + span.len;
@@ -263,11 +266,6 @@ impl Core {
         regions.extend(cached.into_iter().map(region(RegionState::Cached)));
 
         // What lies between the free regions is live. Tracked blocks say where to divide it.
-        let tracked = self
-            .observer
-            .iter()
-            .flat_map(|observer| observer.blocks())
-            .map(|(start, _)| (start, 0));
         let free = regions
             .iter()
             .flat_map(|free| [(free.address, -1), (free.address + free.len as u64, 1)]);

@@ -20,9 +20,13 @@ pub enum HostWait {
     Contexts(Vec<Ticket>),
 }
 
+fn awaited(stock: &Stock) -> impl Iterator<Item = &Waits> {
+    stock.backlog.iter().filter(|it| it.item.is_worth_a_wait()).map(|parked| &parked.waits)
+}
+
 /// The waits for the prompt fences of the backlog, oldest first, and then for its gates.
 pub fn prompt_waits(stock: &Stock) -> Vec<HostWait> {
-    let waits = || stock.backlog.iter().map(|parked| &parked.waits);
+    let waits = || awaited(stock);
     let ranked = |ticket: &Ticket| Some((ticket.rank(Timing::Prompt)?, ticket.clone()));
     let unfinished = waits().flat_map(|waits| &waits.tickets).filter(|it| !it.has_finished());
     let mut tickets: Vec<(u64, Ticket)> = unfinished.filter_map(ranked).collect();
@@ -35,7 +39,7 @@ pub fn prompt_waits(stock: &Stock) -> Vec<HostWait> {
 /// For each stream of the backlog, the latest ticket that no prompt fence covers.
 fn unsettled(stock: &Stock) -> Vec<Ticket> {
     let mut latest = Waits::default();
-    let tickets = stock.backlog.iter().flat_map(|parked| &parked.waits.tickets);
+    let tickets = awaited(stock).flat_map(|waits| &waits.tickets);
     tickets.filter(|ticket| !ticket.stream.is_settled(ticket.number)).for_each(|it| latest.add(it));
     latest.tickets
 }

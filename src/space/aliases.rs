@@ -118,16 +118,19 @@ impl Space {
         })
     }
 
-    /// The spans by which the books know the bytes of `block`: itself, unless it lies in an alias.
+    /// The spans by which the books know the bytes of `block`: itself, unless it lies in an alias. The
+    /// block may be given by its offset or its address.
     pub fn behind(&self, block: Span) -> Vec<Span> {
-        match self.aliases.iter().find(|alias| alias.range.contains(block)) {
-            Some(alias) => alias.runs.iter().filter_map(|run| run.behind(block)).collect(),
-            None => vec![block],
-        }
+        let Some((alias, at)) = self.alias_at(address(block.start)) else { return vec![block] };
+        alias.runs.iter().filter_map(|run| run.behind(Span::new(at, block.len))).collect()
     }
 
-    pub(super) fn is_in_alias(&self, at: u64) -> bool {
-        self.aliases.iter().any(|it| at.wrapping_sub(address(it.range.start)) < it.range.len)
+    /// The alias that has the address `at`, and the offset of that.
+    pub(super) fn alias_at(&self, at: u64) -> Option<(&Alias, u64)> {
+        self.aliases.iter().find_map(|alias| {
+            let distance = at.wrapping_sub(address(alias.range.start));
+            (distance < alias.range.len).then(|| (alias, alias.range.start + distance))
+        })
     }
 
     /// Retires the alias that has been unused for longest. Returns false if work may be using each one.

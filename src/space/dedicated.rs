@@ -1,7 +1,7 @@
 //! Address ranges that serve one block each: a block that grows, or one that two processes share.
 //!
 //! No other block is ever placed in such a range. The pages that its block has given up can only move
-//! away, or wait there for the range's next block.
+//! away, or wait there for the range's next block. Each alias gets its addresses here too.
 
 use std::cmp::Reverse;
 

@@ -196,7 +196,7 @@ impl Space {
         offset::candidates(address).any(|offset| {
             let below = self.units.range(..=offset).next_back();
             below.is_some_and(|(_, unit)| offset < unit.span.end())
-        }) || self.is_in_alias(address)
+        }) || self.alias_at(address).is_some()
     }
 
     /// Gives new addresses offsets that touch no other slab or range.
@@ -264,6 +264,7 @@ impl Space {
     /// Returns what was retired to the driver. A page goes once its last mapping has.
     pub fn sweep(&mut self) -> Result<()> {
         while let Some(&Unit { span, backing }) = self.retired.last() {
+            // That retires the page's address in an alias, which is then unmapped first.
             if self.leave_alias(span) {
                 continue;
             }

@@ -13,6 +13,8 @@ impl Space {
     pub fn share(&mut self, own: &[Span], theirs: &[Span], done: &mut Vec<Span>) -> Result<()> {
         let (replaced, added) = own.split_at(own.len().min(theirs.len()));
         replaced.iter().for_each(|&span| self.retire(span));
+        // From here on, only graphs may have these pages, which is how `unshare` counts them.
+        added.iter().for_each(|&span| while self.leave_alias(span) {});
         let mapped = self.sweep().and_then(|()| {
             for (&span, source) in replaced.iter().zip(theirs) {
                 if let Some(&Unit { backing: backing @ Backed::Page(page), .. }) =

@@ -176,11 +176,12 @@ fn repeated_captures_of_older_buffers_collect_no_events(rig: &Rig) -> Outcome {
     let ([stream], pool) = (rig.streams(), Pool::new(&rig.ctx)?);
     let gpu = pool.on(&stream);
     let (weights, mut cache) = (gpu.alloc_zeros::<u8>(KIB)?, gpu.alloc_zeros::<u8>(KIB)?);
-    for _ in 0..100 {
+    for _ in 0..500 {
         gpu.capture(|| -> Outcome { Ok(rig.copy(&stream, &weights, &mut cache)?) })?.0.launch()?;
         stream.synchronize()?;
     }
-    assert!(hooks::alive()["events"] < 60, "{:?}", hooks::alive());
+    // The stream's own fences take up to 128 before it polls them.
+    assert!(hooks::alive()["events"] < 128 + 28, "{:?}", hooks::alive());
     Ok(())
 }
 

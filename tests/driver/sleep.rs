@@ -14,6 +14,7 @@ tests! {
     anywhere: [
         buffers_and_graphs_work_after_each_sleep,
         labels_choose_what_is_discarded,
+        blocks_in_an_alias_are_saved_or_discarded_too,
         a_sleeping_pool_refuses_requests_and_takes_frees,
         misuse_changes_nothing,
         a_pool_may_be_dropped_in_its_sleep,
@@ -77,6 +78,28 @@ fn labels_choose_what_is_discarded(rig: &Rig) -> Outcome {
     assert!(pool.stats().host_bytes <= 44 * MIB, "{:?}", pool.stats());
     pool.wake()?;
     Ok(buffers.iter().try_for_each(|(buffer, byte)| rig.check(&stream, buffer, *byte))?)
+}
+
+fn blocks_in_an_alias_are_saved_or_discarded_too(rig: &Rig) -> Outcome {
+    let ([stream], pool) = (rig.streams(), Pool::builder().limit(64 * MIB).build(&rig.ctx)?);
+    let gpu = pool.on(&stream);
+    let filled = |label, len| -> Outcome<_> {
+        let mut buffer = uninit(&gpu.labeled(label), len)?;
+        rig.fill(&stream, &mut buffer, 1)?;
+        Ok(buffer)
+    };
+    let all = (0..16).map(|_| filled("weights", 4 * MIB)).collect::<Outcome<Vec<_>>>()?;
+    let mut saved = Vec::from_iter(all.into_iter().step_by(2));
+    let discarded = filled("cache", 15 * MIB)?;
+    saved.push(filled("weights", 15 * MIB)?);
+    let moves = pool.stats().page_moves;
+    sleep(&pool, &["cache"])?;
+    pool.wake()?;
+    rig.check(&stream, &discarded, 0)?;
+    drop(discarded);
+    saved.push(filled("weights", 15 * MIB)?);
+    assert_eq!((moves, pool.stats().page_moves), (16, 16));
+    Ok(saved.iter().try_for_each(|buffer| rig.check(&stream, buffer, 1))?)
 }
 
 fn a_sleeping_pool_refuses_requests_and_takes_frees(rig: &Rig) -> Outcome {

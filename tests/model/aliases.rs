@@ -1,7 +1,7 @@
 //! Blocks that are made of free pages which lie apart.
 
-use cuslab::Builder;
 use cuslab::model::{Hold, Memory, Owned, Peer, Sim, SimPool, SimStream, Tuning};
+use cuslab::{Builder, Snapshot};
 
 use crate::support::*;
 
@@ -121,5 +121,51 @@ fn a_pool_with_room_grows_once_its_aliases_have_had_their_share() {
         let (stats, (moved, aliased)) = (pool.core.stats(), pool.core.second_mappings());
         assert!((1..=3 * stats.peak_live_bytes as u64 / (2 * MIB)).contains(&aliased));
         assert_eq!((moved, calls(pool, "cuMemUnmap")), (0, 0));
+    });
+}
+
+#[test]
+fn the_host_does_not_wait_for_an_alias_whose_pages_are_live_again() {
+    with_pool(Sim::new(1 << 30), Builder::default().slack(0.0), |pool| {
+        // The holes between these have no whole page, so the last request must pass the slack.
+        let stream = leased(pool);
+        let mut short: Vec<_> = (0..16).map(|_| Some(written(&stream, 3 * MIB / 2))).collect();
+        let _kept = holes(&stream, |at| at % 2 == 0);
+        short.iter_mut().step_by(2).for_each(|block| *block = None);
+        stream.payload.synchronize();
+        written(&stream, 8 * HOLE);
+        let _blocks = [8 * HOLE, 12 * MIB].map(|size| written(&stream, size));
+        assert_eq!(pool.core.stats().host_waits, 0);
+    });
+}
+
+#[test]
+fn a_graph_gives_back_pages_that_were_in_an_alias_to_the_reserve() {
+    with_pool(Sim::new(1 << 30), limited(LIMIT).reserve(LIMIT as usize), |pool| {
+        let (stream, capturing) = (leased(pool), leased(pool));
+        let _kept = holes(&stream, |at| at % 2 == 0);
+        written(&stream, 8 * HOLE);
+        let (on, handle) = (capturing.payload.on(), capturing.payload.handle());
+        pool.sim.model().begin_capture(on).unwrap();
+        written(&capturing, HOLE);
+        pool.core.share_scratch(handle).unwrap();
+        let graph = pool.sim.model().end_capture(on).unwrap();
+        pool.core.note_capture_ended(handle);
+        pool.sim.model().destroy_graph(graph).unwrap();
+        pool.sim.model().advance_all();
+        pool.core.trim_to(LIMIT).unwrap();
+        assert_eq!(pool.core.stats().held_bytes as u64, LIMIT);
+    });
+}
+
+#[test]
+fn a_snapshot_shows_a_block_as_its_parts_and_counts_the_growth_for_it() {
+    with_pool(Sim::new(1 << 30), limited(LIMIT + HOLE).track(true), |pool| {
+        let stream = leased(pool);
+        let _kept = holes(&stream, |at| at % 2 == 0);
+        let _block = written(&stream, 9 * HOLE);
+        let Snapshot { stats, streams, regions, .. } = pool.core.snapshot();
+        assert_eq!(Vec::from_iter(regions.iter().map(|region| region.len as u64)), [HOLE; 17]);
+        assert_eq!(streams[0].stats.driver_allocations, stats.driver_allocations);
     });
 }

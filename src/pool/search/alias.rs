@@ -10,7 +10,7 @@ use super::request::{Found, Search};
 use super::reserve::grow;
 use crate::error::{Error, Result};
 use crate::placement::{Block, Span, intersection, merged};
-use crate::pool::arena::DETACHED;
+use crate::pool::arena::ALIASED;
 use crate::pool::core::Detached;
 use crate::pool::stock::Stock;
 use crate::space::Zone;
@@ -26,8 +26,8 @@ impl Search<'_> {
             return Ok(Some(found));
         }
         // Streams that are at work side by side seldom leave the same pages free twice.
-        let spends = [Spend::Snug, Spend::Preferred].into_iter().skip(usize::from(!self.is_alone));
-        for spend in spends {
+        let snug = self.is_alone.then_some(Spend::Snug);
+        for spend in snug.into_iter().chain([Spend::Preferred]) {
             if let Some(found) = self.assemble(stock, &mut Sources::nearby(), spend)? {
                 return Ok(Some(found));
             }
@@ -47,7 +47,13 @@ impl Search<'_> {
         let lacking = self.len.saturating_sub(free).next_multiple_of(stock.least_unit());
         let is_possible = lacking == 0
             || (free > 0 && stock.held() + lacking <= self.measure_room(stock)?.bound(spend));
-        if !(is_possible && self.has_share(stock, spend)? && grow(self.core, stock, lacking)?) {
+        if !is_possible || !self.make_way(stock, spend)? {
+            return Ok(false);
+        }
+        let before = stock.space.ledger().allocations;
+        let grown = grow(self.core, stock, lacking);
+        self.arena.lock().tally.driver_allocations += stock.space.ledger().allocations - before;
+        if !grown? {
             return Ok(false);
         }
         let Some(mut runs) = fewest_runs(self.free_pages(stock), self.len) else {
@@ -62,9 +68,9 @@ impl Search<'_> {
         }
     }
 
-    /// Whether one more alias is within `Tuning::aliases_over_live`. If the pool cannot grow instead, old
-    /// aliases make way for it.
-    fn has_share(&self, stock: &mut Stock, spend: Spend) -> Result<bool> {
+    /// Unmaps old aliases until one more is within `Tuning::aliases_over_live`, and returns whether it is.
+    /// While the pool could grow instead, it unmaps none.
+    fn make_way(&self, stock: &mut Stock, spend: Spend) -> Result<bool> {
         let (with_room, without_room) = self.core.tuning().aliases_over_live;
         let most = self.peak_live * if spend == Spend::Snug { with_room } else { without_room };
         while stock.space.alias_bytes() + self.len > most {
@@ -106,7 +112,7 @@ impl Search<'_> {
         let parts = parts?;
         self.core.arenas.set_owner(place, &self.arena.arena);
         self.core.detached.lock().insert(place.start, Detached::Aliased(parts, user));
-        Some((Block { span: place, node: DETACHED }, ticket))
+        Some((Block { span: place, node: ALIASED }, ticket))
     }
 }
 

@@ -15,7 +15,7 @@ use crate::space::{PAGE, Zone};
 /// How far the pool may grow.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Spend {
-    /// As the next, and only as far as an alias is not worth its cost.
+    /// Within the preferred bounds, and to little more than the peak live bytes. See `Tuning::snug_share`.
     Snug,
     /// Within the limit, the device and the slack.
     Preferred,
