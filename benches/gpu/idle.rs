@@ -1,5 +1,6 @@
 //! The host's cost of allocating and freeing, with no kernels.
 
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Barrier};
 use std::time::{Duration, Instant};
 
@@ -15,9 +16,9 @@ use crate::workloads::{TRACES, random, recorded, row, table};
 
 const COLUMNS: [&str; 5] = ["first-fit", "buddy", "caching", "cuMemAllocAsync", "cuMemAlloc"];
 
-/// A measurement of any allocator. A `slow` one gets fewer steps.
+/// A measurement of any allocator, which gives a time and the peak held bytes. A `slow` one gets fewer steps.
 trait Job {
-    fn run(&self, target: &(impl Target + Sync), slow: bool) -> Result<f64>;
+    fn run(&self, target: &(impl Target + Sync), slow: bool) -> Result<(f64, usize)>;
 }
 
 /// Runs `job` on a new allocator of each kind.
@@ -28,7 +29,7 @@ fn compare(context: &Arc<CudaContext>, name: &str, job: impl Job) -> Result {
     }
     times.push(job.run(&DriverAllocator::stream_ordered(context)?, false)?);
     times.push(job.run(&DriverAllocator::plain(context)?, true)?);
-    row(name, times.iter().map(|time| format!("{time:.1}")));
+    row(name, times.iter().map(|(time, held)| format!("{time:.0} ({})", held >> 20)));
     Ok(())
 }
 
@@ -52,18 +53,19 @@ struct Warm {
 }
 
 impl Job for Warm {
-    fn run(&self, target: &(impl Target + Sync), slow: bool) -> Result<f64> {
+    fn run(&self, target: &(impl Target + Sync), slow: bool) -> Result<(f64, usize)> {
         let stream = target.stream(true)?;
         let mut live = self.beside.map(|size| target.alloc(size, &stream)).transpose()?;
         // Each pass of `cuMemAlloc` is like the last, so its first is the one that is timed.
         let (steps, passes) = if slow { (2000, 1) } else { (50_000, 6) };
         let outcome = measure(&(self.script)(steps), target, passes, |_| {})?;
-        target.free(&mut live, &stream, false).map(|()| outcome.ns_per_pair)
+        target.free(&mut live, &stream, false)?;
+        Ok((outcome.ns_per_pair, outcome.stats.peak_held_bytes))
     }
 }
 
 pub fn speed(context: &Arc<CudaContext>) -> Result {
-    table("Nanoseconds for an allocation and its free, warm", &COLUMNS);
+    table("Nanoseconds for an allocation and its free, warm (peak MiB held)", &COLUMNS);
     let (_, script) = scripts().remove(0);
     compare(context, "pair:4096 beside a live block", Warm { script, beside: Some(4096) })?;
     scripts()
@@ -75,12 +77,19 @@ struct Threads(u64);
 
 impl Job for Threads {
     /// All threads start together and repeat their script for 300 ms. Gives the median thread's time.
-    fn run(&self, target: &(impl Target + Sync), slow: bool) -> Result<f64> {
-        let ready = Barrier::new(self.0 as usize);
+    fn run(&self, target: &(impl Target + Sync), slow: bool) -> Result<(f64, usize)> {
+        let (ready, held) = (Barrier::new(self.0 as usize), AtomicUsize::new(0));
         let work = |seed| {
             let script = random(1..=1 << 20, 64, if slow { 200 } else { 5000 }, seed);
+            // `cuMemAlloc` holds nothing once a pass has ended, so look in the middle of one too.
+            let look = |index, _: &_, _: Option<&_>| {
+                if index == script.ops.len() / 2 {
+                    let now = target.stats().map_or(0, |stats| stats.peak_held_bytes);
+                    held.fetch_max(now, Ordering::Relaxed);
+                }
+            };
             let warmed = Replay::new(&script, target)
-                .and_then(|mut replay| replay.timed_pass().map(|_| replay));
+                .and_then(|mut replay| replay.pass(look).map(|()| replay));
             ready.wait();
             let (mut replay, start, mut times) = (warmed?, Instant::now(), Vec::new());
             while start.elapsed() < Duration::from_millis(300) {
@@ -92,12 +101,15 @@ impl Job for Threads {
             let threads: Vec<_> = (0..self.0).map(|seed| scope.spawn(move || work(seed))).collect();
             threads.into_iter().map(|thread| thread.join().unwrap()).collect::<Result<_>>()
         });
-        Ok(median(times?).unwrap())
+        Ok((median(times?).unwrap(), held.into_inner().max(target.stats()?.peak_held_bytes)))
     }
 }
 
 pub fn threads(context: &Arc<CudaContext>) -> Result {
-    table("Nanoseconds for an allocation and its free, with a stream for each thread", &COLUMNS);
+    table(
+        "Nanoseconds for an allocation and its free, with a stream for each thread (peak MiB held)",
+        &COLUMNS,
+    );
     [1, 2, 4, 8, 16]
         .into_iter()
         .try_for_each(|count| compare(context, &format!("threads:{count}"), Threads(count)))
