@@ -128,7 +128,7 @@ impl Default for Tuning {
             idle_slabs: 64 * MIB,
             idle_zone: 192 * MIB,
             least_slack: 4 * MIB,
-            snug_share: 8,
+            snug_share: 6,
             least_snug: 512 * MIB,
             aliases_over_live: (3, 8),
             packed_tiny: MIB / 4,

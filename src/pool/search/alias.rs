@@ -25,9 +25,10 @@ impl Search<'_> {
         if let Some(found) = self.take_from_alias(stock) {
             return Ok(Some(found));
         }
-        // Streams that are at work side by side seldom leave the same pages free twice.
-        let snug = self.is_alone.then_some(Spend::Snug);
-        for spend in snug.into_iter().chain([Spend::Preferred]) {
+        if self.depends_on_timing(stock) {
+            return self.assemble(stock, &mut Sources::nearby(), Spend::Preferred);
+        }
+        for spend in [Spend::Snug, Spend::Preferred] {
             if let Some(found) = self.assemble(stock, &mut Sources::nearby(), spend)? {
                 return Ok(Some(found));
             }
@@ -38,6 +39,18 @@ impl Search<'_> {
             }
         }
         Ok(None)
+    }
+
+    /// Whether the pages that are free now depend on how far other threads or the device have come. The same
+    /// pages are then seldom free again, and a move is cheaper than an alias that serves once.
+    fn depends_on_timing(&self, stock: &Stock) -> bool {
+        let pending = stock.backlog.iter().filter(|parked| !parked.waits.has_graph());
+        let pending = pending.filter_map(|parked| parked.item.span());
+        let mut sums = pending.scan(self.unfinished, |sum, span| {
+            *sum += span.len;
+            Some(*sum)
+        });
+        !self.is_alone || self.unfinished >= self.len || sums.any(|sum| sum >= self.len)
     }
 
     /// Makes an alias for the block. If the free pages are too few, the pool grows by the rest, as far

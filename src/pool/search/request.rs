@@ -33,6 +33,8 @@ pub struct Search<'a> {
     pub retreat: u64,
     /// Whether its polls have met no other stream in the middle of its work.
     pub is_alone: bool,
+    /// The freed bytes that its polls have left in other arenas, behind work that is still running.
+    pub unfinished: u64,
 }
 
 impl<'a> Search<'a> {
@@ -57,6 +59,7 @@ impl<'a> Search<'a> {
             driver_room: (0, u64::MAX),
             retreat: PAGE,
             is_alone: true,
+            unfinished: 0,
         };
         stock.survey_credit += core.tuning().surveyed_arenas;
         if stock.survey_credit >= core.arenas.len() {

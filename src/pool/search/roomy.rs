@@ -194,6 +194,10 @@ impl Search<'_> {
             } else {
                 drop(state);
                 self.core.collect(stock, (&other, zone), Take::Finished, None)?;
+                let mut state = other.lock();
+                let (left, stream) = (state.shelf(zone).free_bytes(), state.stream.clone());
+                drop(state);
+                self.unfinished += if stream.is_worth_polling() { left } else { 0 };
             }
         }
         Ok(())
