@@ -11,8 +11,8 @@ use super::{Block, GRAIN, Placement, SMALL, Span};
 const CLASS_BITS: u32 = 3;
 /// More than there are, so that indexing needs no check.
 const CLASSES: usize = 128;
-/// How many classes above its own a request tries in a loose heap. That doubles its length at most.
-const REACH: usize = 1 << CLASS_BITS;
+/// How many classes a request tries in a loose heap, with its own. That less than doubles its length.
+const REACH: usize = size_of::<u64>();
 /// The classes below this are a grain apart, so the same reach would multiply a length many times.
 const LEAST_LOOSE: u64 = GRAIN << CLASS_BITS;
 
@@ -28,13 +28,20 @@ const fn class(len: u64) -> (usize, u64) {
 pub struct Caching {
     heap: Segregated,
     /// The top node of each class's stack. The heap counts these nodes as in use.
-    stacks: [u32; CLASSES + REACH],
+    stacks: [u32; CLASSES],
+    /// 1 for each class whose stack has a block.
+    stocked: [u8; CLASSES + REACH],
     pub is_loose: bool,
 }
 
 impl Default for Caching {
     fn default() -> Self {
-        Self { heap: Segregated::default(), stacks: [NIL; CLASSES + REACH], is_loose: false }
+        Self {
+            heap: Segregated::default(),
+            stacks: [NIL; CLASSES],
+            stocked: [0; CLASSES + REACH],
+            is_loose: false,
+        }
     }
 }
 
@@ -42,25 +49,26 @@ impl Caching {
     /// Takes the top block of the stack of `class`, if there is one and it is aligned.
     #[inline(always)]
     fn pop(&mut self, class: usize, align: u64) -> Option<Block> {
-        let top = &mut self.stacks[class];
-        let (span, next) = self.heap.link(*top);
-        (*top != NIL && span.start & (align - 1) == 0)
-            .then(|| Block { span, node: std::mem::replace(top, next) })
+        let node = self.stacks[class];
+        let (span, next) = self.heap.link(node);
+        if node == NIL || span.start & (align - 1) != 0 {
+            return None;
+        }
+        (self.stacks[class], self.stocked[class]) = (next, (next != NIL).into());
+        Some(Block { span, node })
     }
 
-    /// The nearest class above `class` that has a block, or else `class`. It is found without a branch,
-    /// which the processor could not predict.
+    /// The first class within reach of `class` that has a block, or else `class`. It is found without
+    /// a branch, because the processor could not predict which class that is.
     #[inline(always)]
-    fn stocked_above(&self, class: usize) -> usize {
-        let above = self.stacks[class + 1..][..REACH].iter().enumerate();
-        let stocked =
-            above.fold(0u32, |bits, (at, &top)| bits | if top != NIL { 1 << at } else { 0 });
-        // With no bit set there are 32 zeros, which the remainder turns into none.
-        class + (stocked << 1).trailing_zeros() as usize % 32
+    fn stocked_from(&self, class: usize) -> usize {
+        let stocked = self.stocked[class..].first_chunk().map_or(0, |&it| u64::from_le_bytes(it));
+        (class + stocked.trailing_zeros() as usize / 8 % REACH) % CLASSES
     }
 
     #[cold]
     fn flush(&mut self) {
+        self.stocked.fill(0);
         for top in &mut self.stacks {
             while *top != NIL {
                 let node = std::mem::replace(top, self.heap.link(*top).1);
@@ -76,13 +84,9 @@ impl Placement for Caching {
         if len <= SMALL {
             let own;
             (own, len) = class(len);
-            if let Some(block) = self.pop(own, align) {
-                return Some(block);
-            }
-            if self.is_loose
-                && len >= LEAST_LOOSE
-                && let Some(block) = self.pop(self.stocked_above(own), align)
-            {
+            let nearest =
+                if self.is_loose && len >= LEAST_LOOSE { self.stocked_from(own) } else { own };
+            if let Some(block) = self.pop(nearest, align) {
                 return Some(block);
             }
         }
@@ -107,6 +111,7 @@ impl Placement for Caching {
     fn free(&mut self, Block { span, node }: Block) {
         if span.len <= SMALL && class(span.len).1 == span.len {
             self.heap.set_link(node, std::mem::replace(&mut self.stacks[class(span.len).0], node));
+            self.stocked[class(span.len).0] = 1;
         } else {
             self.heap.release(node);
         }
