@@ -133,7 +133,7 @@ fn check_choice(
             (len + len / 8, lowest)
         }
         _ => (
-            if is_loose { len * 9 / 4 } else { len + len / 8 },
+            if is_loose { 2 * len } else { len + len / 8 },
             free.lowest_fit((len + align) * 5 / 4 + GRAIN, GRAIN),
         ),
     };

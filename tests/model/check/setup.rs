@@ -1,6 +1,6 @@
 //! The device and the settings that a program runs with.
 
-use cuslab::model::Memory;
+use cuslab::model::{Memory, Tuning};
 use cuslab::{Backing, Builder, Strategy};
 
 use super::Step;
@@ -92,6 +92,10 @@ impl Setup {
     pub fn room(&self, peak: u64) -> u64 {
         let bound = |share| peak + LEAST_SLACK.max((peak as f64 * share) as u64);
         self.slack.map_or(u64::MAX, bound).max(self.reserve).min(self.hard_room())
+    }
+
+    pub fn tuning(&self) -> Tuning {
+        if self.tiny_tuning { Tuning::tiny() } else { Tuning::default() }
     }
 
     pub fn settings(&self) -> Builder {

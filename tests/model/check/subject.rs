@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use cuslab::model::{
-    EarlierOwners, Export, Handle, Hold, Owned, Sim, SimPool, SimStream, Timing, Tuning, Users,
+    EarlierOwners, Export, Handle, Hold, Owned, Sim, SimPool, SimStream, Timing, Users,
 };
 use cuslab::{Error, Snapshot, Stats};
 
@@ -30,8 +30,7 @@ impl Block {
 
 impl Subject {
     pub fn new(sim: &Arc<Sim>, setup: &Setup) -> Result<Self, Error> {
-        let tuning = if setup.tiny_tuning { Tuning::tiny() } else { Tuning::default() };
-        SimPool::tuned(sim, setup.memory, setup.settings(), tuning).map(Self)
+        SimPool::tuned(sim, setup.memory, setup.settings(), setup.tuning()).map(Self)
     }
 
     pub fn lease(&self, stream: &SimStream, label: Option<&str>) -> Lease {

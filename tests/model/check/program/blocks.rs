@@ -1,5 +1,7 @@
 //! How a program allocates, reads and frees its blocks.
 
+use std::collections::BTreeMap;
+
 use cuslab::Error;
 use cuslab::model::model::Touch;
 use cuslab::model::{Handle, Memory, SimStream};
@@ -320,6 +322,11 @@ impl Program {
                 identified: user.identified || is_scratch,
             });
         }
+        // A block remembers only so many threads. For the rest it waits until all are idle together.
+        let threads = ties.iter().filter(|tie| tie.required && tie.handle == Handle::PER_THREAD);
+        let threads = BTreeMap::from_iter(threads.map(|&tie| (tie.stream, tie)));
+        let forgotten = threads.into_values().nth(self.setup.tuning().sweep_after);
+        ties.extend(forgotten.map(|tie| Tie { fenceable: false, identified: false, ..tie }));
         (ties, graphs)
     }
 
