@@ -204,7 +204,7 @@ impl Heap {
         }
     }
 
-    /// Lets the caching strategy hand out small blocks of up to twice the length of their class.
+    /// Lets the caching strategy hand out small blocks of up to twice the length that is asked for.
     pub fn set_loose(&mut self, is_loose: bool) {
         if let Self::Caching(heap) = self {
             heap.is_loose = is_loose;

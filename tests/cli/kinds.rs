@@ -145,6 +145,20 @@ fn a_failure_is_judged_within_the_room_that_the_pool_had() {
     }
 }
 
+#[test]
+fn what_a_program_frees_after_its_last_failure_counts_as_kept() {
+    let (folder, header) = (Folder::new(), HEADER.trim_end());
+    let rows = "1,0,allocate,0x100,1024,0,cache\n1,0,allocate,0x200,512,0,input\n\
+                1,0,free,0x200,512,0,\n1,0,allocate failure,0x0,2048,0,\n1,0,free,0x100,1024,0,\n";
+    let goes_on = "1,0,allocate,0x100,256,0,\n1,0,free,0x100,256,0,\n";
+    for (more, kept) in [("", 1024), (goes_on, 0)] {
+        let path = folder.file("a.csv", format!("{header},Label\n{rows}{more}"));
+        let (data, notes) = report(&folder, &path, &[]);
+        assert_eq!(data["sites"]["listed"][0]["kept_bytes"], kept);
+        assert_eq!(notes.contains("1.00 KiB was live from \"cache\""), kept > 0, "{notes}");
+    }
+}
+
 fn site<'a>(data: &'a Value, origin: &Value) -> &'a str {
     origin.as_u64().map_or("", |index| data["origins"][index as usize]["site"].as_str().unwrap())
 }

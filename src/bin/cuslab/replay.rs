@@ -162,6 +162,12 @@ impl Run<'_> {
                 .and_then(|pool| self.measure("cuMemAllocAsync", &pool, passes));
             row("cuMemAllocAsync", ordered, false)?;
         }
+        if !self.trace.failures.is_empty() {
+            writeln!(
+                out,
+                "\nRequests that failed in the recording are left out, so the program may need more."
+            )?;
+        }
         if self.options.reserve.is_some() {
             writeln!(out, "\nTaking the reserve at start-up is not counted.")?;
         }

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
+use cuslab::trace::Bytes;
 use cuslab::trace::report::{Report, Subject};
 
 use crate::output::Output;
@@ -57,6 +58,12 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     let report = Report::new(&trace, &subject, Duration::from_secs(*patience), &show);
     drop(progress);
     report.failures().for_each(|failure| note(format_args!("warning: {failure}")));
+    if let Some(failure) = trace.fatal_failure() {
+        note(format_args!("the program ended on a failed request for {}", Bytes(failure.size)));
+        for (holder, bytes) in report.keepers() {
+            note(format_args!("  {} was live from {holder:?}", Bytes(bytes)));
+        }
+    }
 
     output.write(report.html()?.as_bytes()).map_err(cannot_write)?;
     note(format_args!("wrote {}", path.display()));

@@ -87,6 +87,11 @@ pub struct Trace {
 }
 
 impl Trace {
+    /// The last failure, if the program allocated nothing after it.
+    pub fn fatal_failure(&self) -> Option<&Failure> {
+        self.failures.last().filter(|failure| self.ops[failure.position..].iter().all(|op| op.free))
+    }
+
     /// Reads a file or pipe. `device` picks one of a snapshot's devices. `progress` gets the bytes
     /// read and the file's size, or 0 for a pipe.
     ///

@@ -107,6 +107,15 @@ impl Report {
         self.runs.iter().filter_map(failure).chain(self.advice.iter().flat_map(Advice::failures))
     }
 
+    /// The call sites and labels that keep the most to the end, each with its bytes.
+    pub fn keepers(&self) -> Vec<(String, u64)> {
+        let named = |(origin, bytes): (usize, u64)| {
+            let Described { site, label, .. } = &self.origins[origin];
+            (format!("{label} {site}").trim().to_owned(), bytes)
+        };
+        self.sites.keepers().map(named).collect()
+    }
+
     /// The whole page.
     pub fn html(&self) -> serde_json::Result<String> {
         serde_json::to_string(self).map(|json| page::html(&json))
@@ -122,7 +131,7 @@ struct Block {
     /// The stream that allocated it.
     stream: u32,
     origin: OriginId,
-    /// Whether the program never frees it.
+    /// Whether the program never frees it, or frees it only after a failure that has ended its work.
     is_kept: bool,
 }
 
@@ -136,11 +145,13 @@ impl Block {
 fn blocks(trace: &Trace) -> Vec<Block> {
     let mut blocks: Vec<Block> = Vec::with_capacity(trace.allocations as usize);
     let mut in_slot = vec![0; trace.slots];
+    let fatal = trace.fatal_failure().map(|failure| failure.position);
+    let end = fatal.unwrap_or(trace.ops.len() - trace.kept_blocks);
     for (index, op) in trace.ops.iter().enumerate() {
         let now = blocks.len() as u32;
         if op.free {
             let block = &mut blocks[in_slot[op.slot as usize] as usize];
-            (block.end, block.is_kept) = (now, trace.ops.len() - index <= trace.kept_blocks);
+            (block.end, block.is_kept) = (now, index >= end);
         } else {
             in_slot[op.slot as usize] = now;
             let (size, stream, origin) = (op.size, op.stream, trace.origin(blocks.len()));

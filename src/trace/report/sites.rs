@@ -12,6 +12,7 @@ use super::{Block, listed};
 use crate::trace::read::origins::{Frame, OriginId, Origins, Text};
 
 const LISTED_SITES: usize = 15;
+const NAMED_KEEPERS: usize = 5;
 const STACKS_OF_SITE: usize = 3;
 /// The most frames that are shown of the user's code, and of libraries, in one call stack.
 const SHOWN_FRAMES: usize = 12;
@@ -73,8 +74,8 @@ pub fn shortened(text: &str) -> String {
 #[derive(Serialize)]
 pub struct Described {
     /// It is empty if there are no frames.
-    site: String,
-    label: String,
+    pub(super) site: String,
+    pub(super) label: String,
     /// The user's frames and then the others, each list from the innermost call outwards.
     user: Vec<String>,
     library: Vec<String>,
@@ -214,6 +215,14 @@ impl Sites {
             Site { counts, stacks: stacks.collect() }
         };
         Self { listed: sites.into_iter().map(site).collect(), other_count: rest.len(), others }
+    }
+
+    /// The descriptions of the listed sites that keep the most to the end, each with its bytes.
+    pub fn keepers(&self) -> impl Iterator<Item = (usize, u64)> {
+        let kept = |site: &Site| Some((site.stacks.first()?.0?, site.counts.kept_bytes));
+        let mut sites = Vec::from_iter(self.listed.iter().filter_map(kept).filter(|it| it.1 > 0));
+        sites.sort_by_key(|&(_, bytes)| Reverse(bytes));
+        sites.into_iter().take(NAMED_KEEPERS)
     }
 }
 

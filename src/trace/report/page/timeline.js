@@ -110,7 +110,8 @@ function showTimeline() {
   );
   $("timeline-note").append(
     "Live bytes are requested and not freed. Held bytes are all that the pool has taken from the " +
-      "driver. Kept blocks are never freed: a steady rise is a leak or a growing cache.",
+      "driver. Kept blocks are never freed, or only after a failure has ended the program: a " +
+      "steady rise is a leak or a growing cache.",
     live.length < allocations
       ? ` Each of the ${count(live.length)} points is the most in up to ${count(Math.ceil(allocations / live.length))} allocations.`
       : "",
