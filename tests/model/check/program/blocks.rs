@@ -55,6 +55,8 @@ pub struct Live {
     /// Recorded right after the first write.
     pub written: usize,
     readers: Vec<User>,
+    /// The per-thread streams of the other threads that have shrunk it.
+    shrunk_on: Vec<User>,
     /// An event after each read that the pool was not told of.
     hidden_reads: Vec<usize>,
     capture: Option<u64>,
@@ -63,8 +65,19 @@ pub struct Live {
 impl Live {
     pub fn dedicated(block: Block, size: u64, home: User, written: usize, form: Form) -> Self {
         let (address, owned, home) = (block.address(), Some(block), Some(home));
-        let (readers, hidden_reads) = Default::default();
-        Self { address, form, size, owned, home, written, readers, hidden_reads, capture: None }
+        let (readers, shrunk_on, hidden_reads) = Default::default();
+        Self {
+            address,
+            form,
+            size,
+            owned,
+            home,
+            written,
+            readers,
+            shrunk_on,
+            hidden_reads,
+            capture: None,
+        }
     }
 
     pub fn is_from_lease(&self) -> bool {
@@ -149,6 +162,7 @@ impl Program {
             home,
             written,
             readers,
+            shrunk_on: Vec::new(),
             hidden_reads: Vec::new(),
             capture,
         });
@@ -301,7 +315,8 @@ impl Program {
             .any(|user| user.leased && user.handle == here.handle && user.id != here.id);
 
         let (mut ties, mut graphs) = (Vec::new(), Vec::from_iter(block.capture));
-        let optional = has_moved.then_some((here, false));
+        let optional = block.shrunk_on.iter().copied().chain(has_moved.then_some(here));
+        let optional = optional.map(|user| (user, false));
         for (user, required) in users.into_iter().map(|user| (user, true)).chain(optional) {
             let capture = self.sim.model().capture_on(user.id);
             graphs.extend(capture);
@@ -328,6 +343,13 @@ impl Program {
         let forgotten = threads.into_values().nth(self.setup.tuning().sweep_after);
         ties.extend(forgotten.map(|tie| Tie { fenceable: false, identified: false, ..tie }));
         (ties, graphs)
+    }
+
+    /// The pool takes a thread that shrinks another thread's block for a user of it from then on.
+    pub(super) fn note_shrink(&mut self, at: usize) {
+        let (here, block) = (self.user(&self.streams[1].stream, true), &mut self.blocks[at]);
+        let is_elsewhere = |home: User| home.handle == here.handle && home.id != here.id;
+        block.shrunk_on.extend(block.home.is_some_and(is_elsewhere).then_some(here));
     }
 
     /// Whether a lease that knows the stream's id keeps it alive. The pool may let go of a stream that

@@ -90,6 +90,9 @@ impl Program {
             self.blocks[at].size = size;
             self.oracle.resized(address, request, &ties, graphs);
             self.summary.resizes += 1;
+            if size < before {
+                self.note_shrink(at);
+            }
             if size > before {
                 self.allocations += 1;
                 self.write_added(at, before, on);
