@@ -72,6 +72,8 @@ pub struct Tuning {
     /// repeat itself may never use the alias again. So all aliases together have at most this many times
     /// the peak live bytes: the first while the pool could grow instead, the second when it cannot.
     pub aliases_over_live: (u64, u64),
+    /// After a stream has had to wait for another, this many large blocks that fit no hole get no new alias.
+    pub wary_misses: u32,
 
     /// A capture packs this many bytes of blocks of up to 64 KiB among the pool's others, where they
     /// cannot be shared, before it takes pages of its own. A tiny output then costs no whole page.
@@ -131,6 +133,7 @@ impl Default for Tuning {
             snug_share: 6,
             least_snug: 512 * MIB,
             aliases_over_live: (3, 8),
+            wary_misses: 32,
             packed_tiny: MIB / 4,
             packed_small: MIB,
             largest_first_plain: 256 * MIB,
@@ -160,6 +163,7 @@ impl Tuning {
             idle_slabs: MIB,
             idle_zone: 4 * MIB,
             least_snug: 0,
+            wary_misses: 1,
             aliases_over_live: (1, 1),
             host_chunk: 2 * MIB,
             sweep_after: 1,

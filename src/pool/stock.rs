@@ -81,6 +81,9 @@ pub struct Stock {
     pub survey_credit: usize,
     /// See `Tuning::growth_for_polls`.
     pub grown_for_polls: u64,
+    /// See `Tuning::wary_misses`: the count of waits at the last such miss, and how many are still to come.
+    pub stream_waits_seen: u64,
+    pub wary_misses: u32,
     pub shown: Shown,
     /// While the pool sleeps, the blocks whose bytes were not saved.
     pub discarded: Option<Vec<Span>>,
@@ -105,6 +108,8 @@ impl Stock {
             peak_resets: 0,
             survey_credit: 0,
             grown_for_polls: 0,
+            stream_waits_seen: 0,
+            wary_misses: 0,
             shown: Shown::default(),
         }
     }

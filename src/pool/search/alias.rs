@@ -14,6 +14,7 @@ use crate::pool::arena::ALIASED;
 use crate::pool::core::Detached;
 use crate::pool::stock::Stock;
 use crate::space::Zone;
+use crate::sync::Ordering;
 
 impl Search<'_> {
     /// Step 3. An alias that is there costs least. A new one comes after growth, unless the pool holds well
@@ -43,14 +44,24 @@ impl Search<'_> {
 
     /// Whether the pages that are free now depend on how far other threads or the device have come. The same
     /// pages are then seldom free again, and a move is cheaper than an alias that serves once.
-    fn depends_on_timing(&self, stock: &Stock) -> bool {
+    fn depends_on_timing(&self, stock: &mut Stock) -> bool {
+        // Mapping an alias takes so long that busy streams catch up, so a recent wait counts too.
+        let waits = self.core.counts.stream_waits.load(Ordering::Relaxed);
+        let has_waited = std::mem::replace(&mut stock.stream_waits_seen, waits) != waits;
+        stock.wary_misses = match has_waited {
+            true => self.core.tuning().wary_misses,
+            false => stock.wary_misses.saturating_sub(1),
+        };
         let pending = stock.backlog.iter().filter(|parked| !parked.waits.has_graph());
         let pending = pending.filter_map(|parked| parked.item.span());
         let mut sums = pending.scan(self.unfinished, |sum, span| {
             *sum += span.len;
             Some(*sum)
         });
-        !self.is_alone || self.unfinished >= self.len || sums.any(|sum| sum >= self.len)
+        stock.wary_misses > 0
+            || !self.is_alone
+            || self.unfinished >= self.len
+            || sums.any(|sum| sum >= self.len)
     }
 
     /// Makes an alias for the block. If the free pages are too few, the pool grows by the rest, as far
