@@ -8,7 +8,12 @@ from matplotlib.axes import Axes
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 COLOURS = ["#1b7f5c", "#8fa3bf", "#d9a441", "#b5656b"]
-Table = dict[str, dict[str, str]]
+Table = dict[str, dict[str, float]]
+
+
+def figure_in(cell: str) -> float:
+    """A cell's first number. The memory that may follow it in brackets is left out."""
+    return float(cell.split()[0].strip("*").replace(",", ""))
 
 
 def table(heading: str) -> Table:
@@ -16,13 +21,13 @@ def table(heading: str) -> Table:
     section = (DOCS / "benchmarks.md").read_text().split(f"# {heading}\n")[1]
     lines = next(part for part in section.split("\n\n") if part.startswith("|")).splitlines()
     header, _, *rows = ([cell.strip(" `*") for cell in line.split("|")[1:-1]] for line in lines)
-    return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
+    return {row[0]: dict(zip(header[1:], map(figure_in, row[1:]), strict=True)) for row in rows}
 
 
 def draw(axes: Axes, title: str, rows: Table, series: dict[str, list[str]], form: str) -> None:
     """A bar for each series, which shows the least of its columns."""
     for index, (label, columns) in enumerate(series.items()):
-        values = [min(float(row[c].replace(",", "")) for c in columns) for row in rows.values()]
+        values = [min(row[column] for column in columns) for row in rows.values()]
         places = [place + (index - 1.5) * 0.21 for place in range(len(rows))]
         bars = axes.barh(places, values, 0.21, label=label, color=COLOURS[index])
         axes.bar_label(bars, fmt=form, padding=2, fontsize=7)
@@ -42,6 +47,7 @@ def main() -> None:
         "PyTorch, best mode": ["torch", "torch-expand"],
     }
     memory, speed = table("Memory"), table("Beside RMM and PyTorch")
+    del memory["Geometric mean"]
     speed = {name: speed[name] for name in memory}
     draw(left, "ns for an allocation and its free", speed, {"cuslab": ["Rust"]} | peers, "%.0f")
     peers["RMM, best resource"].remove("rmm-arena")
