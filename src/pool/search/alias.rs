@@ -26,7 +26,7 @@ impl Search<'_> {
         if let Some(found) = self.take_from_alias(stock) {
             return Ok(Some(found));
         }
-        if self.depends_on_timing(stock) {
+        if self.count_miss_after_wait(stock) || self.depends_on_timing(stock) {
             return self.assemble(stock, &mut Sources::nearby(), Spend::Preferred);
         }
         for spend in [Spend::Snug, Spend::Preferred] {
@@ -42,26 +42,28 @@ impl Search<'_> {
         Ok(None)
     }
 
-    /// Whether the pages that are free now depend on how far other threads or the device have come. The same
-    /// pages are then seldom free again, and a move is cheaper than an alias that serves once.
-    fn depends_on_timing(&self, stock: &mut Stock) -> bool {
-        // Mapping an alias takes so long that busy streams catch up, so a recent wait counts too.
+    /// Counts this miss, and returns whether it is among the first `Tuning::wary_misses` since a stream had
+    /// to wait. Mapping an alias takes so long that busy streams catch up and look idle.
+    fn count_miss_after_wait(&self, stock: &mut Stock) -> bool {
         let waits = self.core.counts.stream_waits.load(Ordering::Relaxed);
         let has_waited = std::mem::replace(&mut stock.stream_waits_seen, waits) != waits;
         stock.wary_misses = match has_waited {
             true => self.core.tuning().wary_misses,
             false => stock.wary_misses.saturating_sub(1),
         };
+        stock.wary_misses > 0
+    }
+
+    /// Whether the pages that are free now depend on how far other threads or the device have come. The same
+    /// pages are then seldom free again, and a move is cheaper than an alias that serves once.
+    fn depends_on_timing(&self, stock: &Stock) -> bool {
         let pending = stock.backlog.iter().filter(|parked| !parked.waits.has_graph());
         let pending = pending.filter_map(|parked| parked.item.span());
         let mut sums = pending.scan(self.unfinished, |sum, span| {
             *sum += span.len;
             Some(*sum)
         });
-        stock.wary_misses > 0
-            || !self.is_alone
-            || self.unfinished >= self.len
-            || sums.any(|sum| sum >= self.len)
+        !self.is_alone || self.unfinished >= self.len || sums.any(|sum| sum >= self.len)
     }
 
     /// Makes an alias for the block. If the free pages are too few, the pool grows by the rest, as far
