@@ -19,10 +19,10 @@ pub struct Tuning {
     /// An allowance is at most this many times what it leaves of the budget, so that a stream that
     /// comes later still finds some.
     pub allowance_over_rest: u64,
-    /// Nobody can poll the unfenced frees of a raw or per-thread stream, so they make a shared pool
-    /// grow. Such a stream leaves no more large blocks unfenced than it has live, and so fences when
+    /// No request can poll another stream's unfenced frees, so they make a shared pool grow. A
+    /// stream there leaves no more large blocks unfenced than it has live, and so fences when
     /// its work winds down. It may always leave the held bytes divided by this.
-    pub unreachable_share: u64,
+    pub resting_share: u64,
     /// A stream polls its own fences when it has this many, so that one query finishes many.
     pub fences_before_poll: usize,
 
@@ -114,7 +114,7 @@ impl Default for Tuning {
             largest_page: 32 * MIB,
             reuses_for_allowance: 256,
             allowance_over_rest: 8,
-            unreachable_share: 128,
+            resting_share: 128,
             fences_before_poll: 128,
             early_polls: 8,
             polls_per_page: 32,
@@ -154,7 +154,7 @@ impl Tuning {
     pub fn tiny() -> Self {
         Self {
             reuses_for_allowance: 2,
-            unreachable_share: 1,
+            resting_share: 1,
             fences_before_poll: 2,
             early_polls: 1,
             polls_per_page: 1,

@@ -55,8 +55,14 @@ BUGS = [
     Bug(
         "rule 2: a fence from a poll counts as prompt",
         "order/stream.rs",
-        "self.fence(ticket, Timing::Late, named)?;",
-        "self.fence(ticket, Timing::Prompt, named)?;",
+        "self.fence(ticket, Timing::Late, reach.names(self.serial))?;",
+        "self.fence(ticket, Timing::Prompt, reach.names(self.serial))?;",
+    ),
+    Bug(
+        "captures: a request touches streams that it does not name",
+        "order/reach.rs",
+        "self.has_others || self.names(serial)",
+        "self.has_others || serial > 0",
     ),
     Bug(
         "rule 2: a poll records an event on the null stream",

@@ -10,7 +10,7 @@ use super::shadow::{Witnesses, lend};
 use super::tracker::Access;
 use crate::driver::{Handle, forked, library, refuse_if_forked};
 use crate::error::Result;
-use crate::order::{Effort, Key, Ticket, Timing, Users, foreign_stream};
+use crate::order::{Effort, Key, Reach, Ticket, Timing, Users, foreign_stream};
 use crate::pool::{Hold, Owned, Payload};
 use crate::sync::{Arc, Mutex};
 
@@ -142,7 +142,9 @@ impl Copies {
     /// Keeps a long-lived source of uploads from collecting the streams that have read it.
     fn poll_if_crowded(&mut self, margin: usize) -> Result<()> {
         if self.tickets.len() >= 2 * self.survivors + margin {
-            self.tickets.iter().try_for_each(|(_, it)| it.poll(Effort::Quick, None).map(drop))?;
+            self.tickets
+                .iter()
+                .try_for_each(|(_, it)| it.poll(Effort::Quick, Reach::EVENTS).map(drop))?;
             self.tickets.retain(|(_, ticket)| !ticket.has_finished());
             self.survivors = self.tickets.len();
         }

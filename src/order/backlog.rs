@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use super::fences::Effort;
+use super::reach::Reach;
 use super::stream::Stream;
 use super::waits::{Ticket, Waits};
 use crate::error::Result;
@@ -70,7 +71,7 @@ impl<T> Backlog<T> {
         &mut self,
         count: usize,
         effort: Effort,
-        named: Option<&Stream>,
+        reach: Reach,
         ready: &mut Vec<T>,
     ) -> Result<()> {
         for _ in 0..count.min(self.queues.len()) {
@@ -78,10 +79,10 @@ impl<T> Backlog<T> {
             let Some((&serial, queue)) = next.next() else { break };
             self.cursor = serial;
             if let Some(newest) = queue.back().and_then(Parked::ticket) {
-                newest.poll(effort, named)?;
+                newest.poll(effort, reach)?;
             }
             while let Some(mut parked) = self.pop_finished(serial) {
-                let polled = Self::drop_finished_tickets(&mut parked.waits, effort, named);
+                let polled = Self::drop_finished_tickets(&mut parked.waits, effort, reach);
                 match parked.waits.is_empty() {
                     true => ready.push(parked.item),
                     false => self.push(parked),
@@ -111,13 +112,9 @@ impl<T> Backlog<T> {
         parked
     }
 
-    fn drop_finished_tickets(
-        waits: &mut Waits,
-        effort: Effort,
-        named: Option<&Stream>,
-    ) -> Result<()> {
+    fn drop_finished_tickets(waits: &mut Waits, effort: Effort, reach: Reach) -> Result<()> {
         while let Some(ticket) = waits.tickets.last()
-            && ticket.poll(effort, named)?
+            && ticket.poll(effort, reach)?
         {
             waits.tickets.pop();
         }

@@ -20,13 +20,15 @@
 //! - **Rule 3.** A request must be served at once while it fits in 97% of the room. So a free records
 //!   a prompt fence on each stream that it may use, unless the block waits for its own stream alone and
 //!   fits in that stream's [`Allowance`]. The allowances add up to the [`Budget`] at most, so only that
-//!   much finished memory can be hidden behind later work.
+//!   much finished memory can be hidden behind later work. That is why a request can do without
+//!   touching the streams that it does not name: see [`Reach`].
 
 mod backlog;
 mod budget;
 mod fences;
 mod identity;
 mod nodes;
+mod reach;
 mod stream;
 mod streams;
 mod users;
@@ -37,6 +39,7 @@ pub use budget::{Allowance, Budget};
 pub use fences::{Effort, Event, Timing};
 pub use identity::{Key, Name};
 pub use nodes::{Nodes, Progress, take_turns};
+pub use reach::Reach;
 pub use stream::{Lease, Stream};
 pub use streams::{Streams, foreign_stream};
 pub use users::{Keeper, Users};

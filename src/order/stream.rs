@@ -2,6 +2,7 @@
 
 use super::fences::{Effort, Fence, Fences, Timing};
 use super::identity::{Key, Name};
+use super::reach::Reach;
 use crate::driver::{Driver, Handle, Peer};
 use crate::error::Result;
 use crate::sync::{Arc, AtomicBool, AtomicU64, AtomicUsize, Mutex, Ordering};
@@ -113,14 +114,14 @@ impl Stream {
         self.timeline.lock().recorded
     }
 
-    /// Whether any thread may record a fence on it.
+    /// Whether it is known to be alive, and means the same on every thread.
     pub fn is_reachable(&self) -> bool {
         self.key == Key::Null || (self.name.handle != Handle::PER_THREAD && self.is_leased())
     }
 
-    /// Whether polling it again can tell anything new.
+    /// Whether another stream's request can learn anything by polling it.
     pub fn is_worth_polling(&self) -> bool {
-        self.is_implicit() || self.is_leased() || self.timeline.lock().fences.len() > 0
+        self.timeline.lock().fences.len() > 0
     }
 
     #[inline(always)]
@@ -181,13 +182,18 @@ impl Stream {
 
     /// Records the fence that the stream owes, if it owes one. The current call names the stream.
     pub fn pay_fence(&self) -> Result<()> {
-        match self.key {
-            _ if !self.owes_fence() => {}
-            // A poll reaches the null stream without an event, which would hold up other streams.
-            Key::Null => self.owes_fence.store(false, Ordering::Relaxed),
-            _ => _ = self.fence(self.now(), Timing::Late, true)?,
+        // An event on the null stream holds up other streams, so that one waits for its next free.
+        if self.owes_fence() && self.key != Key::Null {
+            self.fence(self.now(), Timing::Late, true)?;
         }
         Ok(())
+    }
+
+    /// Leaves it to the stream's own next call to fence `ticket`, unless that has a fence.
+    pub fn ask_for_fence(&self, ticket: u64) {
+        if !self.is_covered(&self.timeline.lock(), ticket, Timing::Late) {
+            self.owes_fence.store(true, Ordering::Relaxed);
+        }
     }
 
     /// As [`Self::fence`], but it reaches another thread's per-thread stream through the null stream.
@@ -245,17 +251,22 @@ impl Stream {
     }
 
     /// Learns how far the stream has come, without waiting and without holding up any stream.
-    /// Returns whether `ticket` has finished. If it has no fence, this records a late one where possible.
-    pub fn poll(&self, ticket: u64, effort: Effort, named: bool) -> Result<bool> {
+    /// Returns whether `ticket` has finished. If it has no fence, this records a late one where
+    /// `reach` allows that.
+    pub fn poll(&self, ticket: u64, effort: Effort, reach: Reach) -> Result<bool> {
         if self.has_finished(ticket) {
             return Ok(true);
         }
         // An event on the null stream would make the blocking streams wait for each other, and
         // another thread's per-thread stream cannot be named. A query covers both kinds.
-        let by_query =
-            self.is_implicit() && (self.key == Key::Null || !self.name.is_here(self.driver()));
-        if !by_query {
-            self.fence(ticket, Timing::Late, named)?;
+        let may_touch = reach.includes(self.serial);
+        let by_query = may_touch
+            && self.is_implicit()
+            && (self.key == Key::Null || !self.name.is_here(self.driver()));
+        if !may_touch {
+            self.ask_for_fence(ticket);
+        } else if !by_query {
+            self.fence(ticket, Timing::Late, reach.names(self.serial))?;
         }
         let timeline = &mut *self.timeline.lock();
         self.learn_from_queries(timeline);

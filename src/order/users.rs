@@ -3,6 +3,7 @@
 
 use super::fences::{Effort, Timing};
 use super::identity::{Key, Name};
+use super::reach::Reach;
 use super::stream::{Lease, Stream};
 use super::waits::{Gate, Ticket, Waits};
 use crate::error::Result;
@@ -64,7 +65,7 @@ impl Kept {
             }
         }
         if let Life::Ended(last) = *life {
-            self.stream.poll(last, Effort::Quick, false)?;
+            self.stream.poll(last, Effort::Quick, Reach::EVENTS)?;
         }
         Ok(())
     }

@@ -1,6 +1,7 @@
 //! What a freed block waits for.
 
 use super::fences::{Effort, Timing};
+use super::reach::Reach;
 use super::stream::Stream;
 use crate::driver::Handle;
 use crate::error::{Error, Result};
@@ -50,8 +51,8 @@ impl Ticket {
     }
 
     /// See [`Stream::poll`].
-    pub fn poll(&self, effort: Effort, named: Option<&Stream>) -> Result<bool> {
-        self.stream.poll(self.number, effort, self.is_named(named))
+    pub fn poll(&self, effort: Effort, reach: Reach) -> Result<bool> {
+        self.stream.poll(self.number, effort, reach)
     }
 
     /// Where the fence that a wait with `timing` would wait for stands among all fences of the pool,

@@ -8,7 +8,7 @@ use super::search::{Found, search, search_anywhere};
 use super::stock::Freed;
 use crate::driver::Memory;
 use crate::error::{Error, Result};
-use crate::order::{Name, Parked, Waits};
+use crate::order::{Name, Parked, Reach, Waits};
 use crate::placement::{Block, GRAIN, Span, align_up};
 use crate::space::{TOO_LARGE, Zone, address};
 use crate::sync::Ordering;
@@ -112,7 +112,7 @@ impl Core {
 
     fn place_guarded(&self, request: &Request, len: u64, align: u64) -> Result<Guarded> {
         // Check the earlier frees now, so that an overrun is reported near its cause.
-        self.poll_whole_backlog(&mut self.stock(), Some(&request.arena.stream))?;
+        self.poll_whole_backlog(&mut self.stock(), Reach::only(Some(request.arena.stream.serial)))?;
         let outer = self.finished_span(request.size, align + len + self.align, align)?;
         let inner = Span::new(outer.start + align, request.size);
         let guarded = Guarded { outer, inner, origin: request.origin.clone() };

@@ -9,7 +9,7 @@ use super::stock::{Shown, Stock, Take};
 use super::waiting::{last_resorts, prompt_waits};
 use crate::driver::{Memory, refuse_if_forked};
 use crate::error::{Error, Result};
-use crate::order::Gate;
+use crate::order::{Gate, Reach};
 use crate::placement::{GRAIN, align_up, merged};
 use crate::size::Bytes;
 use crate::space::{PAGE, TOO_LARGE};
@@ -58,7 +58,7 @@ impl Core {
             if most < bytes_in_use(&stock) {
                 let freed;
                 (stock, freed) = self.pause_for_graphs(stock, |stock| {
-                    self.poll_whole_backlog(stock, None)?;
+                    self.poll_whole_backlog(stock, Reach::ALL)?;
                     Ok((bytes_in_use(stock) <= most).then_some(()))
                 })?;
                 if freed.is_none() {
@@ -92,7 +92,7 @@ impl Core {
         self.collect_all(
             stock,
             if stock.held() > most { Take::All } else { Take::Finished },
-            None,
+            Reach::ALL,
         )?;
         if stock.held() - stock.returnable_bytes() > most {
             return Ok(None);
@@ -148,7 +148,7 @@ impl Core {
         (stock.peak_live, stock.shown) = (self.live_bytes().0, Shown::default());
         stock.peak_resets += 1;
         let released = self.settings.slack.map_or(Ok(()), |_| {
-            self.collect_all(stock, Take::Finished, None)?;
+            self.collect_all(stock, Take::Finished, Reach::ALL)?;
             let room = measure_room(self, stock)?;
             stock.release_finished(room)
         });
@@ -171,7 +171,7 @@ impl Core {
         self.wait_for_tied_blocks()?;
         let mut stock = self.stock();
         let before = stock.space.ledger().held;
-        self.collect_all(&mut stock, Take::Finished, None)?;
+        self.collect_all(&mut stock, Take::Finished, Reach::ALL)?;
         stock.release_finished(keep)?;
         stock.space.free_empty_ranges()?;
         let returned = before - stock.space.ledger().held;

@@ -13,7 +13,7 @@ use super::observer::Observer;
 use super::stock::{Freed, Stock, Take};
 use crate::driver::{Driver, Memory};
 use crate::error::Result;
-use crate::order::{Budget, Effort, Key, Name, Parked, Stream, Streams};
+use crate::order::{Budget, Effort, Key, Name, Parked, Reach, Streams};
 use crate::placement::{Block, GRAIN, align_up};
 use crate::space::{AliasUser, TOO_LARGE, Zone};
 use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, MutexGuard, Queue};
@@ -30,8 +30,8 @@ pub struct Core {
     pub(super) arenas: Arenas,
     /// In pages.
     pub(super) budget: Budget,
-    /// See `Tuning::unreachable_share`. In pages.
-    pub(super) unreachable_allowance: AtomicU64,
+    /// See `Tuning::resting_share`. In pages.
+    pub(super) resting_allowance: AtomicU64,
     pub(super) stock: Mutex<Stock>,
     /// Frees on their way to the stock's backlog. A free never takes the stock's lock, whose holder
     /// may be mapping pages.
@@ -114,34 +114,25 @@ impl Core {
         stock: &mut Stock,
         shelf: (&Arena, Zone),
         take: Take,
-        named: Option<&Stream>,
+        reach: Reach,
     ) -> Result<()> {
-        stock.collect((&self.arenas, &self.budget), shelf, take, named)
+        stock.collect((&self.arenas, &self.budget), shelf, take, reach)
     }
 
     /// Collects from both shelves of every arena, and polls the whole backlog.
-    pub(super) fn collect_all(
-        &self,
-        stock: &mut Stock,
-        take: Take,
-        named: Option<&Stream>,
-    ) -> Result<()> {
+    pub(super) fn collect_all(&self, stock: &mut Stock, take: Take, reach: Reach) -> Result<()> {
         for arena in self.arenas.all().0 {
             Zone::BOTH
                 .into_iter()
-                .try_for_each(|zone| self.collect(stock, (&arena, zone), take, named))?;
+                .try_for_each(|zone| self.collect(stock, (&arena, zone), take, reach))?;
         }
-        self.poll_whole_backlog(stock, named)
+        self.poll_whole_backlog(stock, reach)
     }
 
-    pub(super) fn poll_whole_backlog(
-        &self,
-        stock: &mut Stock,
-        named: Option<&Stream>,
-    ) -> Result<()> {
+    pub(super) fn poll_whole_backlog(&self, stock: &mut Stock, reach: Reach) -> Result<()> {
         self.receive(stock);
         self.captures.collect(stock)?;
-        stock.poll_backlog(usize::MAX, Effort::Exact, named)
+        stock.poll_backlog(usize::MAX, Effort::Exact, reach)
     }
 
     /// Lets go of what earlier exports no longer need.

@@ -15,7 +15,7 @@ use super::search::{Supply, Target, search_for_target};
 use super::stock::Freed;
 use crate::driver::{Memory, Transfer};
 use crate::error::{Error, Result};
-use crate::order::{Effort, Parked, Ticket, Users, Waits};
+use crate::order::{Effort, Parked, Reach, Ticket, Users, Waits};
 use crate::placement::{Block, Span, align_up};
 use crate::size::Bytes;
 use crate::space::{DedicatedRange, TOO_LARGE, address};
@@ -104,7 +104,7 @@ impl<P: Payload> Hold<P> {
         let mut stock = core.stock();
         stock.check_awake()?;
         // A range whose last block has finished still has its pages, and so costs no driver call.
-        stock.poll_backlog(core.tuning().polls_per_page, Effort::Exact, None)?;
+        stock.poll_backlog(core.tuning().polls_per_page, Effort::Exact, Reach::EVENTS)?;
         let range = stock.space.dedicate(align_up(most, page), supply == Supply::Pool)?;
         drop(stock);
         let block = Block { span: *range, node: DETACHED };

@@ -168,11 +168,10 @@ impl Core {
         let wanted = self.next_allowance(&mut state, zone);
         let (shelf, stream) = state.shelf_and_stream(zone);
         shelf.resize_allowance(&self.budget, wanted, stream);
-        shelf.at_rest =
-            match zone == Zone::Large && !stream.is_reachable() && self.arenas.is_shared() {
-                true => self.unreachable_allowance.load(Ordering::Relaxed),
-                false => u64::MAX,
-            };
+        shelf.at_rest = match zone == Zone::Large && self.arenas.is_shared() {
+            true => self.resting_allowance.load(Ordering::Relaxed),
+            false => u64::MAX,
+        };
         let (ticket, stream): (u64, Arc<Stream>) = (shelf.ticket(), stream.clone());
         self.arenas.list(arena, &mut state, zone);
         drop(state);
@@ -187,15 +186,15 @@ impl Core {
     /// The allowance that a shelf asks for when a free has passed its present one, in pages.
     ///
     /// A stream that has earned an allowance asks for twice what it has just left unfenced, but for
-    /// little more than the shelf owns, so that the budget is enough for many streams. If nobody
-    /// else can fence the stream, its allowance halves while it only frees, as it does before it ends.
+    /// little more than the shelf owns, so that the budget is enough for many streams. The allowance
+    /// halves while the stream only frees, as it does before it ends or falls idle.
     fn next_allowance(&self, state: &mut ArenaState, zone: Zone) -> u64 {
         let present = state.shelf(zone).allowance().limit();
         let (unfenced, has_reused) = (state.shelf(zone).unfenced(), state.tally.count_reuse());
         let owned = state.shelf(zone).owned_bytes().div_ceil(PAGE);
         let stream = &state.stream;
         let has_earned = state.tally.reuses >= self.tuning().reuses_for_allowance;
-        let wanted = match has_earned && (has_reused || stream.is_reachable()) {
+        let wanted = match has_earned && has_reused {
             true => present.max((2 * unfenced).min(owned.max(unfenced + unfenced / 8))),
             false => present / 2,
         };

@@ -14,7 +14,7 @@ use super::stock::Take;
 use super::waiting::HostWait;
 use crate::driver::{Handle, Peer};
 use crate::error::Result;
-use crate::order::{Key, Lease, Name, Parked, Stream, Ticket, Timing};
+use crate::order::{Key, Lease, Name, Parked, Reach, Stream, Ticket, Timing};
 use crate::placement::Span;
 use crate::space::{Zone, address};
 use crate::sync::Arc;
@@ -133,7 +133,7 @@ impl Core {
     /// What a trim would return now.
     pub fn returnable_bytes(&self) -> Result<u64> {
         let stock = &mut *self.stock();
-        self.collect_all(stock, Take::Finished, None)?;
+        self.collect_all(stock, Take::Finished, Reach::EVENTS)?;
         Ok(if stock.is_asleep() { 0 } else { stock.returnable_bytes() })
     }
 

@@ -20,7 +20,7 @@ pub struct Shelf {
     /// The bytes in the heap and in the live blocks that came from it.
     owned: u64,
     /// A free leaves at most this many pages unfenced, or as many as the shelf has live if that is
-    /// more. See `Tuning::unreachable_share`.
+    /// more. See `Tuning::resting_share`.
     pub at_rest: u64,
     /// While the stream's last finished ticket is this one, the heap has no finished memory.
     sifted_at: Option<u64>,

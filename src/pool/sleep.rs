@@ -9,7 +9,7 @@ use super::search::{grow, measure_room};
 use super::stock::{Stock, Take};
 use crate::driver::{Transfer, refuse_if_forked};
 use crate::error::{Error, Result};
-use crate::order::{Key, Ticket};
+use crate::order::{Key, Reach, Ticket};
 use crate::placement::{Span, difference, intersection, merged};
 use crate::space::{Saved, address};
 
@@ -38,7 +38,7 @@ impl Core {
     /// Waits for all work, and finds host memory for the bytes to save. Returns the blocks to discard.
     fn prepare_sleep(&self, stock: &mut Stock, discard: &[&str]) -> Result<Vec<Span>> {
         self.wait_for_all_work(stock)?;
-        self.collect_all(stock, Take::All, None)?;
+        self.collect_all(stock, Take::All, Reach::ALL)?;
         let mut discarded = Vec::new();
         self.each_labelled_block(|label, block| {
             if discard.contains(&label) {
@@ -78,7 +78,7 @@ impl Core {
             return Err(Error::InvalidArgument("the pool is awake already".into()));
         };
         // What has been freed during the sleep needs no memory.
-        self.collect_all(stock, Take::Finished, None)?;
+        self.collect_all(stock, Take::Finished, Reach::ALL)?;
         stock.release_finished(0)?;
         let needed = stock.space.dormant_bytes();
         if needed > self.driver.free_bytes()? && !stock.space.can_get(needed)? {

@@ -7,7 +7,7 @@ use super::guard::Guarded;
 use super::observer::Observer;
 use crate::driver::Driver;
 use crate::error::{Error, Result};
-use crate::order::{Backlog, Budget, Effort, Parked, Stream, Ticket};
+use crate::order::{Backlog, Budget, Effort, Parked, Reach, Ticket};
 use crate::placement::{FirstFit, Placement, Span};
 use crate::space::{AliasUser, DedicatedRange, Saved, Space, Zone, is_dedicated};
 use crate::sync::Arc;
@@ -159,14 +159,9 @@ impl Stock {
     }
 
     /// Polls up to `count` streams of the backlog, and takes in what has nothing left to wait for.
-    pub fn poll_backlog(
-        &mut self,
-        count: usize,
-        effort: Effort,
-        named: Option<&Stream>,
-    ) -> Result<()> {
+    pub fn poll_backlog(&mut self, count: usize, effort: Effort, reach: Reach) -> Result<()> {
         let mut ready = Vec::new();
-        let mut result = self.backlog.poll(count, effort, named, &mut ready);
+        let mut result = self.backlog.poll(count, effort, reach, &mut ready);
         for freed in ready {
             match freed {
                 Freed::Span(span) => self.add_finished(span),
@@ -198,7 +193,7 @@ impl Stock {
         (arenas, budget): (&Arenas, &Budget),
         (arena, zone): (&Arena, Zone),
         take: Take,
-        named: Option<&Stream>,
+        reach: Reach,
     ) -> Result<()> {
         let last_free = {
             let state = &mut *arena.lock();
@@ -208,7 +203,7 @@ impl Stock {
             }
             Ticket { stream: stream.clone(), number: shelf.ticket() }
         };
-        let polled = last_free.poll(Effort::Exact, named);
+        let polled = last_free.poll(Effort::Exact, reach);
         let is_worth_polling = last_free.stream.is_worth_polling();
 
         let mut state = arena.lock();

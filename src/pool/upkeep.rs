@@ -37,7 +37,7 @@ impl Core {
             align: least_align.max(settings.alignment.unwrap_or(1) as u64),
             arenas: Arenas::new(settings.strategy, settings.tuning.sweep_after, &streams.host),
             budget: Budget::new(settings.tuning.allowance_over_rest),
-            unreachable_allowance: AtomicU64::new(0),
+            resting_allowance: AtomicU64::new(0),
             stock: Mutex::new(Stock::new(driver.clone(), observer.clone(), space)),
             inbox: Queue::new(),
             captures: Captures::default(),

@@ -7,7 +7,7 @@ use super::core::Core;
 use super::stock::{Stock, Take};
 use crate::driver::Handle;
 use crate::error::Result;
-use crate::order::{Gate, Key, Stream, Ticket, Timing, Waits, lost_fence};
+use crate::order::{Gate, Key, Reach, Stream, Ticket, Timing, Waits, lost_fence};
 use crate::sync::{Arc, MutexGuard, Ordering};
 
 /// It borrows nothing, so a request can release the stock's lock while it waits.
@@ -175,10 +175,10 @@ impl Core {
     /// Blocks until all freed memory that can finish has finished.
     pub(super) fn wait_for_frees(&self) -> Result<()> {
         let mut stock = self.stock();
-        self.collect_all(&mut stock, Take::All, None)?;
+        self.collect_all(&mut stock, Take::All, Reach::ALL)?;
         let waits = [prompt_waits(&stock), last_resorts(&stock)];
         drop(stock);
         waits.iter().flatten().try_for_each(|wait| self.host_wait(wait, None).map(drop))?;
-        self.poll_whole_backlog(&mut self.stock(), None)
+        self.poll_whole_backlog(&mut self.stock(), Reach::ALL)
     }
 }

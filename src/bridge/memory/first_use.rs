@@ -10,7 +10,7 @@ use crate::bridge::sharing::State;
 use crate::bridge::tracker::{Access, Tracker, wait_for};
 use crate::driver::Handle;
 use crate::error::{Error, Result};
-use crate::order::{Effort, Name, Ticket, Timing, lost_fence};
+use crate::order::{Effort, Name, Reach, Ticket, Timing, lost_fence};
 use crate::pool::EarlierOwners;
 use crate::sync::Ordering;
 
@@ -32,7 +32,7 @@ impl Memory {
             EarlierOwners::InCapture => return Ok(Hazard::InCapture),
             _ => return Ok(Hazard::None),
         };
-        Ok(if ticket.poll(Effort::Quick, None)? {
+        Ok(if ticket.poll(Effort::Quick, Reach::ALL)? {
             Hazard::None
         } else if ticket.fence(Timing::Late, None)? {
             Hazard::Fenced(ticket)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::scratch::Scratch;
 use crate::driver::{CaptureInfo, Driver, Ending, Handle};
 use crate::error::Result;
-use crate::order::{Effort, Event, Gate, Name, Nodes};
+use crate::order::{Effort, Event, Gate, Name, Nodes, Reach};
 use crate::placement::{SMALL, Span};
 use crate::pool::stock::Stock;
 use crate::space::Zone;
@@ -214,7 +214,7 @@ impl Captures {
             ending.then(Box::new(move || {
                 let stock = &mut *remains.1.lock();
                 let returned = (remains.0.collect(stock))
-                    .and_then(|()| stock.poll_backlog(usize::MAX, Effort::Exact, None))
+                    .and_then(|()| stock.poll_backlog(usize::MAX, Effort::Exact, Reach::ALL))
                     .and_then(|()| stock.release_finished(0));
                 returned.unwrap_or_else(|error| stock.driver.report(error));
             }));

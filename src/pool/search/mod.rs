@@ -12,7 +12,8 @@
 //! 5. Making the request's stream wait for prompt fences, the oldest that will do.
 //! 6. Making the host wait for prompt fences, oldest first.
 //! 7. Steps 4 and 5 beyond the slack.
-//! 8. The last resorts of rule 2, which are counted: late fences, and then the whole context.
+//! 8. The last resorts, which alone touch other streams: polling those, and then the counted waits
+//!    for late fences and for the whole context.
 //! 9. A short pause for the news that a graph is gone.
 //!
 //! For steps 3 to 8, [`plan`] chooses neighbouring spans and new or moved pages for the block, and

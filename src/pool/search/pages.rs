@@ -2,7 +2,7 @@
 
 use super::request::Search;
 use crate::error::Result;
-use crate::order::Effort;
+use crate::order::{Effort, Reach};
 use crate::placement::Span;
 use crate::pool::stock::Stock;
 use crate::space::{PAGE, PageSizes, Zone};
@@ -12,7 +12,7 @@ impl Search<'_> {
     pub fn poll_for_pages(&mut self, stock: &mut Stock, len: u64) -> Result<()> {
         let polls = self.core.tuning().polls_per_page.saturating_mul(len.div_ceil(PAGE) as usize);
         self.core.captures.collect(stock)?;
-        stock.poll_backlog(polls, Effort::Exact, None)?;
+        stock.poll_backlog(polls, Effort::Exact, Reach::EVENTS)?;
         Zone::BOTH.into_iter().try_for_each(|zone| self.poll_arenas(stock, zone, polls))
     }
 }

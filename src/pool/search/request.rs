@@ -1,7 +1,7 @@
 //! One request that has missed its arena, and how it hands memory to that arena.
 
 use super::dedicated::Target;
-use crate::order::{Key, Stream};
+use crate::order::{Key, Reach, Stream};
 use crate::placement::{Block, Span};
 use crate::pool::arena::{Pin, Tally};
 use crate::pool::core::Core;
@@ -83,6 +83,10 @@ impl<'a> Search<'a> {
     /// The request names its own stream.
     pub fn named(&self) -> Option<&'a Stream> {
         Some(self.stream()).filter(|stream| stream.key != Key::Host)
+    }
+
+    pub fn reach(&self) -> Reach {
+        Reach::only(self.named().map(|stream| stream.serial))
     }
 
     /// Gives `spans`, each with its ticket, to the arena. Then it takes a block wherever the strategy

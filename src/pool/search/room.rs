@@ -33,8 +33,8 @@ impl Search<'_> {
         });
         stock.room = hard.min(by_slack);
         core.budget.set_total(stock.room / tuning.budget_share / PAGE);
-        let unreachable = stock.held() / tuning.unreachable_share / PAGE;
-        core.unreachable_allowance.store(unreachable, Ordering::Relaxed);
+        let resting = stock.held() / tuning.resting_share / PAGE;
+        core.resting_allowance.store(resting, Ordering::Relaxed);
         let snug = self.peak_live + (self.peak_live / tuning.snug_share).max(tuning.least_snug);
         Ok(Room { hard, preferred: stock.room, snug: snug.min(stock.room) })
     }

@@ -4,7 +4,7 @@ use super::plan::{Sources, Spend};
 use super::request::{Found, Search};
 use crate::driver::Memory;
 use crate::error::Result;
-use crate::order::{Effort, Key, Parked};
+use crate::order::{Effort, Key, Parked, Reach};
 use crate::placement::{GRAIN, SMALL, Span, Strategy, align_up};
 use crate::pool::arena::ArenaState;
 use crate::pool::stock::{Freed, Stock, Take};
@@ -24,7 +24,7 @@ impl Search<'_> {
         if is_first {
             // Each new stream clears up after more than one that has ended.
             self.poll_arenas(stock, self.zone.other(), early)?;
-            stock.poll_backlog(early, Effort::Quick, self.named())?;
+            stock.poll_backlog(early, Effort::Quick, self.reach())?;
         }
         let mut unpolled = self.core.arenas.listed(self.zone);
         if is_first || self.zone == Zone::Large {
@@ -36,7 +36,7 @@ impl Search<'_> {
         {
             // Moves, or other streams, have left the arena with scattered spans. Blocks pack better if those
             // first merge with their neighbours.
-            self.core.collect(stock, (self.arena, self.zone), Take::Finished, self.named())?;
+            self.core.collect(stock, (self.arena, self.zone), Take::Finished, self.reach())?;
         }
         if let Some(found) = self.take_what_is_ready(stock) {
             return Ok(Some(found));
@@ -162,7 +162,7 @@ impl Search<'_> {
         let tuning = self.core.tuning();
         let most = tuning.polls_per_page.saturating_mul(self.len.div_ceil(PAGE) as usize);
         self.core.captures.collect(stock)?;
-        stock.poll_backlog(tuning.early_polls, Effort::Quick, self.named())?;
+        stock.poll_backlog(tuning.early_polls, Effort::Quick, self.reach())?;
         if let Some(found) = self.take_what_is_ready(stock) {
             self.arena.lock().tally.served_by_polls = self.tally.served_by_polls.saturating_add(1);
             return Ok(Some(found));
@@ -172,7 +172,7 @@ impl Search<'_> {
         while arenas + turns > 0 {
             let some = |left: usize| left.min(tuning.early_polls);
             self.poll_arenas(stock, self.zone, some(arenas))?;
-            stock.poll_backlog(some(turns), Effort::Exact, self.named())?;
+            stock.poll_backlog(some(turns), Effort::Exact, self.reach())?;
             (arenas, turns) = (arenas - some(arenas), turns - some(turns));
             if let Some(found) = self.take_what_is_ready(stock) {
                 return Ok(Some(found));
@@ -193,7 +193,7 @@ impl Search<'_> {
                 arenas.list(&other, &mut state, zone);
             } else {
                 drop(state);
-                self.core.collect(stock, (&other, zone), Take::Finished, None)?;
+                self.core.collect(stock, (&other, zone), Take::Finished, Reach::EVENTS)?;
                 let mut state = other.lock();
                 let (left, stream) = (state.shelf(zone).free_bytes(), state.stream.clone());
                 drop(state);
@@ -223,7 +223,7 @@ impl Search<'_> {
         if stock.space.granularity().is_none()
             && stock.held() > 2 * self.peak_live + tuning.idle_slabs
         {
-            core.collect(stock, (self.arena, self.zone), Take::Finished, self.named())?;
+            core.collect(stock, (self.arena, self.zone), Take::Finished, self.reach())?;
             if stock.finished_bytes() > 2 * self.peak_live + tuning.idle_slabs {
                 stock.release_finished(stock.reserve)?;
             }
@@ -236,7 +236,7 @@ impl Search<'_> {
         if !is_idle {
             return Ok(None);
         }
-        core.collect(stock, (self.arena, other), Take::Finished, self.named())?;
+        core.collect(stock, (self.arena, other), Take::Finished, self.reach())?;
         self.poll_arenas(stock, other, tuning.polls_per_page)?;
         match self.zone {
             Zone::Small => Ok(self.take_finished(stock, other)),

@@ -53,7 +53,11 @@ impl<'a> Search<'a> {
         }
         if found.is_none() {
             // An arena that nobody can poll is in no list.
-            self.core.collect_all(&mut stock, Take::All, self.named())?;
+            self.core.collect_all(&mut stock, Take::All, self.reach())?;
+            found = self.attempt(&mut stock, Spend::Any)?;
+        }
+        if found.is_none() {
+            self.core.poll_whole_backlog(&mut stock, self.reach().widened())?;
             found = self.attempt(&mut stock, Spend::Any)?;
         }
         if found.is_none() {
@@ -103,15 +107,15 @@ impl<'a> Search<'a> {
 
     /// Takes all free memory out of the listed arenas and this one, and polls the whole backlog.
     fn collect_listed(&self, stock: &mut Stock) -> Result<()> {
-        let (core, named) = (self.core, self.named());
+        let (core, reach) = (self.core, self.reach());
         for zone in Zone::BOTH {
             for _ in 0..core.arenas.listed(zone) {
                 let Some(arena) = core.arenas.next_listed(zone) else { break };
-                core.collect(stock, (&arena, zone), Take::All, named)?;
+                core.collect(stock, (&arena, zone), Take::All, reach)?;
             }
-            core.collect(stock, (self.arena, zone), Take::All, named)?;
+            core.collect(stock, (self.arena, zone), Take::All, reach)?;
         }
-        core.poll_whole_backlog(stock, named)
+        core.poll_whole_backlog(stock, reach)
     }
 
     /// Tries once more if the driver turns out to have more memory than it reports.

@@ -71,6 +71,8 @@ pub struct Reached {
 pub struct Request {
     pub size: u64,
     pub align: u64,
+    /// The stream that the call names.
+    pub on: u64,
     /// The stream that the pool counts the block on, if it can identify one.
     pub stream: Option<u64>,
 }
@@ -145,6 +147,7 @@ impl Oracle {
         self.watch(|watch| {
             watch.phase = phase;
             watch.waits.clear();
+            watch.touched.clear();
         });
         let result = call();
         let (waits, fences) = self.watch(|watch| {
@@ -158,6 +161,13 @@ impl Oracle {
     #[track_caller]
     fn require_rule_2(&self, holds: bool, problem: std::fmt::Arguments) {
         assert!(holds || !self.rules.no_needless_wait, "rule 2: {problem}, with {:?}", self.setup);
+    }
+
+    /// Any other stream that the last call has touched may have been capturing on another thread.
+    #[track_caller]
+    fn require_touched_only(&self, named: impl Fn(u64) -> bool, what: &str) {
+        let others = self.watch(|it| Vec::from_iter(it.touched.drain(..).filter(|&id| !named(id))));
+        assert!(others.is_empty(), "{what} touched the streams {others:?}, with {:?}", self.setup);
     }
 
     /// Notes that the pool leases a created stream while it captures, and so cannot ask for its id.
@@ -258,6 +268,7 @@ impl Oracle {
     /// A call that gives memory up behind `ties`.
     pub fn freeing<T>(&mut self, ties: &[Tie], call: impl FnOnce() -> T) -> T {
         let (result, mut waits) = self.observe(Phase::Free, call);
+        self.require_touched_only(|id| ties.iter().any(|tie| tie.stream == id), "a free");
         let on_null = ties.iter().any(|tie| tie.handle == Handle::NULL);
         waits.retain(|wait| !(on_null && wait.kind == WaitKind::NullRecord));
         self.require_rule_2(waits.is_empty(), format_args!("a free made the waits {waits:?}"));
@@ -323,8 +334,11 @@ impl Oracle {
             self.setup,
             subject.snapshot()
         );
+        let is_short = after_waits + self.budget() > self.setup.hard_room();
+        if self.rules.no_needless_wait && !is_short && self.setup.is_plainly_mapped() {
+            self.require_touched_only(|id| id == request.on, "a request");
+        }
         if is_last_resort {
-            let is_short = after_waits + self.budget() > self.setup.hard_room();
             self.require_rule_2(
                 is_short || !self.setup.is_plainly_mapped(),
                 format_args!("{request:?} took a last resort, but needs only {after_waits} bytes"),

@@ -96,6 +96,8 @@ pub struct Model {
     /// Set this before the first call to see what the pool waits for and what it knows.
     pub watch: Option<Watch>,
 
+    /// The streams that a thread may begin to capture at any moment, each with that thread.
+    capturers: BTreeMap<u64, u64>,
     last_id: u64,
     streams: IdMap<u64, streams::Stream>,
     /// The ids of the blocking streams among them.

@@ -66,6 +66,7 @@ impl Model {
     pub fn destroy_stream(&mut self, on: On) -> Outcome<()> {
         let id = self.id(on)?;
         self.ids.remove(&key(on));
+        self.capturers.remove(&id);
         self.free_handles.extend((on.handle > PER_THREAD).then_some(on.handle));
         self.stream(id).destroyed = true;
         self.forget_if_over(id);
@@ -116,8 +117,25 @@ impl Model {
         Ok(id)
     }
 
+    /// Says that the thread of `on` may begin to capture that stream at any moment from now on.
+    pub fn may_capture(&mut self, on: On) -> Outcome<()> {
+        self.id(on).map(|id| _ = self.capturers.insert(id, on.thread))
+    }
+
+    /// [`Self::id`] for a call that crashes the real driver if it races with the start or the end of a
+    /// capture. Only asking whether a stream is capturing is safe from that.
+    fn touch(&mut self, on: On) -> Outcome<u64> {
+        let (id, is_null) = (self.id(on)?, key(on).0 == NULL);
+        self.note_touch(id);
+        let is_touched = |other| other == id || (is_null && self.blocking.contains(&other));
+        if self.capturers.iter().any(|(&other, &thread)| thread != on.thread && is_touched(other)) {
+            self.violations.push("the call races with another thread's capture".into());
+        }
+        Ok(id)
+    }
+
     pub fn stream_id(&mut self, on: On) -> Outcome<u64> {
-        let id = self.id(on)?;
+        let id = self.touch(on)?;
         if self.stream(id).capture.is_some() {
             return self.violate(Code::InvalidValue, "asking for the id of a capturing stream");
         }
@@ -164,7 +182,7 @@ impl Model {
 
     /// Adds the null stream's implicit ordering to a stream that is about to be used.
     fn prepare(&mut self, on: On) -> Outcome<u64> {
-        let id = self.id(on)?;
+        let id = self.touch(on)?;
         let mut clock = std::mem::take(&mut self.stream(id).clock);
         self.add_implicit_order(id, &mut clock);
         clock.retain(|&id, &mut number| !self.is_known(id, number));
@@ -284,7 +302,7 @@ impl Model {
             }
             Err(code) => return Err(code),
         }
-        let id = self.id(on)?;
+        let id = self.touch(on)?;
         let clock = if key(on).0 == NULL { self.fenced(id) } else { self.queued(id) };
         let idle = self.has_finished(&clock);
         if idle {

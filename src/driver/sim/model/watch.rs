@@ -61,6 +61,8 @@ pub struct Watch {
     /// The waits of every phase.
     pub waits: Vec<Wait>,
     pub fences: Vec<Fence>,
+    /// The streams on which the pool has made a call that could race with a capture.
+    pub touched: Vec<u64>,
     /// The work that the pool's own queries and waits have shown to be finished.
     pub proven: Clock,
     /// The streams that the program has let go of. No work can follow a fence on one, so the fence is
@@ -96,6 +98,12 @@ impl Model {
     pub(super) fn note_fence(&mut self, scope: Scope, clock: &Clock) {
         if let Some(watch) = self.watch_of_pool() {
             watch.fences.push(Fence { scope, work: clock.clone() });
+        }
+    }
+
+    pub(super) fn note_touch(&mut self, id: u64) {
+        if let Some(watch) = self.watch_of_pool().filter(|it| !it.abandoned.contains(&id)) {
+            watch.touched.push(id);
         }
     }
 

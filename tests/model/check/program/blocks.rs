@@ -17,7 +17,7 @@ pub const LABEL: &str = "leased";
 /// A stream that the pool has been told uses a block.
 #[derive(Clone, Copy)]
 pub struct User {
-    id: u64,
+    pub id: u64,
     handle: Handle,
     /// Whether the block holds a lease of the stream.
     leased: bool,
@@ -124,7 +124,7 @@ impl Program {
         };
         let capture = self.capture_of(&stream);
         let counted = home.filter(|_| capture.is_none()).and_then(User::counted);
-        let request = Request { size, align, stream: counted };
+        let request = Request { size, align, on: self.id(&stream), stream: counted };
         let (subject, typed) = (&self.subject, |block: Block| (block.address(), Some(block)));
         let result = self.oracle.alloc(subject, request, || match (lease, home) {
             (Some(lease), _) => subject.alloc(&lease, size, align).map(typed),
