@@ -53,7 +53,11 @@ pub use plug::global;
 pub use pool::{Backing, Builder, Region, RegionState, Snapshot, Stats, StreamStats, Zeroing};
 
 #[doc(hidden)]
-pub use plug::{interposer as __interpose, run as __run};
+pub use plug::run as __run;
+
+#[cfg(target_os = "linux")]
+#[doc(hidden)]
+pub use plug::interposer as __interpose;
 
 /// Makes `cargo test` compile the Rust blocks of the manual. The published crate has no `docs` folder, so
 /// this also needs the feature `model`, which this repository's dev-dependency on itself turns on.

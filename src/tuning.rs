@@ -82,11 +82,16 @@ pub struct Tuning {
     /// on a stream whose graphs share, where a page for scratch costs nothing.
     pub packed_small: u64,
 
-    /// The driver makes one large allocation much faster than the pool maps its pages, so the pool wins
-    /// only by reusing them. The interposer leaves a larger `cuMemAlloc` than this to the driver, until
-    /// the program has freed one of half that size.
-    pub largest_first_plain: u64,
-    /// It leaves a stream-ordered request to the driver if the pool would have to grow for it, and it is
+    /// The interposer keeps freed memory up to the device's memory divided by the first number, and up
+    /// to what is free divided by the second. Rule 4 promises both.
+    pub kept_shares: (u64, u64),
+    /// Asking the driver what is free costs as much as several cached allocations. So the interposer
+    /// uses the answer this often, and meanwhile corrects it by the allocations that it sees.
+    pub uses_of_a_measure: u32,
+    /// A `cuMemAlloc` is worth caching if its size is among this many that were last freed.
+    pub remembered_sizes: usize,
+    /// The driver makes one large allocation much faster than the pool maps its pages. So the
+    /// interposer leaves a stream-ordered request to it if the pool would have to grow, and the request is
     /// at least this large and at least the device's free memory divided by the next number.
     pub least_for_driver: u64,
     pub share_for_driver: u64,
@@ -136,7 +141,9 @@ impl Default for Tuning {
             wary_misses: 32,
             packed_tiny: MIB / 4,
             packed_small: MIB,
-            largest_first_plain: 256 * MIB,
+            kept_shares: (64, 8),
+            uses_of_a_measure: 16,
+            remembered_sizes: 64,
             least_for_driver: 4096 * MIB,
             share_for_driver: 3,
             host_chunk: 128 * MIB,

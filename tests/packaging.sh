@@ -59,7 +59,7 @@ for source in dist/cuslab-*.whl "git+file://$scratch/repo"; do
     echo "the Python package from $source"
     venv/bin/pip install --quiet --force-reinstall "$source"
     LD_LIBRARY_PATH=$scratch venv/bin/cuslab run --summary --report page.html -- ./program 2> errors
-    grep '7 allocations' errors
+    grep '11 allocations' errors
     test -s page.html
     rm page.html
     # `Library` loads the package's own library, or the one that the command has preloaded.

@@ -47,10 +47,11 @@ BUGS = [
         "match true {",
     ),
     Bug(
-        "rule 1: a handle means the stream that was once leased",
-        "pool/raw.rs",
-        "state.name == name && state.stream.is_leased()",
-        "state.name == name",
+        "rule 1: cuMemFree forgets the earlier owners of a block",
+        "pool/as_driver.rs",
+        "users.add_ticket(earlier);",
+        "users.add_ticket(Ticket { number: 0, ..earlier });",
+        "--test driver interposed::",
     ),
     Bug(
         "rule 2: a fence from a poll counts as prompt",

@@ -46,6 +46,14 @@ impl AnyPool {
         zeros: Option<PinnedBuffer<u8>>,
     ) -> Result<Self> {
         let core = Core::new(Arc::new(Cuda::new(context)?), memory, settings)?;
+        Self::around(core, context, zeros)
+    }
+
+    fn around(
+        core: Arc<Core>,
+        context: &Arc<CudaContext>,
+        zeros: Option<PinnedBuffer<u8>>,
+    ) -> Result<Self> {
         let common = Common::new(context, zeros.map(|zeros| Box::new(zeros) as _))?;
         Ok(Self { core: Quiet::new(core, context), common: Quiet::new(Arc::new(common), context) })
     }

@@ -365,6 +365,11 @@ impl Pool {
         self.0.core.record_stream_raw(address, Handle::new(stream))
     }
 
+    /// `core` serves device memory in `context`.
+    pub(crate) fn around(core: Arc<crate::pool::Core>, context: &Arc<CudaContext>) -> Result<Self> {
+        AnyPool::around(core, context, None).map(Self)
+    }
+
     pub(crate) fn core(&self) -> &crate::pool::Core {
         &self.0.core
     }

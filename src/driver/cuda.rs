@@ -4,7 +4,7 @@
 //! ranges are alive.
 
 use std::ffi::c_void;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
@@ -40,7 +40,10 @@ pub fn open_context(ordinal: usize) -> Result<Arc<CudaContext>> {
 
 pub struct Cuda {
     library: &'static Library,
-    context: Quiet<Arc<CudaContext>>,
+    /// 0 until it is [bound](Self::bind).
+    context: AtomicUsize,
+    is_primary: bool,
+    _keeper: Option<Quiet<Arc<CudaContext>>>,
     properties: Properties,
     has_rdma: bool,
     resets: AtomicU64,
@@ -48,9 +51,19 @@ pub struct Cuda {
 
 impl Cuda {
     pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
-        let library = library()?;
+        Ok(Self {
+            context: AtomicUsize::new(context.cu_ctx() as usize),
+            is_primary: context.is_primary(),
+            _keeper: Some(Quiet::new(context.clone(), context)),
+            ..Self::unbound(context.ordinal())?
+        })
+    }
+
+    /// Knows a device, and neither creates a context nor keeps one alive. The calls that need a context
+    /// fail until it is bound to one.
+    pub fn unbound(ordinal: usize) -> Result<Self> {
+        let (library, device) = (library()?, ordinal as i32);
         refuse_if_forked()?;
-        let (ordinal, device) = (context.ordinal(), context.cu_device());
         let has = |attribute: Attribute| {
             let mut value = 0;
             // SAFETY: the call only writes `value`.
@@ -76,14 +89,31 @@ impl Cuda {
         };
         let has_rdma = has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
         watch_for_forks();
-        let context = Quiet::new(context.clone(), context);
-        Ok(Self { library, context, properties, has_rdma, resets: AtomicU64::new(0) })
+        let (context, resets) = Default::default();
+        Ok(Self { library, context, is_primary: true, _keeper: None, properties, has_rdma, resets })
+    }
+
+    /// # Safety
+    /// `context` must be a context of the device, and stay a valid handle for as long as `self` is used.
+    /// That of a primary context does, even while the context is not active.
+    pub unsafe fn bind(&self, context: usize) {
+        self.context.store(context, Ordering::Relaxed);
+    }
+
+    #[inline]
+    pub fn context(&self) -> usize {
+        self.context.load(Ordering::Relaxed)
     }
 
     #[inline]
     fn scope(&self) -> Result<Scope> {
-        // SAFETY: `self` keeps the context alive, and no scope leaves a method of `self`.
-        unsafe { Scope::enter(self.library, self.context.cu_ctx() as usize) }
+        match self.context() {
+            0 => {
+                Err(Error::driver("cuCtxPushCurrent", CUresult::CUDA_ERROR_INVALID_CONTEXT as u32))
+            }
+            // SAFETY: the handle stays valid for `self`, and no scope leaves a method of `self`.
+            context => unsafe { Scope::enter(self.library, context) },
+        }
     }
 
     /// Runs `call` with the context current and the capture mode relaxed, and returns its output.
@@ -111,7 +141,7 @@ impl Cuda {
     }
 
     fn side(&self) -> Side {
-        Side { cu: self.library, context: self.context.cu_ctx() as usize }
+        Side { cu: self.library, context: self.context() }
     }
 }
 
@@ -185,6 +215,17 @@ impl Driver for Cuda {
         })
     }
 
+    #[cfg(target_os = "linux")]
+    fn address_limit(&self) -> u64 {
+        unsafe extern "C" {
+            safe fn getrlimit(resource: u32, limits: &mut [u64; 2]) -> i32;
+        }
+        const RLIMIT_AS: u32 = 9;
+        let mut limits = [u64::MAX; 2];
+        getrlimit(RLIMIT_AS, &mut limits);
+        limits[0]
+    }
+
     fn reserve_addresses(&self, len: u64) -> Result<u64> {
         // SAFETY: the call only writes `address`.
         self.call(|cu, address| unsafe { cu.reserve_addresses(address, len as usize, 0, 0, 0) })
@@ -238,7 +279,7 @@ impl Driver for Cuda {
         // SAFETY: the trait's contract covers the other context, and `self` keeps its own alive.
         let enabled = unsafe {
             let _scope = Scope::enter(self.library, context)?.relaxed()?;
-            self.library.enable_peer(self.context.cu_ctx() as usize, 0)
+            self.library.enable_peer(self.context(), 0)
         };
         match enabled {
             Err(error) if error.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => Ok(()),
@@ -285,7 +326,7 @@ impl Driver for Cuda {
         // SAFETY: the trait's contract keeps the stream, and so its context, alive.
         unsafe {
             cu.stream_context(stream.0, &mut context)?;
-            if context == self.context.cu_ctx() as usize {
+            if context == self.context() {
                 return Ok(None);
             }
             // A driver that lacks the call has no green contexts.
@@ -293,7 +334,7 @@ impl Driver for Cuda {
         }
         // A green context shares the primary context's events, and a wait for that covers it.
         let ordinal = cu.device_of(context)?;
-        let is_own = green != 0 && ordinal == self.context.ordinal() && self.context.is_primary();
+        let is_own = green != 0 && ordinal == self.properties.ordinal && self.is_primary;
         Ok((!is_own).then_some(Peer { context, ordinal }))
     }
 
@@ -375,7 +416,7 @@ impl Driver for Cuda {
     }
 
     fn synchronize(&self, peer: Option<Peer>) -> Result<()> {
-        let context = peer.map_or(self.context.cu_ctx() as usize, |peer| peer.context);
+        let context = peer.map_or(self.context(), |peer| peer.context);
         // SAFETY: `self` keeps its own context alive, and the trait's contract covers a peer's.
         unsafe {
             let _scope = Scope::enter(self.library, context)?.relaxed()?;

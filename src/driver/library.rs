@@ -132,6 +132,8 @@ functions! {
     memory_info = cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
 
     current_context = cuCtxGetCurrent(context: &mut usize);
+    context_id = cuCtxGetId(context: usize, id: &mut u64);
+    record_context = cuCtxRecordEvent(context: usize, event: usize);
     context_device = cuCtxGetDevice(device: &mut c_int);
     primary_state = cuDevicePrimaryCtxGetState(device: c_int, flags: &mut c_uint, active: &mut c_int);
     retain_primary = cuDevicePrimaryCtxRetain(context: &mut usize, device: c_int);
@@ -150,11 +152,13 @@ functions! {
     free_pinned = cuMemFreeHost(pointer: *mut c_void);
     pin = cuMemHostRegister_v2(pointer: *mut c_void, len: usize, flags: c_uint);
     unpin = cuMemHostUnregister(pointer: *mut c_void);
-    address_range = cuMemGetAddressRange_v2(start: &mut u64, len: &mut usize, address: u64);
+    pointer_attribute = cuPointerGetAttribute(value: *mut u64, attribute: c_uint, address: u64);
+    pointer_attributes = cuPointerGetAttributes(count: c_uint, attributes: *const c_uint, values: *const *mut u64, address: u64);
 
     default_pool = cuDeviceGetDefaultMemPool(pool: &mut usize, device: c_int);
     current_pool = cuDeviceGetMemPool(pool: &mut usize, device: c_int);
     pool_attribute = cuMemPoolGetAttribute(pool: usize, attribute: c_uint, value: &mut u64);
+    pool_access = cuMemPoolGetAccess(rights: &mut c_uint, pool: usize, location: &Location);
     trim_pool = cuMemPoolTrimTo(pool: usize, keep: usize);
 
     granularity = cuMemGetAllocationGranularity(bytes: &mut usize, properties: &PageProperties, option: c_uint);
@@ -250,12 +254,12 @@ impl Library {
 
 static LIBRARY: OnceLock<Result<Library>> = OnceLock::new();
 
-const NAMES: &[&str] =
-    if cfg!(windows) { &["nvcuda.dll"] } else { &["libcuda.so.1", "libcuda.so"] };
+/// A toolkit has a stub with the name `libcuda.so`, which is often on the library path.
+const NAME: &str = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
 
 thread_local!(static IS_LOOKING_UP: Cell<bool> = const { Cell::new(false) });
 
-/// Whether this thread is in [`driver_symbol`], whose `dlsym` must not find the interposer's functions.
+/// Whether this thread is looking up one of the driver's functions, and so must not find the interposer's functions.
 pub fn is_looking_up() -> bool {
     IS_LOOKING_UP.get()
 }
@@ -271,12 +275,12 @@ fn first<T>(cell: &OnceLock<T>, make: impl FnOnce() -> T) -> &T {
 }
 
 /// The address of one of the driver's own functions. It loads the driver once.
-pub fn driver_symbol(name: &str) -> Option<usize> {
+fn driver_symbol(name: &str) -> Option<usize> {
     static LOADED: OnceLock<Option<libloading::Library>> = OnceLock::new();
     let was = IS_LOOKING_UP.replace(true);
     // SAFETY: loading runs the driver's initialisers, which any CUDA program does. A symbol is an address.
     let address = unsafe {
-        let load = || NAMES.iter().find_map(|&name| libloading::Library::new(name).ok());
+        let load = || libloading::Library::new(NAME).ok();
         first(&LOADED, load).as_ref().and_then(|loaded| Some(*loaded.get::<usize>(name).ok()?))
     };
     IS_LOOKING_UP.set(was);
@@ -292,10 +296,7 @@ pub fn library() -> Result<&'static Library> {
 fn load() -> Result<Library> {
     let library = Library::resolve();
     if library.version.is_none() {
-        return Err(Error::Unsupported(format!(
-            "no CUDA driver: {} could not be loaded",
-            NAMES[0]
-        )));
+        return Err(Error::Unsupported(format!("no CUDA driver: {NAME} could not be loaded")));
     }
     let mut version = 0;
     // SAFETY: the call only writes `version`.

@@ -11,7 +11,7 @@ mod transfers;
 pub use cuda::{Cuda, open_context};
 pub use ending::Ending;
 pub use library::{
-    EventName, Library, Quiet, Scope, driver_symbol, is_looking_up, keeping_context, library,
+    EventName, Library, Location, Quiet, Scope, is_looking_up, keeping_context, library,
 };
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -27,6 +27,12 @@ impl Handle {
     /// The null stream, which CUDA also calls the legacy stream.
     pub const NULL: Self = Self(0);
     pub const PER_THREAD: Self = Self(2);
+
+    /// Whether it is the null or the per-thread stream, which belong to the current context.
+    #[inline(always)]
+    pub fn is_default(self) -> bool {
+        self.0 <= Self::PER_THREAD.0
+    }
 
     /// Folds the null stream's two spellings into one.
     #[inline]
@@ -88,6 +94,11 @@ pub trait Driver: Send + Sync {
 
     fn alloc(&self, memory: Memory, len: u64) -> Result<u64>;
     fn free(&self, memory: Memory, address: u64) -> Result<()>;
+
+    /// The most addresses that the process may have, on the host and on devices together.
+    fn address_limit(&self) -> u64 {
+        u64::MAX
+    }
 
     fn reserve_addresses(&self, len: u64) -> Result<u64>;
     fn free_addresses(&self, address: u64, len: u64) -> Result<()>;

@@ -11,6 +11,7 @@ use super::reach::Reach;
 use super::stream::Stream;
 use super::waits::{Ticket, Waits};
 use crate::error::Result;
+use crate::sync::Arc;
 
 pub struct Parked<T> {
     pub item: T,
@@ -128,6 +129,13 @@ impl<T> Backlog<T> {
             waits.gates.pop();
         }
         Ok(())
+    }
+
+    /// The streams that its entries wait for, each once.
+    pub fn streams(&self) -> Vec<Arc<Stream>> {
+        let tickets = self.iter().flat_map(|parked| &parked.waits.tickets);
+        let by_serial = BTreeMap::from_iter(tickets.map(|it| (it.stream.serial, &it.stream)));
+        by_serial.into_values().cloned().collect()
     }
 
     /// Takes out the first `wanted` entry.

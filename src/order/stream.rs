@@ -307,18 +307,13 @@ impl Stream {
 
     /// Takes a number for a wait that begins after this call and covers the whole stream. When the
     /// wait has ended, the number goes to [`Self::finish`].
-    pub(super) fn begin_wait(&self) -> u64 {
+    pub fn begin_wait(&self) -> u64 {
         self.take_number(&mut self.timeline.lock())
     }
 
     /// Notes that every ticket up to `number` has finished.
-    pub(super) fn finish(&self, number: u64) {
+    pub fn finish(&self, number: u64) {
         self.finish_locked(&mut self.timeline.lock(), number);
-    }
-
-    /// Notes that all its work so far has finished.
-    pub fn finish_all(&self) {
-        self.finish(self.begin_wait());
     }
 
     fn finish_locked(&self, timeline: &mut Timeline, number: u64) {

@@ -71,6 +71,17 @@ impl Streams {
         self.create((Key::unasked(self.driver(), handle), Name::new(self.driver(), handle), None))
     }
 
+    /// A value of its own for the null or per-thread stream of `peer`, for one call that names it.
+    pub fn of_peer(&self, handle: Handle, peer: Peer) -> Arc<Stream> {
+        self.create((Key::Unknown, Name::new(self.driver(), handle), Some(peer)))
+    }
+
+    /// The stream `handle`, whose key is `key`, if it is known already.
+    pub fn known(&self, handle: Handle, key: Key) -> Option<Arc<Stream>> {
+        let name = Name::new(self.driver(), handle);
+        self.known.lock().by_name.get(&(name, true)).filter(|it| it.key == key).cloned()
+    }
+
     /// The stream that the live `handle` means. `key` is what [`Key::of`] says of it.
     ///
     /// A stream that is capturing cannot be identified, so it is taken for the last one with its

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
 use cudarc::driver::sys::CUstream;
 
-use super::{contained, global, pools};
+use super::{Global, contained, global};
 use crate::driver::{Handle, library, refuse_if_forked};
 use crate::error::{Error, Result, warn};
 use crate::{Pool, Stats};
@@ -90,10 +90,9 @@ unsafe extern "C" fn cuslab_record_stream(pointer: *mut c_void, stream: CUstream
     let record =
         || {
             refuse_if_forked()?;
-            let owner = pools().find(|pool| pool.core().is_raw_block(address));
-            match owner.or_else(|| pools().find(|pool| pool.core().covers(address))) {
-                // SAFETY: the header asks the caller for what `record_stream_raw` needs.
-                Some(pool) => unsafe { pool.record_stream_raw(address, stream) },
+            let owner = Global::all().find(|it| it.core.is_raw_block(address));
+            match owner.or_else(|| Global::all().find(|it| it.core.covers(address))) {
+                Some(owner) => owner.core.record_stream_raw(address, Handle::new(stream)),
                 // PyTorch records streams on the tensors of other libraries too.
                 None => Ok(_ =
                     fail(Error::InvalidArgument(format!("{address:#x} is not in a cuslab pool")))),
@@ -111,10 +110,11 @@ unsafe extern "C" fn cuslab_end_capture(stream: CUstream, graph: Option<&mut usi
         let null = || Error::InvalidArgument("the pointer for the graph is null".into());
         let (cu, handle, graph) = (library()?, Handle::new(stream), graph.ok_or_else(null)?);
         // The per-thread stream is that of the current context.
-        let applies = |pool: &&Pool| {
-            handle != Handle::PER_THREAD || cu.context() == Some(pool.context().cu_ctx() as usize)
+        let applies = |it: &&Global| {
+            let is_here = handle != Handle::PER_THREAD || cu.context() == Some(it.driver.context());
+            it.opened().is_some() && is_here
         };
-        let shared = pools().filter(applies).try_for_each(|pool| pool.core().share_scratch(handle));
+        let shared = Global::all().filter(applies).try_for_each(|it| it.core.share_scratch(handle));
         *graph = 0;
         // SAFETY: the header asks for a live stream. A graph that is destroyed here is given to nobody.
         unsafe {
@@ -122,7 +122,7 @@ unsafe extern "C" fn cuslab_end_capture(stream: CUstream, graph: Option<&mut usi
             if shared.is_err() && *graph != 0 {
                 let _ = cu.destroy_graph(std::mem::take(graph));
             }
-            pools().filter(applies).for_each(|pool| pool.core().note_capture_ended(handle));
+            Global::all().filter(applies).for_each(|it| it.core.note_capture_ended(handle));
             ended.and(shared)
         }
     })

@@ -5,15 +5,15 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
-use std::sync::{Once, OnceLock};
+use std::sync::OnceLock;
 
-use super::pools;
-use crate::driver::forked;
+use crate::pool::{Builder, Core};
 use crate::size::Bytes;
-use crate::{Builder, Pool};
 
 /// The variable that names the shared folder.
 pub const FOLDER: &str = "CUSLAB_RUN";
+/// The variable that is set if the interposer is to print nothing that nobody has asked for.
+pub const QUIET: &str = "CUSLAB_QUIET";
 /// In a pool's folder: a link to its recording.
 const RECORDING: &str = "recording";
 /// In a pool's folder: one line of text.
@@ -72,37 +72,29 @@ pub(super) fn recording(path: &Path, ordinal: usize) -> Option<PathBuf> {
 }
 
 /// A process can have two copies of cuslab, so the name has an address of this one.
-fn folder_of(pool: &Pool) -> Option<PathBuf> {
-    let (process, device) = (std::process::id(), pool.context().ordinal());
-    Some(shared_folder()?.join(format!("{process}-{device}-{:p}", pool.core())))
+fn folder_of(core: &Core) -> Option<PathBuf> {
+    let (process, device) = (std::process::id(), core.driver.properties().ordinal);
+    Some(shared_folder()?.join(format!("{process}-{device}-{core:p}")))
 }
 
-/// Says that `pool` has been built. The program goes on whether or not anybody is listening.
-pub(super) fn announce(pool: &Pool) {
-    unsafe extern "C" {
-        safe fn atexit(hook: extern "C" fn()) -> std::ffi::c_int;
-    }
-    static HOOK: Once = Once::new();
-    let Some(folder) = folder_of(pool) else { return };
+/// Says that a global pool has been built, and returns whether anybody is listening.
+pub(super) fn announce(core: &Core) -> bool {
+    let Some(folder) = folder_of(core) else { return false };
     let _ = fs::create_dir(&folder);
     #[cfg(unix)]
-    if let Some(path) = &pool.core().settings.record {
+    if let Some(path) = &core.settings.record {
         let _ = std::os::unix::fs::symlink(path, folder.join(RECORDING));
     }
-    HOOK.call_once(|| _ = atexit(summarise));
+    true
 }
 
 /// The statistics make no CUDA call, so they can be read at exit.
-extern "C" fn summarise() {
-    for (pool, folder) in pools().filter(|_| !forked()).filter_map(|it| Some((it, folder_of(it)?)))
-    {
-        let stats = pool.stats();
-        let [live, held] =
-            [stats.peak_live_bytes, stats.peak_held_bytes].map(|it| Bytes(it as u64));
-        let line = format!(
-            "{} allocations, peak live {live}, peak held {held}, {} driver allocations",
-            stats.allocations, stats.driver_allocations
-        );
-        let _ = fs::write(folder.join(SUMMARY), line);
-    }
+pub(super) fn summarise(core: &Core) {
+    let stats = core.stats();
+    let [live, held] = [stats.peak_live_bytes, stats.peak_held_bytes].map(|it| Bytes(it as u64));
+    let line = format!(
+        "{} allocations, peak live {live}, peak held {held}, {} driver allocations",
+        stats.allocations, stats.driver_allocations
+    );
+    let _ = folder_of(core).map(|folder| fs::write(folder.join(SUMMARY), line));
 }

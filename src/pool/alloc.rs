@@ -18,6 +18,8 @@ use crate::sync::Ordering;
 pub enum Needs {
     /// Memory whose earlier work comes before the work of the arena's stream.
     Ordered,
+    /// The same for the interposer, which fails rather than take a last resort or a slab.
+    AsDriver,
     /// Memory that no work can touch.
     Finished,
     /// Memory for the graph that the stream is capturing.
@@ -37,8 +39,17 @@ pub struct Request<'a> {
 
 impl Core {
     pub(super) fn alloc(&self, request: Request) -> Result<Found> {
-        // A buffer that asks for finished memory holds its own lock, and can do without.
-        let result = self.with_callback(request.needs != Needs::Finished, || self.place(&request));
+        self.alloc_or(request, &|| false)
+    }
+
+    /// Before it fails for lack of memory, it tries once more if `relieve` returns true.
+    pub(super) fn alloc_or(&self, request: Request, relieve: &dyn Fn() -> bool) -> Result<Found> {
+        let attempt = || match self.place(&request) {
+            Err(Error::OutOfMemory(_)) if relieve() => self.place(&request),
+            result => result,
+        };
+        // A buffer that asks for finished memory holds its own lock, and can do without the callback.
+        let result = self.with_callback(request.needs != Needs::Finished, attempt);
         if let Some(observer) = &self.observer {
             let Request { size, stream, origin, .. } = request;
             match &result {
@@ -73,7 +84,8 @@ impl Core {
         let Some((len, align)) = self.shape(size, request.align) else {
             return Err(self.out_of_memory(&mut self.stock(), size, TOO_LARGE));
         };
-        let is_detached = request.needs != Needs::Ordered
+        let len = if request.needs == Needs::AsDriver { align_up(len, request.align) } else { len };
+        let is_detached = matches!(request.needs, Needs::Finished | Needs::Captured)
             || self.is_for_host(arena.stream.key)
             || self.settings.isolates_blocks();
         let found = if is_detached {
@@ -84,7 +96,7 @@ impl Core {
             if let Some(taken) = arena.lock().take(size, len, align) {
                 return Ok(taken);
             }
-            search_anywhere(self, arena, size, len, align)?
+            search_anywhere(self, arena, (size, len, align), request.needs == Needs::AsDriver)?
         };
         let (thread, tally) = (self.driver.thread(), &mut arena.lock().tally);
         tally.allocated(size);

@@ -4,10 +4,10 @@ use crossbeam::utils::CachePadded;
 
 use super::raw_blocks::RawBlocks;
 use super::shelf::Shelf;
-use crate::order::{Key, Name, Stream};
+use crate::order::{Key, Name, Stream, Ticket};
 use crate::placement::{Block, Strategy};
 use crate::space::Zone;
-use crate::sync::{Arc, AtomicBool, Ordering, SpinGuard, SpinLock, Weak};
+use crate::sync::{Arc, SpinGuard, SpinLock, Weak};
 
 /// The `node` of a block that belongs to no heap: one of a graph capture, of managed memory, of a
 /// debug setting or in a dedicated range. It is cut from finished memory, and no stream reuses it at once.
@@ -103,6 +103,8 @@ pub struct ArenaState {
     pub tally: Tally,
     pins: usize,
     shelves: [Shelf; 2],
+    /// The ticket that covers the earlier owners of the interposer's blocks that missed the arena.
+    pub inherited: u64,
 }
 
 impl ArenaState {
@@ -143,8 +145,8 @@ impl ArenaState {
     pub fn put(&mut self, block: Block, size: u64) -> bool {
         self.tally.live -= size;
         match Zone::for_len(block.span.len) {
-            Zone::Small => self.shelves[Zone::Small as usize].put(Zone::Small, block, &self.stream),
-            Zone::Large => self.shelves[Zone::Large as usize].put(Zone::Large, block, &self.stream),
+            Zone::Small => self.shelves[Zone::Small as usize].put(block, &self.stream),
+            Zone::Large => self.shelves[Zone::Large as usize].put(block, &self.stream),
         }
     }
 
@@ -165,6 +167,11 @@ impl ArenaState {
         self.shelves.iter().map(Shelf::ticket).fold(0, u64::max)
     }
 
+    /// A ticket that covers the earlier owners of its free memory and of the interposer's live blocks.
+    pub fn earlier_owners(&self) -> Ticket {
+        Ticket { stream: self.stream.clone(), number: self.last_free().max(self.inherited) }
+    }
+
     /// Whether a handle, or a request in progress, refers to it.
     pub fn is_pinned(&self) -> bool {
         self.pins > 0
@@ -179,7 +186,7 @@ impl ArenaState {
     /// driver and so must wait until the arena is unlocked.
     #[must_use]
     pub fn reassign(&mut self, stream: &Arc<Stream>, key: Key, name: Name) -> Arc<Stream> {
-        (self.key, self.name, self.tally) = (key, name, Tally::default());
+        (self.key, self.name, self.tally, self.inherited) = (key, name, Tally::default(), 0);
         self.shelves.iter_mut().for_each(Shelf::reset);
         std::mem::replace(&mut self.stream, stream.clone())
     }
@@ -188,7 +195,6 @@ impl ArenaState {
 pub struct Arena {
     state: CachePadded<SpinLock<ArenaState>>,
     this: Weak<Arena>,
-    was_leased: AtomicBool,
 }
 
 impl Arena {
@@ -200,31 +206,16 @@ impl Arena {
             raw_blocks: RawBlocks::default(),
             tally: Tally::default(),
             pins: 0,
+            inherited: 0,
             shelves: Zone::BOTH.map(|_| Shelf::new(strategy, stream.key)),
         };
         let state = CachePadded::new(SpinLock::new(state));
-        Arc::new_cyclic(|this| Self {
-            state,
-            this: this.clone(),
-            was_leased: AtomicBool::new(false),
-        })
+        Arc::new_cyclic(|this| Self { state, this: this.clone() })
     }
 
     #[inline(always)]
     pub fn lock(&self) -> SpinGuard<'_, ArenaState> {
         self.state.lock()
-    }
-
-    /// Whether its stream had a lease at the last raw miss. It is a hint, to be checked under the lock.
-    #[inline(always)]
-    pub fn was_leased(&self) -> bool {
-        self.was_leased.load(Ordering::Relaxed)
-    }
-
-    pub fn note_lease(&self, is_leased: bool) {
-        if self.was_leased() != is_leased {
-            self.was_leased.store(is_leased, Ordering::Relaxed);
-        }
     }
 
     pub fn share(&self) -> Option<Arc<Self>> {

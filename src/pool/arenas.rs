@@ -144,7 +144,6 @@ impl Arenas {
 
     /// `arena` must be from [`Self::of`].
     pub fn remember(&self, name: Name, arena: &Pin) {
-        arena.note_lease(arena.stream.is_leased());
         self.hints.put(name, Arc::as_ptr(&arena.arena));
     }
 

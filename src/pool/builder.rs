@@ -69,8 +69,6 @@ pub struct Builder {
     pub(crate) track: bool,
     pub(crate) guards: bool,
     pub(crate) pass_through: bool,
-    /// Whether the interposer serves `cuMemAlloc`. Only the text form can set it.
-    pub(crate) serves_plain: Option<bool>,
     pub(crate) tuning: Tuning,
 }
 
@@ -243,10 +241,6 @@ impl Builder {
             "alignment" => self.alignment(size()?),
             "fence-every-free" => self.fence_every_free(flag()?),
             "exportable" => self.exportable(flag()?),
-            "plain" => {
-                let serves_plain = Some(choose(value, &[("pool", true), ("driver", false)])?);
-                Self { serves_plain, ..self }
-            }
             "record" if value.is_empty() => {
                 return Err(Error::InvalidArgument("a path is needed".into()));
             }
@@ -256,7 +250,7 @@ impl Builder {
             "pass-through" => self.pass_through(flag()?),
             _ => {
                 let keys = "strategy, backing, reserve, limit, slack, alignment, fence-every-free, exportable, \
-                            plain, record, track, guards and pass-through";
+                            record, track, guards and pass-through";
                 return Err(Error::InvalidArgument(format!("unknown key; the keys are {keys}")));
             }
         })

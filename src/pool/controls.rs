@@ -13,7 +13,7 @@ use crate::order::{Gate, Reach};
 use crate::placement::{GRAIN, align_up, merged};
 use crate::size::Bytes;
 use crate::space::{PAGE, TOO_LARGE};
-use crate::sync::Arc;
+use crate::sync::{Arc, Ordering};
 
 /// The held bytes that no wait can bring back. The arenas must have been emptied.
 fn bytes_in_use(stock: &Stock) -> u64 {
@@ -24,11 +24,13 @@ fn bytes_in_use(stock: &Stock) -> u64 {
 }
 
 impl Core {
-    /// The most that the pool may hold under `limit`: whole pages, and no more than the device has.
+    /// The most that the pool may hold under `limit`, beside what it only counts: whole pages, and no
+    /// more than the device has.
     pub(super) fn most_held(&self, stock: &Stock, limit: Option<usize>) -> u64 {
         let is_on_device = self.memory == Memory::Device;
         let total = if is_on_device { self.driver.properties().total_bytes } else { TOO_LARGE };
-        let most = limit.map_or(total, |limit| total.min(limit as u64));
+        let outside = stock.space.ledger().outside;
+        let most = limit.map_or(total, |limit| total.min((limit as u64).saturating_sub(outside)));
         most - most % stock.space.granularity().unwrap_or(GRAIN)
     }
 
@@ -46,6 +48,13 @@ impl Core {
             let (most, bytes) = (Bytes(most), Bytes(bytes));
             Err(Error::InvalidArgument(format!("a limit of {most} is below the {bytes} {what}")))
         };
+        let outside = stock.space.ledger().outside;
+        if let Some(limit) = limit.filter(|&limit| (limit as u64) < outside) {
+            let (limit, outside) = (Bytes(limit as u64), Bytes(outside));
+            return Err(Error::InvalidArgument(format!(
+                "a limit of {limit} is below the {outside} that the driver has allocated"
+            )));
+        }
         if most < live {
             return refusal(live, "that are live");
         }
@@ -147,6 +156,7 @@ impl Core {
         self.observer.iter().for_each(|observer| observer.reset_peak());
         (stock.peak_live, stock.shown) = (self.live_bytes().0, Shown::default());
         stock.peak_resets += 1;
+        self.outside.peak_live.store(self.outside.live.load(Ordering::Relaxed), Ordering::Relaxed);
         let released = self.settings.slack.map_or(Ok(()), |_| {
             self.collect_all(stock, Take::Finished, Reach::ALL)?;
             let room = measure_room(self, stock)?;

@@ -10,13 +10,14 @@ use super::graphs::{Capture, Captures};
 use super::guard::Guarded;
 use super::labels::Labels;
 use super::observer::Observer;
+use super::outside::Outside;
 use super::stock::{Freed, Stock, Take};
 use crate::driver::{Driver, Memory};
 use crate::error::Result;
 use crate::order::{Budget, Effort, Key, Name, Parked, Reach, Streams};
 use crate::placement::{Block, GRAIN, align_up};
 use crate::space::{AliasUser, TOO_LARGE, Zone};
-use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, MutexGuard, Queue};
+use crate::sync::{Arc, AtomicU64, Mutex, MutexGuard, Queue};
 use crate::tuning::Tuning;
 
 pub struct Core {
@@ -37,7 +38,6 @@ pub struct Core {
     /// may be mapping pages.
     pub(super) inbox: Queue<Parked<Freed>>,
     pub(super) captures: Captures,
-    pub(super) has_shared_graphs: AtomicBool,
     /// By offset.
     pub(super) detached: Mutex<HashMap<u64, Detached>>,
     pub(super) observer: Option<Arc<Observer>>,
@@ -45,6 +45,7 @@ pub struct Core {
     #[cfg(feature = "ipc")]
     pub(super) exports: super::exports::Exports,
     pub(super) counts: Counts,
+    pub(super) outside: Outside,
 }
 
 /// Counts of the slow paths, for the fields of [`Stats`](super::Stats) that have these names.
@@ -143,7 +144,7 @@ impl Core {
     }
 
     /// Sums the live bytes of all arenas, and returns that with the highest peak of any one.
-    pub(super) fn live_bytes(&self) -> (u64, u64) {
+    pub fn live_bytes(&self) -> (u64, u64) {
         let (arenas, past) = self.arenas.all();
         arenas.iter().fold((0, past.peak_live), |(live, peak), arena| {
             let tally = &arena.lock().tally;

@@ -111,7 +111,7 @@ impl Core {
         let (stream, mut waits) = (stream.clone(), Waits::default());
         let result;
         if release.stays_home() {
-            parts.iter().for_each(|&part| _ = shelf.put(Zone::Large, part, &stream));
+            parts.iter().for_each(|&part| _ = shelf.put(part, &stream));
             waits.tickets.push(Ticket { stream, number: shelf.ticket() });
             result = self.fence_arena(home, state, block, |stream| Ok(release.names(stream)));
         } else {
@@ -168,7 +168,9 @@ impl Core {
         let wanted = self.next_allowance(&mut state, zone);
         let (shelf, stream) = state.shelf_and_stream(zone);
         shelf.resize_allowance(&self.budget, wanted, stream);
-        shelf.at_rest = match zone == Zone::Large && self.arenas.is_shared() {
+        // Any other stream fences its small blocks in its next call, once a request has asked for them.
+        let may_hide = zone == Zone::Large || stream.key == Key::Null;
+        shelf.at_rest = match may_hide && self.arenas.is_shared() {
             true => self.resting_allowance.load(Ordering::Relaxed),
             false => u64::MAX,
         };

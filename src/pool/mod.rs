@@ -10,11 +10,13 @@
 //! The warm paths, in [`owned`] and [`raw`], touch one arena. A request that misses it goes to
 //! [`alloc`], and from there to the [`search`], which lists the order of attempts. [`free`] has the
 //! frees that need a fence or involve a second stream, and [`graphs`] the memory of captures. Blocks
-//! that grow in place or go to another process are [`dedicated`] ones.
+//! that grow in place or go to another process are [`dedicated`] ones. The interposer uses
+//! [`as_driver`], and counts what the driver serves with [`outside`].
 
 mod alloc;
 mod arena;
 mod arenas;
+mod as_driver;
 mod builder;
 mod controls;
 mod core;
@@ -29,8 +31,8 @@ mod hold;
 mod labels;
 mod log;
 mod observer;
+mod outside;
 mod owned;
-mod plain;
 mod raw;
 mod raw_blocks;
 mod recording;
@@ -43,12 +45,12 @@ mod survey;
 mod upkeep;
 mod waiting;
 
+pub use as_driver::{Covered, Occupant};
 pub use builder::{Backing, Builder, Zeroing};
 pub use core::Core;
 #[cfg(feature = "ipc")]
 pub use exports::Export;
 pub use hold::{Hold, Payload};
+pub use outside::{Asked, Guards, Held, Holdings, Live};
 pub use owned::{EarlierOwners, Owned};
-pub use plain::{Occupant, RawLease};
-pub use raw::not_a_block;
 pub use stats::{Region, RegionState, Snapshot, Stats, StreamStats};

@@ -6,12 +6,10 @@
 
 use std::panic::Location;
 
-use cudarc::driver::sys::CUresult::CUDA_ERROR_INVALID_VALUE;
-
 use super::alloc::{Needs, Request};
-use super::arena::{Arena, ArenaState, DETACHED, is_in_heap};
+use super::arena::{Arena, ArenaState, DETACHED, Pin, is_in_heap};
 use super::builder::check_align;
-use super::core::{Core, Detached};
+use super::core::Core;
 use super::free::Release;
 use super::observer::Origin;
 use super::raw_blocks::{RawBlock, RawBlocks};
@@ -23,16 +21,14 @@ use crate::sync::{Arc, SpinGuard};
 
 /// Which streams a raw free waits for, beside those that were recorded on the block.
 #[derive(Clone, Copy, PartialEq)]
-enum After {
+pub(super) enum After {
     /// The stream that the free names, and the one that allocated the block.
     Both,
     /// The stream that the free names. The caller has ordered all uses before it.
     Named,
-    /// The same, and as with the driver, a capture can free only what a capture has allocated.
-    NamedAsDriver,
 }
 
-pub fn not_a_block(address: u64) -> Error {
+fn not_a_block(address: u64) -> Error {
     Error::InvalidArgument(format!(
         "{address:#x} is not a live raw block of this pool: it is freed already, foreign, or inside a block"
     ))
@@ -43,15 +39,19 @@ impl Core {
     #[inline(always)]
     #[track_caller]
     pub fn alloc_raw(&self, size: u64, align: u64, handle: Handle) -> Result<u64> {
-        match self.alloc_raw_warm(size, align, handle) {
+        match self.shape(size, align).and_then(|shape| self.alloc_raw_warm(size, shape, handle)) {
             Some(address) => Ok(address),
             None => self.alloc_raw_slowly(size, align, handle, Location::caller()),
         }
     }
 
     #[inline(always)]
-    fn alloc_raw_warm(&self, size: u64, align: u64, handle: Handle) -> Option<u64> {
-        let (len, align) = self.shape(size, align)?;
+    pub(super) fn alloc_raw_warm(
+        &self,
+        size: u64,
+        (len, align): (u64, u64),
+        handle: Handle,
+    ) -> Option<u64> {
         let (_, mut state) = self.lock_warm(handle).filter(|(_, it)| !it.stream.owes_fence())?;
         let (block, _) = state.take(size, len, align)?;
         Some(state.raw_blocks.insert(block, size))
@@ -63,11 +63,6 @@ impl Core {
     fn lock_warm(&self, handle: Handle) -> Option<(&Arena, SpinGuard<'_, ArenaState>)> {
         let name = Name::new(&*self.driver, handle);
         let arena = self.arenas.recent(name).filter(|_| !forked())?;
-        if handle != Handle::NULL && arena.was_leased() {
-            // A leased stream is alive, so its handle can mean no other, and the driver need not say which.
-            let state = self.driver.is_outside_capture(handle).then(|| arena.lock())?;
-            return (state.name == name && state.stream.is_leased()).then_some((arena, state));
-        }
         let (key, state) = (Key::quickly(&*self.driver, handle)?, arena.lock());
         (state.key == key).then_some((arena, state))
     }
@@ -87,26 +82,36 @@ impl Core {
         }
         let (key, stream) = self.name_stream(handle)?;
         self.check_context(&stream)?;
-        let arena = &self.arenas.of(&stream);
-        if let Some(key) = key {
-            stream.pay_fence()?;
-            // Its unfenced frees may have a fence now, so it is worth polling again.
-            let state = &mut *arena.lock();
-            for zone in Zone::BOTH {
-                if state.shelf(zone).free_bytes() > 0 {
-                    self.arenas.list(arena, state, zone);
-                }
-            }
-            // The warm paths work only on remembered arenas.
-            if self.is_plain(key) {
-                self.arenas.remember(stream.name, arena);
-            }
-        }
+        let arena = &self.raw_arena(&stream, key)?;
         let needs = if key.is_some() { Needs::Ordered } else { Needs::Captured };
         let origin = Origin { site, label: None };
         let (block, _) =
             self.alloc(Request { size, align, arena, stream: stream.name, needs, origin })?;
         Ok(arena.lock().raw_blocks.insert(block, size))
+    }
+
+    /// The arena for a request that names `stream`, which has no key if it is capturing.
+    pub(super) fn raw_arena(&self, stream: &Arc<Stream>, key: Option<Key>) -> Result<Pin> {
+        let arena = self.arenas.of(stream);
+        if let Some(key) = key {
+            stream.pay_fence()?;
+            self.list_for_polls(&arena);
+            // The warm paths work only on remembered arenas.
+            if self.is_plain(key) {
+                self.arenas.remember(stream.name, &arena);
+            }
+        }
+        Ok(arena)
+    }
+
+    /// The arena's unfenced frees may have finished or have a fence now, so it is worth polling again.
+    pub(super) fn list_for_polls(&self, arena: &Arena) {
+        let state = &mut *arena.lock();
+        for zone in Zone::BOTH {
+            if state.shelf(zone).free_bytes() > 0 {
+                self.arenas.list(arena, state, zone);
+            }
+        }
     }
 
     /// Mapped pages belong to a device, so they serve all its contexts. Slabs belong to one.
@@ -145,30 +150,23 @@ impl Core {
                 return result.map(drop);
             }
         }
-        self.free_raw_slowly(address, handle, After::Both).map(drop)
+        self.free_raw_slowly(address, handle, After::Both)
     }
 
     /// Frees behind the work on `handle`, which is alive and comes after all uses of the block.
     /// Address 0 is ignored.
     #[inline(always)]
     pub fn free_raw_async(&self, address: u64, handle: Handle) -> Result<()> {
-        self.free_after_named(address, handle, After::Named).map(drop)
-    }
-
-    /// The same for the interposer. Returns the block's size, or 0 for a plain block.
-    #[inline(always)]
-    pub fn free_as_driver(&self, address: u64, handle: Handle) -> Result<u64> {
-        self.free_after_named(address, handle, After::NamedAsDriver)
-    }
-
-    #[inline(always)]
-    fn free_after_named(&self, address: u64, handle: Handle, after: After) -> Result<u64> {
-        if let Some((arena, state)) = self.lock_warm(handle)
-            && let Some(result) = self.free_raw_warm(arena, state, address, |_| Ok(true))
-        {
-            return result;
+        match self.free_named_warm(address, handle) {
+            Some(freed) => freed.map(drop),
+            None => self.free_raw_slowly(address, handle, After::Named),
         }
-        self.free_raw_slowly(address, handle, after)
+    }
+
+    #[inline(always)]
+    pub(super) fn free_named_warm(&self, address: u64, handle: Handle) -> Option<Result<u64>> {
+        let (arena, state) = self.lock_warm(handle)?;
+        self.free_raw_warm(arena, state, address, |_| Ok(true))
     }
 
     /// Frees the block if it is the arena's and has no other user, and returns its size.
@@ -188,16 +186,22 @@ impl Core {
     }
 
     #[cold]
-    fn free_raw_slowly(&self, address: u64, handle: Handle, after: After) -> Result<u64> {
+    fn free_raw_slowly(&self, address: u64, handle: Handle, after: After) -> Result<()> {
         refuse_if_forked()?;
         if address == 0 {
-            return Ok(0);
+            return Ok(());
         }
-        let (key, stream) = self.name_stream(handle)?;
+        self.free_raw_on(address, self.name_stream(handle)?, after).map(drop)
+    }
+
+    /// The call names `stream`, which has no key if it is capturing. Returns the block's size.
+    pub(super) fn free_raw_on(
+        &self,
+        address: u64,
+        (key, stream): (Option<Key>, Arc<Stream>),
+        after: After,
+    ) -> Result<u64> {
         let capture = if key.is_none() {
-            if after == After::NamedAsDriver && !self.is_captured(address, &stream)? {
-                return Err(Error::driver("cuMemFreeAsync", CUDA_ERROR_INVALID_VALUE as u32));
-            }
             self.captures.on(&*self.driver, self.tuning(), stream.name)?
         } else {
             None
@@ -224,12 +228,7 @@ impl Core {
             captured_users,
         })?;
         named.map_or(Ok(()), Stream::pay_fence)?;
-        Ok(if Arc::ptr_eq(&home, &self.arenas.host.arena) { 0 } else { size })
-    }
-
-    fn is_captured(&self, address: u64, stream: &Stream) -> Result<bool> {
-        let (.., block) = self.with_raw_block(address, stream, |blocks| blocks.get(address))?;
-        Ok(matches!(self.detached.lock().get(&block.span.start), Some(Detached::Captured { .. })))
+        Ok(size)
     }
 
     /// Makes the block's free wait for all that is on the stream `handle` by then.

@@ -4,9 +4,10 @@
 //! of half a cache line, it takes a third of the instructions that a `HashMap` does.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::order::Users;
-use crate::placement::{Block, Span};
+use crate::placement::{Block, GRAIN, Span};
 use crate::space::address;
 use crate::sync::Arc;
 
@@ -27,7 +28,7 @@ struct Slot {
     span: Span,
     size: u64,
     node: u32,
-    /// Whether it has other users or a label.
+    /// Whether it has other users, a label or an id.
     has_more: bool,
 }
 
@@ -49,6 +50,7 @@ pub struct RawBlocks {
     /// By address.
     users: BTreeMap<u64, Users>,
     labels: BTreeMap<u64, Arc<str>>,
+    ids: BTreeMap<u64, u64>,
 }
 
 /// Hashes an address or a handle to a number of `bits` bits.
@@ -148,25 +150,30 @@ impl RawBlocks {
         self.find(address).is_some()
     }
 
-    pub fn get(&self, address: u64) -> Option<Block> {
-        self.find(address).map(|at| Block { span: self.slots[at].span, node: self.slots[at].node })
-    }
-
     /// The offset and the requested size of each block.
     pub fn requests(&self) -> impl Iterator<Item = Span> {
         let used = self.slots.iter().filter(|slot| slot.span.start != 0);
         used.map(|slot| Span::new(slot.span.start, slot.size))
     }
 
-    pub fn addresses(&self) -> Vec<u64> {
-        self.requests().map(|request| address(request.start)).collect()
-    }
-
     /// The address and the requested size of the block that has a byte at `address`.
     pub fn around(&self, address: u64) -> Option<Span> {
-        let starting = self.find(address).map(|at| Span::new(address, self.slots[at].size));
-        let mut all = self.requests().map(|it| Span::new(self::address(it.start), it.len));
-        starting.or_else(|| all.find(|it| (it.start..it.end()).contains(&address)))
+        let block = |slot: &Slot| Span::new(slot.address(), slot.size);
+        let has_it = |block: &Span| (block.start..block.end()).contains(&address);
+        // With many blocks, trying each start below the address is quicker than visiting them all.
+        let mut starts = (1..=address / GRAIN).rev().take(self.slots.len() / SLOTS_PER_BLOCK);
+        match starts.find_map(|start| self.find(start * GRAIN)) {
+            Some(at) => Some(block(&self.slots[at])).filter(has_it),
+            None => self.slots.iter().filter(|it| it.span.start != 0).map(block).find(has_it),
+        }
+    }
+
+    /// A number that no other block will ever have, nor any allocation of the driver.
+    pub fn id_of(&mut self, address: u64) -> Option<u64> {
+        static NEXT: AtomicU64 = AtomicU64::new(1 << 62);
+        let at = self.find(address)?;
+        self.slots[at].has_more = true;
+        Some(*self.ids.entry(address).or_insert_with(|| NEXT.fetch_add(1, Ordering::Relaxed)))
     }
 
     pub fn set_label(&mut self, address: u64, label: Arc<str>) -> Option<()> {
@@ -192,7 +199,7 @@ impl RawBlocks {
         Some(self.users.entry(address).or_default())
     }
 
-    /// Removes a block and gives its size too, unless it has other users or a label, or `is_wanted` says no.
+    /// Removes a block and gives its size too, unless it has more than its slot, or `is_wanted` says no.
     #[inline(always)]
     pub fn remove_if(
         &mut self,
@@ -213,6 +220,7 @@ impl RawBlocks {
         let Slot { span, size, node, .. } = self.slots[at];
         self.vacate(at);
         self.labels.remove(&address);
+        self.ids.remove(&address);
         let users = self.users.remove(&address).unwrap_or_default();
         Some(RawBlock { block: Block { span, node }, size, users })
     }

@@ -3,7 +3,7 @@
 use super::log::Log;
 use crate::order::{Allowance, Budget, Key, Stream};
 use crate::placement::{Block, Heap, Placement, Span, Strategy};
-use crate::space::{PAGE, Zone};
+use crate::space::PAGE;
 
 /// More bytes than any shelf has.
 const CLOSED: u64 = 1 << 62;
@@ -141,14 +141,12 @@ impl Shelf {
     /// passes the allowance or `at_rest`, and then the caller must record a fence.
     #[inline(always)]
     #[must_use]
-    pub fn put(&mut self, zone: Zone, block: Block, stream: &Stream) -> bool {
+    pub fn put(&mut self, block: Block, stream: &Stream) -> bool {
         self.free += block.span.len;
         self.heap.free(block);
         let unfenced = self.log.note(block.span, stream);
         unfenced <= self.allowance.limit()
-            && (zone == Zone::Small
-                || unfenced <= self.at_rest
-                || unfenced <= (self.owned - self.free) / PAGE)
+            && (unfenced <= self.at_rest || unfenced <= (self.owned - self.free) / PAGE)
     }
 
     /// Gives up one of its live blocks.

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 
 use super::arena::ArenaState;
 use super::core::Core;
+use super::outside::Outside;
 use super::stats::{Region, RegionState, Snapshot, Stats, StreamStats};
 use super::stock::Stock;
 use crate::driver::{Memory, forked};
@@ -31,7 +32,7 @@ impl Core {
         if forked() { Stats::default() } else { self.stats_of(&mut self.stock()) }
     }
 
-    /// Cheaper than [`Self::stats`], which visits every free span.
+    /// The pool's own pages or slabs. It is cheaper than [`Self::stats`], which visits every free span.
     pub fn held_bytes(&self) -> u64 {
         self.stock().space.ledger().held
     }
@@ -85,7 +86,12 @@ impl Core {
         let tied = sum(tied.filter_map(|parked| parked.item.span()));
 
         let (ledger, shown) = (stock.space.ledger(), &mut stock.shown);
-        shown.live = shown.live.max(live).max(peak_on_one).max(stock.peak_live);
+        let Outside { live: outside, peak_live: outside_peak, footprint, allocations } =
+            &self.outside;
+        let [outside, outside_peak, footprint, allocations] =
+            [outside, outside_peak, footprint, allocations].map(|it| it.load(Ordering::Relaxed));
+        let (live, cached) = (live + outside, cached + ledger.outside.saturating_sub(footprint));
+        shown.live = shown.live.max(live).max(peak_on_one).max(stock.peak_live).max(outside_peak);
         shown.pending = shown.pending.max(pending);
         shown.cached = shown.cached.max(cached);
         let peak_live = self.observer.as_ref().map_or(shown.live, |log| log.peak_live());
@@ -96,10 +102,10 @@ impl Core {
             peak_pending_bytes: shown.pending as usize,
             cached_bytes: cached as usize,
             peak_cached_bytes: shown.cached as usize,
-            held_bytes: ledger.held as usize,
+            held_bytes: (ledger.held + ledger.outside) as usize,
             peak_held_bytes: ledger.peak_held as usize,
             largest_free_block: largest(cached_spans),
-            allocations: past.allocations + counted,
+            allocations: past.allocations + counted + allocations,
             driver_allocations: ledger.allocations,
             driver_frees: ledger.frees,
             page_moves: ledger.moves + ledger.aliased,
@@ -168,13 +174,11 @@ impl Core {
         let device_free = is_on_device.then(|| self.driver.free_bytes().ok()).flatten();
         let (held, cached) = (stats.held_bytes as u64, stats.cached_bytes as u64);
         let device = held + device_free.unwrap_or(0);
-        let by_limit =
-            stock.limit.is_some() && (device_free.is_none() || stock.most_held <= device);
+        let most = stock.most_held + stock.space.ledger().outside;
+        let by_limit = stock.limit.is_some() && (device_free.is_none() || most <= device);
         let cause = match held.saturating_sub(cached) + len {
-            needed if by_limit && needed > stock.most_held => Shortage::Limit,
-            needed if needed <= held || (by_limit && held + len > stock.most_held) => {
-                Shortage::Fragmentation
-            }
+            needed if by_limit && needed > most => Shortage::Limit,
+            needed if needed <= held || (by_limit && held + len > most) => Shortage::Fragmentation,
             _ if is_on_device => Shortage::Device,
             _ => Shortage::Host,
         };

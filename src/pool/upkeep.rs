@@ -11,7 +11,7 @@ use crate::error::{Error, Result, warn};
 use crate::order::{Budget, Streams};
 use crate::placement::GRAIN;
 use crate::space::{Saved, Space};
-use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, Queue};
+use crate::sync::{Arc, AtomicU64, Mutex, Queue};
 
 impl Core {
     pub fn new(driver: Arc<dyn Driver>, memory: Memory, settings: Builder) -> Result<Arc<Self>> {
@@ -41,7 +41,7 @@ impl Core {
             stock: Mutex::new(Stock::new(driver.clone(), observer.clone(), space)),
             inbox: Queue::new(),
             captures: Captures::default(),
-            has_shared_graphs: AtomicBool::new(false),
+            outside: Default::default(),
             detached: Mutex::default(),
             labels: Default::default(),
             #[cfg(feature = "ipc")]
@@ -75,11 +75,6 @@ impl Core {
 
     pub fn has_slabs(&self) -> bool {
         self.stock().space.granularity().is_none()
-    }
-
-    /// Whether a debug setting is on.
-    pub fn is_observed(&self) -> bool {
-        self.observer.is_some()
     }
 
     /// Whether `address` lies in memory that this pool holds.

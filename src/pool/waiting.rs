@@ -164,7 +164,7 @@ impl Core {
     }
 
     /// Waits for the whole context if a block waits for a raw stream that could not be fenced.
-    pub fn wait_for_tied_blocks(&self) -> Result<()> {
+    pub(super) fn wait_for_tied_blocks(&self) -> Result<()> {
         let tickets = unsettled(&self.stock());
         if tickets.iter().any(Ticket::is_tied) {
             self.counted_wait(&HostWait::Contexts(tickets), None)?;

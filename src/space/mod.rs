@@ -47,6 +47,8 @@ enum Backed {
 #[derive(Clone, Copy, Default)]
 pub struct Ledger {
     pub held: u64,
+    /// What the driver holds for requests that the pool only counts. The peak includes it.
+    pub outside: u64,
     pub peak_held: u64,
     /// A second peak of the held bytes, which a program resets through the driver's pool attributes.
     pub recent_peak: u64,
@@ -60,7 +62,7 @@ pub struct Ledger {
 impl Ledger {
     fn took(&mut self, len: u64) {
         self.held += len;
-        self.peak_held = self.peak_held.max(self.held);
+        self.peak_held = self.peak_held.max(self.held + self.outside);
         self.recent_peak = self.recent_peak.max(self.held);
         self.allocations += 1;
     }
@@ -150,7 +152,19 @@ impl Space {
     }
 
     pub fn reset_peak(&mut self) {
-        self.ledger.peak_held = self.ledger.held;
+        self.ledger.peak_held = self.ledger.held + self.ledger.outside;
+    }
+
+    pub fn set_outside(&mut self, bytes: u64) {
+        self.ledger.outside = bytes;
+    }
+
+    pub fn count_outside_allocation(&mut self) {
+        self.ledger.took(0);
+    }
+
+    pub fn count_outside_free(&mut self) {
+        self.ledger.returned(0);
     }
 
     pub fn reset_recent_peak(&mut self) {

@@ -49,6 +49,8 @@ impl Space {
         };
         let (least, mut wanted) = (align_up(len, granularity), (4 * capacity).max(2 * len));
         while self.unmapped[zone as usize].find(len, granularity).is_none() {
+            // Under a limit on its addresses, the process needs most of them for other things.
+            wanted = wanted.min(self.driver.address_limit() / 64);
             let asked = align_up(wanted, granularity).max(least);
             match self.driver.reserve_addresses(asked) {
                 Ok(start) => {

@@ -161,3 +161,31 @@ fn the_page_can_go_to_a_pipe_that_is_open_or_closed() {
     assert!(cuslab(&arguments).succeeded().out.trim_end().ends_with("</html>"));
     assert_eq!(Ran::new(command(&arguments).stdout(closed_pipe())).succeeded().err, "");
 }
+
+#[test]
+fn a_recording_of_a_caching_allocators_segments_is_called_one() {
+    const MIB: u64 = 1 << 20;
+    let warnings = |label: &str, sizes: &[u64], frees: bool| {
+        let rows = (1..).zip(sizes).map(|(at, size)| {
+            let free = format!("1,0,free,{at:#x},{size},0,,,,\n");
+            format!("1,0,allocate,{at:#x},{size},0,,{label},,\n{}", if frees { &free } else { "" })
+        });
+        let header = "Thread,Time,Action,Pointer,Size,Stream,Site,Label,Error,Room\n".to_owned();
+        let folder = Folder::new();
+        let trace = folder.file("log.csv", header + &String::from_iter(rows));
+        let ran = cuslab(&["report", &trace, "-o", &folder.path("page.html")]).succeeded();
+        let page = fs::read_to_string(folder.path("page.html")).unwrap();
+        ["backend:cudaMallocAsync", "cupy.cuda.malloc_async"].map(|advice| {
+            assert_eq!(ran.err.contains(advice), page.contains(advice));
+            ran.err.contains(advice)
+        })
+    };
+    let segments = [2 * MIB, 20 * MIB, 1024, 154 * MIB];
+    let arrays = Vec::from_iter((1..20).map(|it| it * 512_000));
+    assert_eq!(warnings("cuMemAlloc", &segments, true), [true, false]);
+    assert_eq!(warnings("", &segments, false), [true, false]);
+    assert_eq!(warnings("cuMemAlloc", &arrays, false), [false, true]);
+    assert_eq!(warnings("cuMemAlloc", &arrays, true), [false, false]);
+    assert_eq!(warnings("", &arrays, false), [false, false]);
+    assert_eq!(warnings("weights", &segments, false), [false, false]);
+}

@@ -27,18 +27,25 @@ fn shell(flags: &[&str], script: &str) -> Command {
     run(flags, &["sh", "-c", script])
 }
 
-/// Runs `script` in `folder`, where `./program` makes seven allocations.
-fn with_cuda(folder: &Folder, flags: &[&str], script: &str) -> Ran {
+/// Builds a file of tests/takeover as `name` in `folder`, beside the stand-in.
+fn compile(folder: &Folder, source: &str, name: &str, flags: &[&str]) {
     for name in ["libcuda.so", "libcuda.so.1"] {
         let _ = std::os::unix::fs::symlink(built("libstand_in.so"), folder.path(name));
     }
-    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/takeover/ways_in.c");
-    let arguments =
-        [source, "-o", &folder.path("program"), "-L", &folder.path(""), "-lcuda", "-ldl"];
-    Ran::new(Command::new("cc").args(arguments)).succeeded();
-    Ran::new(
-        shell(flags, script).current_dir(folder.path("")).env("LD_LIBRARY_PATH", folder.path("")),
-    )
+    let source = format!("{}/tests/takeover/{source}", env!("CARGO_MANIFEST_DIR"));
+    let arguments = [&source, "-o", &folder.path(name), "-L", &folder.path("")];
+    Ran::new(Command::new("cc").args(arguments).args(flags).arg("-ldl")).succeeded();
+}
+
+fn run_in(folder: &Folder, flags: &[&str], script: &str) -> Ran {
+    let path = folder.path("");
+    Ran::new(shell(flags, script).current_dir(&path).env("LD_LIBRARY_PATH", &path))
+}
+
+/// Runs `script` in `folder`, where `./program` makes 11 allocations.
+fn with_cuda(folder: &Folder, flags: &[&str], script: &str) -> Ran {
+    compile(folder, "ways_in.c", "program", &["-lcuda"]);
+    run_in(folder, flags, script)
 }
 
 fn allocations(trace: &str) -> usize {
@@ -49,8 +56,56 @@ fn allocations(trace: &str) -> usize {
 fn linking_dlsym_and_get_proc_address_all_reach_the_pool() {
     let ran = with_cuda(&Folder::new(), &["--summary"], "./program").succeeded();
     assert_eq!(ran.out, "the three ways in passed\n");
-    assert!(ran.err.contains("device 0: 7 allocations, peak live 1000 B"), "{ran:?}");
+    assert!(ran.err.contains("device 0: 11 allocations, peak live 1000 B"), "{ran:?}");
     assert_eq!(with_cuda(&Folder::new(), &[], "./program").succeeded().err, "");
+}
+
+#[test]
+fn a_program_finds_no_driver_before_it_loads_one_and_a_stub_is_ignored() {
+    let folder = Folder::new();
+    compile(&folder, "newcomer.c", "program", &[]);
+    fs::remove_file(folder.path("libcuda.so")).unwrap();
+    compile_stub(&folder);
+    let ran = run_in(&folder, &["--summary"], "./program").succeeded();
+    assert!(
+        ran.out == "a large request gives 0\n" && ran.err.contains(": 3 allocations"),
+        "{ran:?}"
+    );
+}
+
+/// A toolkit's stub has every function, and each fails.
+fn compile_stub(folder: &Folder) {
+    fs::write(folder.path("stub.c"), "int cuDriverGetVersion(void) { return 34; }").unwrap();
+    let arguments = ["-shared", &folder.path("stub.c"), "-o", &folder.path("libcuda.so")];
+    Ran::new(Command::new("cc").args(arguments)).succeeded();
+}
+
+#[test]
+fn quiet_also_silences_the_reason_for_a_refusal() {
+    let folder = Folder::new();
+    compile(&folder, "newcomer.c", "program", &[]);
+    let loud = run_in(&folder, &["--limit", "64MiB"], "./program").succeeded();
+    let quiet = run_in(&folder, &["--limit", "64MiB", "--quiet"], "./program").succeeded();
+    assert!(loud.err.contains("the pool's limit is reached"), "{loud:?}");
+    assert_eq!((&*quiet.out, &*quiet.err), ("a large request gives 2\n", ""));
+}
+
+#[test]
+fn another_library_may_replace_dlsym_before_or_behind_cuslab() {
+    let folder = Folder::new();
+    compile(&folder, "newcomer.c", "program", &[]);
+    compile(&folder, "other_interposer.c", "passive.so", &["-shared", "-fPIC"]);
+    compile(&folder, "other_interposer.c", "active.so", &["-shared", "-fPIC", "-DTAKES_CALLS"]);
+    for order in ["./$other:$LD_PRELOAD", "$LD_PRELOAD:./$other"] {
+        let with = |other| {
+            let script = format!("other={other}; LD_PRELOAD={order} ./program");
+            run_in(&folder, &["--summary"], &script).succeeded()
+        };
+        let (passive, active) = (with("passive.so"), with("active.so"));
+        assert!(passive.err.contains(": 3 allocations"), "{order}: {passive:?}");
+        assert_eq!(active.out, "metered\nmetered\na large request gives 0\n", "{order}");
+        assert!(active.err.contains("another library takes over"), "{order}: {active:?}");
+    }
 }
 
 #[test]
@@ -62,7 +117,7 @@ fn each_process_has_a_recording_and_a_report() {
         |end: &str| Vec::from_iter(folder.names().into_iter().filter(|it| it.ends_with(end)));
     let (traces, pages) = (named(".csv"), named(".html"));
     assert!(traces[0] == "trace.csv" && traces[1].starts_with("trace.pid"), "{traces:?}");
-    assert_eq!(Vec::from_iter(traces.iter().map(|it| allocations(&folder.path(it)))), [7, 7]);
+    assert_eq!(Vec::from_iter(traces.iter().map(|it| allocations(&folder.path(it)))), [11, 11]);
     assert!(pages.len() == 2 && pages.contains(&"page.html".into()), "{pages:?}");
 }
 
@@ -114,12 +169,44 @@ fn signals_reach_the_program_and_its_death_is_the_commands() {
 }
 
 #[test]
-fn flags_follow_the_inherited_settings_and_pytorch_keeps_a_choice() {
+fn a_signal_reaches_the_program_once_however_it_was_sent() {
+    // Real-time signals are queued, so a second one could not pass for the first.
+    let (signal, end) = (libc::SIGRTMIN() + 1, libc::SIGRTMIN() + 2);
+    let folder = Folder::new();
+    let source = format!(
+        "#include <signal.h>\n#include <stdio.h>\nint main(void) {{ sigset_t all; int signal; \
+         sigfillset(&all); sigprocmask(SIG_BLOCK, &all, 0); puts(\"ready\"); \
+         while (!fflush(stdout) && !sigwait(&all, &signal) && signal != {end}) puts(\"signal\"); }}"
+    );
+    fs::write(folder.path("count.c"), source).unwrap();
+    Ran::new(Command::new("cc").args([&folder.path("count.c"), "-o", &folder.path("count")]))
+        .succeeded();
+    for (wrapper, sign) in [("env", 1), ("env", -1), ("setsid", -1)] {
+        let mut command = run(&[], &[wrapper, &folder.path("count")]);
+        let mut child = command.process_group(0).stdout(Stdio::piped()).spawn().unwrap();
+        let mut lines = BufReader::new(child.stdout.take().unwrap()).lines().map(Result::unwrap);
+        assert_eq!(lines.next().unwrap(), "ready");
+        // SAFETY: the child has not been reaped, so the id is its own and that of its group.
+        let send = |sign: i32, signal| unsafe { libc::kill(sign * child.id() as i32, signal) };
+        for _ in 0..3 {
+            send(sign, signal);
+            assert_eq!(lines.next().unwrap(), "signal");
+        }
+        send(1, end);
+        assert_eq!(
+            (lines.count(), child.wait().unwrap().code()),
+            (0, Some(0)),
+            "{wrapper}, {sign}"
+        );
+    }
+}
+
+#[test]
+fn flags_follow_the_inherited_settings_and_pytorch_keeps_its_allocator() {
     let script = "echo $CUSLAB $PYTORCH_CUDA_ALLOC_CONF";
     let mut command = shell(&["--limit", "2GiB", "--guards"], script);
     let ran = Ran::new(command.env("CUSLAB", "limit=1GiB,slack=0.1"));
-    assert_eq!(ran.out, "limit=1GiB,slack=0.1,limit=2GiB,guards=on backend:cudaMallocAsync\n");
-    assert_eq!(Ran::new(shell(&[], script).env("PYTORCH_ALLOC_CONF", "backend:native")).out, "\n");
+    assert_eq!(ran.out, "limit=1GiB,slack=0.1,limit=2GiB,guards=on\n");
 }
 
 #[test]

@@ -86,6 +86,14 @@ pub fn set_version(version: i32) {
     call!(stand_in_set_version(version => i32));
 }
 
+pub fn be_lenient() {
+    call!(stand_in_be_lenient());
+}
+
+pub fn may_capture(stream: &CudaStream) {
+    assert!(call!(stand_in_may_capture(stream.cu_stream() => CUstream) -> bool));
+}
+
 pub fn lack(attribute: CUdevice_attribute) {
     call!(stand_in_lack(attribute as u32 => u32));
 }

@@ -46,7 +46,6 @@ mod growth;
 mod host;
 mod host_slices;
 mod interposed;
-mod interposed_programs;
 mod kept_errors;
 mod ordering;
 mod porting;

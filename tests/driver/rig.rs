@@ -17,7 +17,7 @@ pub type Stream = Arc<CudaStream>;
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;
 
-const STAND_IN: &str = "cuslab stand-in";
+pub const STAND_IN: &str = "cuslab stand-in";
 const STALL_NANOSECONDS: u64 = 100_000_000;
 
 static LEAKS_ARE_MEANT: AtomicBool = AtomicBool::new(false);

@@ -11,6 +11,7 @@
 #include <cstdlib>
 #include <functional>
 #include <thread>
+#include <utility>
 
 #define SHOW(value) printf("%s:%d %s = %lld\n", __func__, __LINE__, #value, (long long)(value))
 #define MUST(call) \
@@ -113,8 +114,7 @@ static void frees() {
       SHOW(give(block + KiB));
       stall(b);
       SHOW(give(block));
-      // cuslab's cuMemFree waits for the device whatever the block, and the driver's only for a plain one.
-      if (is_plain || in_order) SHOW(has_woken);
+      SHOW(has_woken);
       MUST(cuCtxSynchronize());
       SHOW(give(block));
     }
@@ -177,6 +177,69 @@ static void queries() {
       SHOW(cuMemGetAddressRange(&base, nullptr, block));
     }
   }
+}
+
+// From the third round on, cuslab serves the block from its cache.
+static void repeated_plain_blocks() {
+  unsigned long long last_id = 0;
+  for (int round = 0; round < 8; round++) {
+    CUdeviceptr block = plain(6 * MiB), base;
+    unsigned long long id = 0;
+    unsigned is_on = 1;
+    CUipcMemHandle handle;
+    SHOW(cuPointerGetAttribute(&is_on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, block));
+    SHOW(is_on);
+    if (round == 3) SHOW(cuPointerSetAttribute(&(is_on = 1), CU_POINTER_ATTRIBUTE_SYNC_MEMOPS, block));
+    if (round == 4) SHOW(cuIpcGetMemHandle(&handle, block));
+    if (round >= 6) SHOW(cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_BUFFER_ID, block) || id == std::exchange(last_id, id));
+    size_t before = free_bytes();
+    stall(b);
+    SHOW(cuMemFree(block));
+    SHOW(has_woken);
+    SHOW(free_bytes() - before);
+    SHOW(cuMemFree(block));
+    SHOW(cuMemFreeAsync(block, a));
+    SHOW(cuMemGetAddressRange(&base, nullptr, block));
+    SHOW(cuIpcGetMemHandle(&handle, block));
+    SHOW(cuPointerGetAttribute(&id, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, block));
+    for (auto attribute : {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_POINTER, CU_POINTER_ATTRIBUTE_HOST_POINTER}) {
+      void* into = &(id = 0);
+      SHOW(cuPointerGetAttributes(1, &attribute, &into, block));
+      SHOW(id == block ? -1 : id);
+    }
+  }
+}
+
+// The null stream and the blocking streams wait for each other, and a free takes part in that order.
+static void order_through_the_null_stream() {
+  CUstream first, second;
+  MUST(cuStreamCreate(&first, 0) | cuStreamCreate(&second, 0));
+  for (CUstream home : {(CUstream) nullptr, second}) {
+    CUstream user = home ? nullptr : first;
+    for (int i = 0; i < 2000; i++) MUST(cuMemFreeAsync(ordered(4 * MiB, home), home));
+    CUdeviceptr block = ordered(4 * MiB, home);
+    stall(user);
+    MUST(cuMemsetD8Async(block, 1, 4 * MiB, user) | cuMemFreeAsync(block, home));
+    if (home) {
+      MUST(cuStreamSynchronize(home));
+      SHOW(has_woken);
+    }
+    CUdeviceptr next = ordered(4 * MiB, home);
+    MUST(cuMemsetD8Async(next, 2, 4 * MiB, second) | cuCtxSynchronize());
+    SHOW(byte_at(next, a));
+    MUST(cuMemFreeAsync(next, home));
+  }
+}
+
+// What cuslab keeps goes back for an allocation that needs it, and a capture beside that stays valid.
+static void a_full_device_beside_a_capture() {
+  for (int round = 0; round < 3; round++) MUST(cuMemFree(plain(512 * MiB)));
+  size_t most = (free_bytes() - 64 * MiB) / (2 * MiB) * (2 * MiB);
+  CUdeviceptr small = plain(KiB), block;
+  MUST(cuStreamBeginCapture(a, CU_STREAM_CAPTURE_MODE_RELAXED) | cuMemsetD8Async(small, 1, 1, a));
+  SHOW(cuMemAlloc(&block, most));
+  CUgraph graph;
+  SHOW(cuStreamEndCapture(a, &graph));
 }
 
 static void default_pool_figures() {
@@ -421,13 +484,29 @@ static void reset() {
   SHOW(cuDevicePrimaryCtxReset(99));
 }
 
+static void last_release() {
+  size_t first = 0;
+  for (int round = 0; round < 3; round++) {
+    if (round == 1) first = free_bytes();
+    SHOW(free_bytes() + 32 * MiB >= first);
+    for (int i = 0; i < 3; i++) MUST(cuMemFree(plain(64 * MiB)) | cuMemFreeAsync(ordered(64 * MiB, a), a) | cuStreamSynchronize(a));
+    plain(GiB);
+    unsigned flags;
+    int is_active;
+    SHOW(cuDevicePrimaryCtxRelease(0) | cuDevicePrimaryCtxGetState(0, &flags, &is_active));
+    SHOW(is_active);
+    open_device();
+  }
+}
+
 // Each case has a process of its own, which is forked before CUDA is used.
 int main() {
   setvbuf(stdout, nullptr, _IOLBF, 0);
   before_a_context();
-  for (auto test : {arguments, frees, plain_blocks_are_finished, queries, default_pool_figures, freed_memory_is_free,
+  for (auto test : {arguments, frees, plain_blocks_are_finished, queries, repeated_plain_blocks,
+                    order_through_the_null_stream, a_full_device_beside_a_capture, default_pool_figures, freed_memory_is_free,
                     a_probe_leaves_the_memory_usable, pools_of_the_program, streams, lookups, calls_beside_a_capture,
-                    graphs, reset}) {
+                    graphs, reset, last_release}) {
     if (fork() == 0) {
       MUST(cuInit(0));
       before_a_context();

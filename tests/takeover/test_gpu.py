@@ -32,11 +32,13 @@ def test_each_replacement_answers_as_the_driver_does(tmp_path):
     assert len(driver.stdout) == len(ours.stdout)
 
 
-def test_pytorch_keeps_its_memory_features():
-    command = [sys.executable, HERE / "pytorch.py"]
+@pytest.mark.parametrize("backend", ["native", "cudaMallocAsync"])
+def test_pytorch_keeps_its_memory_features(backend):
+    choice = [] if backend == "native" else [f"PYTORCH_CUDA_ALLOC_CONF=backend:{backend}"]
+    command = ["env", *choice, sys.executable, HERE / "pytorch.py"]
     own, ours = (json.loads(run(*prefix, *command).stdout) for prefix in ([], RUN))
     print(own, ours)
-    assert (own["backend"], ours["backend"]) == ("native", "cudaMallocAsync")
+    assert own["backend"] == ours["backend"] == backend
     assert ours["peak"] == pytest.approx(own["peak"], rel=0.02)
     assert ours["graphs"] <= 1.25 * own["graphs"]
 

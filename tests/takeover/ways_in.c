@@ -1,5 +1,5 @@
 /* Reaches the driver by linking, through dlsym and through cuGetProcAddress, and checks each time
- * that the pool serves the block. It declares what it needs, so it builds with no CUDA toolkit.
+ * that cuslab serves the block. It declares what it needs, so it builds with no CUDA toolkit.
  *
  * tests/cli/run.rs runs it under `cuslab run`. tests/interposed links it into a Rust program, as the
  * static CUDA runtime would be. */
@@ -23,7 +23,7 @@ const char* stand_in_violations(void);
 
 typedef int (*GetProcAddress)(const char*, void**, int, uint64_t, void*);
 
-/* The pool asks the driver for pages, and never for a block. */
+/* The pool asks the driver for pages, and the cache for nothing. */
 static void check_the_driver_saw_nothing(void) {
   const char* calls = stand_in_calls();
   CHECK(!strstr(calls, "cuMemAlloc") && !strstr(calls, "cuMemFree"));
@@ -37,9 +37,13 @@ static void use_in_order(void* take, void* give) {
 }
 
 static void use_plainly(void* take, void* give) {
-  uint64_t block;
-  CHECK(((int (*)(uint64_t*, size_t))take)(&block, 1000) == 0);
-  CHECK(((int (*)(uint64_t))give)(block) == 0);
+  /* The cache keeps a block from the second time that its size is asked for. */
+  for (int round = 0; round < 3; round++) {
+    uint64_t block;
+    stand_in_calls();
+    CHECK(((int (*)(uint64_t*, size_t))take)(&block, 1000) == 0);
+    CHECK(((int (*)(uint64_t))give)(block) == 0);
+  }
   check_the_driver_saw_nothing();
 }
 
@@ -49,7 +53,7 @@ static void* find(GetProcAddress get, const char* name, uint64_t flags) {
   return found;
 }
 
-/* Makes seven allocations. */
+/* Makes 11 allocations. */
 void ways_in(void) {
   void *context, *driver = dlopen("libcuda.so.1", RTLD_NOW);
   CHECK(cuInit(0) == 0 && cuDevicePrimaryCtxRetain(&context, 0) == 0 && cuCtxSetCurrent(context) == 0);
@@ -73,7 +77,9 @@ void ways_in(void) {
   CHECK(find(get, "cuMemAllocManaged", 0) == dlsym(driver, "cuMemAllocManaged"));
   CHECK(!find(get, "cuNothing", 0));
   CHECK(dlsym(driver, "cuMemAlloc_v2") && !dlerror());
-  CHECK(!dlsym(driver, "cuArrayCreate_v2") && dlerror());
+  /* The stand-in lacks this function, which cuslab has a replacement for. */
+  void* everywhere[] = {driver, RTLD_DEFAULT, RTLD_NEXT, dlopen(NULL, RTLD_NOW)};
+  for (int at = 0; at < 4; at++) CHECK(!dlsym(everywhere[at], "cuMemSetMemPool") && dlerror());
   CHECK(!dlsym(dlopen("libc.so.6", RTLD_NOW), "cuMemAlloc_v2") && dlerror());
   CHECK(!*stand_in_violations());
 }

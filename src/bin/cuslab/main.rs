@@ -9,6 +9,8 @@ mod run;
 mod source;
 #[cfg(target_os = "linux")]
 mod supervise;
+#[cfg(target_os = "linux")]
+mod witness;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

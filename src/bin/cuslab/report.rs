@@ -57,6 +57,7 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     };
     let report = Report::new(&trace, &subject, Duration::from_secs(*patience), &show);
     drop(progress);
+    report.segments.inspect(|warning| note(format_args!("warning: {warning}")));
     report.failures().for_each(|failure| note(format_args!("warning: {failure}")));
     if let Some(failure) = trace.fatal_failure() {
         note(format_args!("the program ended on a failed request for {}", Bytes(failure.size)));

@@ -24,7 +24,7 @@ pub struct Options {
     /// Print each process's allocation count and peak memory at the end
     #[arg(long)]
     summary: bool,
-    /// Do not say when no call was taken over. With nothing else to do, the command becomes the program
+    /// Print no warnings. With nothing else to do, the command becomes the program
     #[arg(long, short)]
     quiet: bool,
     /// The preload library [default: libcuslab_preload.so beside this command]
@@ -59,9 +59,6 @@ struct Settings {
     /// Align every block to this power of two
     #[arg(long, value_name = "BYTES")]
     alignment: Option<String>,
-    /// Who serves cuMemAlloc and cudaMalloc: pool, or driver for legacy IPC
-    #[arg(long, value_name = "WHO")]
-    plain: Option<String>,
     /// Write every request to this file, in RMM's CSV format
     #[arg(long, value_name = "FILE.csv")]
     record: Option<String>,
@@ -94,7 +91,6 @@ impl Settings {
             ("limit", self.limit.as_deref()),
             ("slack", self.slack.as_deref()),
             ("alignment", self.alignment.as_deref()),
-            ("plain", self.plain.as_deref()),
             ("record", self.record.as_deref()),
             ("fence-every-free", on(self.fence_every_free)),
             ("exportable", on(self.exportable)),
@@ -162,12 +158,8 @@ pub fn run(options: &Options) -> Result<ExitStatus, Failure> {
     command
         .env("CUSLAB", pairs.join(",").trim_start_matches(','))
         .env(shared::FOLDER, folder.path());
-    // On its own allocator, PyTorch would cache blocks in front of the pool.
-    if ["PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF"]
-        .iter()
-        .all(|it| env::var_os(it).is_none_or(|it| it.is_empty()))
-    {
-        command.env("PYTORCH_CUDA_ALLOC_CONF", "backend:cudaMallocAsync");
+    if options.quiet {
+        command.env(shared::QUIET, "1");
     }
 
     let is_folder_used = recording.is_some() || folder.path().join(LIBRARY).exists();

@@ -1,28 +1,25 @@
 //! Runs a child so that the caller sees no difference: signals reach the child, and its end is ours.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Child, Command, ExitCode, ExitStatus};
 
-use libc::{SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, c_int, sigset_t};
+use libc::{SIGCHLD, c_int, sigset_t};
 
-const FORWARDED: [c_int; 8] =
-    [SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, libc::SIGALRM, libc::SIGWINCH];
+use crate::witness::{Witness, set_of};
 
-fn set_of(signals: impl IntoIterator<Item = c_int>) -> sigset_t {
-    let mut set = MaybeUninit::uninit();
-    // SAFETY: the first call initialises the set.
-    unsafe {
-        libc::sigemptyset(set.as_mut_ptr());
-        signals.into_iter().for_each(|signal| _ = libc::sigaddset(set.as_mut_ptr(), signal));
-        set.assume_init()
-    }
+/// Those that stop a job are not among them, because they have to stop this process too.
+fn forwarded() -> impl Iterator<Item = c_int> {
+    use libc::{SIGABRT, SIGALRM, SIGCONT, SIGHUP, SIGINT, SIGPWR, SIGQUIT, SIGTERM};
+    use libc::{SIGURG, SIGUSR1, SIGUSR2, SIGWINCH, SIGXCPU};
+    let ends = [SIGHUP, SIGINT, SIGQUIT, SIGABRT, SIGTERM, SIGALRM, SIGXCPU, SIGPWR];
+    let notices = [SIGUSR1, SIGUSR2, SIGWINCH, SIGURG, SIGCONT];
+    ends.into_iter().chain(notices).chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
 }
 
 /// This process must have no other thread, which could take the signals.
 pub fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
-    let (awaited, mut before) = (set_of(FORWARDED.into_iter().chain([SIGCHLD])), set_of([]));
+    let (awaited, mut before) = (set_of(forwarded().chain([SIGCHLD])), set_of([]));
     // SAFETY: the sets are initialised, and the child makes only system calls before it executes.
     unsafe {
         libc::sigprocmask(libc::SIG_BLOCK, &awaited, &mut before);
@@ -35,30 +32,42 @@ pub fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
             Ok(())
         });
     }
-    let status = command.spawn().and_then(|mut child| {
-        loop {
-            if let Some(status) = child.try_wait()? {
-                return Ok(status);
-            }
-            // SAFETY: all zeros are a valid `siginfo_t`. The child has not been reaped, so its id is still its own.
-            unsafe {
-                let mut info: libc::siginfo_t = std::mem::zeroed();
-                let signal = libc::sigwaitinfo(&awaited, &mut info);
-                // What the kernel sends for the terminal reaches the child anyway. A hangup may not.
-                let is_from_terminal =
-                    info.si_code == libc::SI_KERNEL && ![SIGHUP, libc::SIGALRM].contains(&signal);
-                if FORWARDED.contains(&signal)
-                    && !is_from_terminal
-                    && info.si_pid() as u32 != child.id()
-                {
-                    libc::kill(child.id() as libc::pid_t, signal);
-                }
-            }
-        }
-    });
+    let witness = Witness::start().ok();
+    let status = command.spawn().and_then(|child| forward(child, witness, &awaited));
     // SAFETY: the set is initialised.
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
     status
+}
+
+/// Passes on each signal that the child has not been sent too, until the child ends.
+fn forward(
+    mut child: Child,
+    mut witness: Option<Witness>,
+    awaited: &sigset_t,
+) -> io::Result<ExitStatus> {
+    let id = child.id() as libc::pid_t;
+    loop {
+        if let Some(status) = child.try_wait()? {
+            return Ok(status);
+        }
+        // SAFETY: all zeros are a valid `siginfo_t`. The child has not been reaped, so its id is still its own.
+        unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            let signal = libc::sigwaitinfo(awaited, &mut info);
+            if signal < 0 || signal == SIGCHLD {
+                continue;
+            }
+            let is_for_group = witness.as_mut().is_some_and(|it| it.has_seen(signal));
+            if is_for_group && signal < libc::SIGRTMIN() {
+                // If the group's signal came second, this process has it pending once more.
+                libc::sigtimedwait(&set_of([signal]), std::ptr::null_mut(), &std::mem::zeroed());
+            }
+            let has_it = is_for_group && libc::getpgid(id) == libc::getpgrp();
+            if !has_it && info.si_pid() != id {
+                libc::kill(id, signal);
+            }
+        }
+    }
 }
 
 /// Ends this process as the child has ended.

@@ -1,132 +1,99 @@
-//! Graph captures and launches. Seeing them lets graphs share scratch with no change to the program.
+//! Which graph captures are open.
+//!
+//! Captures and their memory are the driver's. But a wait for a context destroys the captures in it, so
+//! the interposer has to know that there are none, and that none can begin. A capture that ends unseen
+//! stays in the list, which only leaves more to the driver.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::{PoisonError, RwLock};
 
-use super::device::{Code, Device, SUCCESS, lock, retrying};
-use crate::driver::{Handle, Library, library, this_thread};
+use super::codes::{Call, Code, SUCCESS};
+use super::context::Context;
+use crate::driver::{Handle, library, this_thread};
 use crate::error::Result;
-use crate::plug::MOST_DEVICES;
+use crate::plug::globals::MOST_DEVICES;
 
-#[derive(Clone, Copy)]
-struct Begun {
+/// The stream on which a capture has begun.
+#[derive(Clone, Copy, PartialEq)]
+struct Origin {
     stream: Handle,
-    ordinal: usize,
-    thread: u64,
-    /// A capture into a graph that exists may be the body of a conditional node, which cannot have
-    /// the nodes that make graphs take turns.
-    may_share: bool,
+    context: Option<Context>,
+    /// That of a per-thread stream.
+    thread: Option<u64>,
 }
 
-impl Begun {
-    /// False for another thread's per-thread stream.
-    fn is_here(&self) -> bool {
-        self.stream != Handle::PER_THREAD || self.thread == this_thread()
-    }
-
-    /// The C ABI and the Rust API end captures without passing through here, so the driver is asked.
-    fn has_ended(&self) -> bool {
-        let can_ask = self.stream != Handle::PER_THREAD
-            || (self.is_here() && ordinal_of(self.stream) == Some(self.ordinal));
-        let mut status = 0;
-        // SAFETY: a stream leaves the list before it is destroyed.
-        let ask = |cu: &Library| unsafe { cu.is_capturing(self.stream.0, &mut status) };
-        can_ask && library().and_then(ask).is_ok() && status == 0
+impl Origin {
+    /// # Safety
+    /// `stream` must be alive.
+    unsafe fn new(stream: Handle) -> Self {
+        let thread = (stream == Handle::PER_THREAD).then(this_thread);
+        // SAFETY: the caller's promise.
+        Self { stream, context: unsafe { Context::of_stream(stream) }, thread }
     }
 }
 
-static BEGUN: Mutex<Vec<Begun>> = Mutex::new(Vec::new());
+static OPEN: std::sync::Mutex<Vec<Origin>> = std::sync::Mutex::new(Vec::new());
 /// Whether that list has an entry.
 static ANY: AtomicBool = AtomicBool::new(false);
-/// For each device. A capture begins under the lock for writing.
+/// For each device. A capture enters the list under the lock for writing.
 static STARTS: [RwLock<()>; MOST_DEVICES] = [const { RwLock::new(()) }; MOST_DEVICES];
 
-/// Forgets the captures that `is_gone` picks, and says whether one of the rest `counts`.
-fn sift(is_gone: impl Fn(&Begun) -> bool, counts: impl Fn(&Begun) -> bool) -> bool {
-    if !ANY.load(Ordering::Relaxed) {
-        return false;
-    }
-    let begun = &mut *lock(&BEGUN);
-    begun.retain(|it| !is_gone(it));
-    ANY.store(!begun.is_empty(), Ordering::Relaxed);
-    begun.iter().any(counts)
+fn change(edit: impl FnOnce(&mut Vec<Origin>)) {
+    let open = &mut *OPEN.lock().unwrap_or_else(PoisonError::into_inner);
+    edit(open);
+    ANY.store(!open.is_empty(), Ordering::Release);
 }
 
-pub fn any_in_progress() -> bool {
-    sift(Begun::has_ended, |_| true)
+/// On any device, since a capture in global mode forbids some calls to the whole process.
+#[inline]
+pub fn any_is_open() -> bool {
+    ANY.load(Ordering::Acquire)
 }
 
-/// No capture begins on the device while the guard lives. It also says whether one is in progress there.
-pub fn hold_off(ordinal: usize) -> (RwLockReadGuard<'static, ()>, bool) {
-    let guard = STARTS[ordinal % MOST_DEVICES].read().unwrap_or_else(PoisonError::into_inner);
-    (guard, sift(Begun::has_ended, |it| it.ordinal == ordinal))
+/// Runs `body` only if no capture is open, and lets none begin on device `ordinal` meanwhile. The
+/// driver's own `cuMemFree` holds up the start of a capture in the same way.
+pub fn without_any<T>(ordinal: usize, body: impl FnOnce() -> T) -> Option<T> {
+    let _no_start = STARTS[ordinal].try_read().ok()?;
+    (!any_is_open()).then(body)
 }
 
-/// The pool cannot ask a stream that is capturing which device it is on.
-#[inline(always)]
-pub fn is_on_another_device(stream: Handle, device: &Device) -> bool {
-    ANY.load(Ordering::Relaxed) && ordinal_of(stream).is_some_and(|it| it != device.ordinal)
+/// # Safety
+/// `stream` must be alive.
+pub unsafe fn is_capturing(stream: Handle) -> bool {
+    let mut status = 0;
+    // SAFETY: the caller's promise.
+    library().is_ok_and(|cu| unsafe { cu.is_capturing(stream.0, &mut status) }.is_ok())
+        && status != 0
 }
 
-pub fn forget_stream(stream: Handle) {
-    sift(|it| it.stream == stream, |_| false);
-}
-
-pub fn forget_device(ordinal: usize) {
-    sift(|it| it.ordinal == ordinal, |_| false);
-}
-
-fn ordinal_of(stream: Handle) -> Option<usize> {
-    let (cu, mut context) = (library().ok()?, 0);
+pub unsafe fn begin(stream: Handle, driver: impl Call) -> Result<Code> {
     // SAFETY: the contract keeps the stream alive.
-    unsafe { cu.stream_context(stream.0, &mut context) }.ok()?;
-    let known = Device::all().find(|device| device.context == context);
-    known.map(|device| device.ordinal).or_else(|| cu.device_of(context).ok())
-}
-
-pub fn begin(stream: Handle, may_share: bool, driver: impl Fn() -> Code) -> Result<Code> {
-    let Some(ordinal) = ordinal_of(stream) else { return Ok(driver()) };
-    if let Some(device) = Device::numbered(ordinal).filter(|_| stream != Handle::NULL) {
-        // Without this fence, the capture only cannot use what the stream has just freed.
-        let _ = device.core.before_raw_capture(stream);
-    }
-    let _start = STARTS[ordinal % MOST_DEVICES].write().unwrap_or_else(PoisonError::into_inner);
-    sift(Begun::has_ended, |_| false);
+    let origin = unsafe { Origin::new(stream) };
+    let lock = origin.context.and_then(Context::ordinal).and_then(|ordinal| STARTS.get(ordinal));
+    let start = lock.map(|lock| lock.write());
+    change(|open| open.push(origin));
+    drop(start);
     let code = driver();
-    if code == SUCCESS {
-        let begun = &mut *lock(&BEGUN);
-        begun.push(Begun { stream, ordinal, thread: this_thread(), may_share });
-        ANY.store(true, Ordering::Relaxed);
+    if code != SUCCESS {
+        change(|open| _ = open.iter().rposition(|&it| it == origin).map(|at| open.remove(at)));
     }
     Ok(code)
 }
 
-pub unsafe fn end(stream: Handle, graph: *mut usize, driver: impl Fn() -> Code) -> Result<Code> {
-    let begun = lock(&BEGUN).iter().copied().find(|it| it.stream == stream && it.is_here());
-    let device = begun.and_then(|begun| Device::numbered(begun.ordinal));
-    let shared = device.map_or(Ok(()), |device| match begun.is_some_and(|it| it.may_share) {
-        true => device.core.share_scratch(stream),
-        false => device.core.note_capture_ending(stream),
-    });
+pub unsafe fn end(stream: Handle, driver: impl Call) -> Result<Code> {
+    // Another thread may begin the stream's next capture as soon as the driver has ended this one.
+    let mut earlier = 0;
+    // SAFETY: the contract keeps the stream alive.
+    let origin = unsafe { Origin::new(stream) };
+    change(|open| earlier = open.iter().filter(|&&it| it == origin).count());
     let code = driver();
-    sift(Begun::has_ended, |_| false);
-    if let Some(device) = device {
-        device.core.note_capture_ended(stream);
-        // A stream that was capturing when the pool was built has no lease yet.
-        device.has_leases.store(false, Ordering::Relaxed);
-        if code == SUCCESS && shared.is_err() && !graph.is_null() {
-            // SAFETY: the driver has just written the graph, which is given to nobody.
-            let _ = unsafe { device.cu.destroy_graph(graph.replace(0)) };
-        }
+    // SAFETY: as above. An end that fails may or may not have ended the capture.
+    if code == SUCCESS || !unsafe { is_capturing(stream) } {
+        change(|open| open.extract_if(.., |it| *it == origin).take(earlier).for_each(drop));
     }
-    if code == SUCCESS { shared.map(|()| code) } else { Ok(code) }
+    Ok(code)
 }
 
-/// The driver orders two graphs that take turns only if one launch has returned before the next begins.
-/// Each device has its own lock, since a launch may block until another device's has been made.
-pub fn launch(stream: Handle, driver: impl Fn() -> Code) -> Result<Code> {
-    let any_share = Device::all().any(|device| device.core.has_shared_graphs());
-    let device = any_share.then(|| Device::numbered(ordinal_of(stream)?)).flatten();
-    let _turn = device.map(|device| lock(&device.launch_lock));
-    retrying(driver)
+pub fn forget_context(context: Context) {
+    change(|open| open.retain(|it| it.context != Some(context)));
 }

@@ -1,145 +1,160 @@
-//! The driver's default pool, which the global pool stands in for, and the device's free memory.
+//! What the interposer knows of the driver's default pool, which the global pool stands in for.
 //!
-//! The driver keeps the settings and checks the arguments. The pool's figures are added to its own.
+//! The driver keeps the settings and checks them. They are read from it again after each change.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
-use super::device::{Code, Device, SUCCESS};
-use crate::driver::{Peer, library};
+use crossbeam::utils::CachePadded;
+
+use super::context::Context;
+use crate::driver::{Location, Peer};
 use crate::error::Result;
+use crate::pool::Core;
 
-/// `CUmemPool_attribute`.
+/// `CUmemPool_attribute`. The first three allow the ways in which the pool reuses memory.
+const REUSES: [u32; 3] = [1, 2, 3];
 const RELEASE_THRESHOLD: u32 = 4;
-const RESERVED: u32 = 5;
-const RESERVED_PEAK: u32 = 6;
-const USED: u32 = 7;
-const USED_PEAK: u32 = 8;
+pub const RESERVED: u32 = 5;
+pub const RESERVED_PEAK: u32 = 6;
+pub const USED: u32 = 7;
+pub const USED_PEAK: u32 = 8;
 
-/// What the driver's own default pool holds. That is only what the interposer has passed on to it.
-impl Device {
-    fn default_pool_figure(&self, attribute: u32) -> u64 {
-        // SAFETY: the call only writes its output. It fails on a device that has no pools.
-        self.ask(|value| unsafe { self.cu.pool_attribute(self.default_pool, attribute, value) })
+#[derive(Default)]
+pub struct DefaultPool {
+    pub handle: usize,
+    /// Whether the global pool can do what the settings ask.
+    can_stand_in: AtomicBool,
+    /// False if the program has made a pool of its own the device's current one.
+    is_current: AtomicBool,
+    threshold: AtomicU64,
+    /// The live bytes of the blocks that the global pool has served, and their peak.
+    used: CachePadded<(AtomicU64, AtomicU64)>,
+    has_freed: AtomicBool,
+    has_reused: AtomicBool,
+    /// Whether the global pool has nothing left to give back until the next free.
+    is_bare: AtomicBool,
+}
+
+/// Writes only a change, so that threads can share the flag's cache line.
+#[inline(always)]
+fn set(flag: &AtomicBool, value: bool) {
+    if flag.load(Relaxed) != value {
+        flag.store(value, Relaxed);
+    }
+}
+
+impl DefaultPool {
+    /// On a device that has no pools, its handle is 0 and it serves nothing.
+    pub fn new(primary: Context, core: &Core) -> Self {
+        let device = core.driver.properties().ordinal as i32;
+        // SAFETY: the call only writes its output.
+        let handle = primary.ask(|pool| unsafe { primary.cu.default_pool(pool, device) });
+        Self { handle: handle.unwrap_or(0), ..Self::default() }
     }
 
-    pub fn spare_in_default_pool(&self) -> u64 {
-        self.default_pool_figure(RESERVED).saturating_sub(self.default_pool_figure(USED))
+    pub fn read_settings(&self, primary: Context, core: &Core) {
+        let (cu, device) = (primary.cu, core.driver.properties().ordinal as i32);
+        // SAFETY: the call only writes its output.
+        let current = primary.ask(|pool| unsafe { cu.current_pool(pool, device) });
+        self.is_current.store(current.is_ok_and(|pool| pool == self.handle), Relaxed);
+        self.threshold.store(self.figure(primary, RELEASE_THRESHOLD), Relaxed);
+        let is_shared = self.share_as_driver(primary, core).is_ok();
+        let may_reuse = REUSES.into_iter().all(|reuse| self.figure(primary, reuse) != 0);
+        // Slabs would not survive a reset of the context, as stream-ordered blocks must.
+        self.can_stand_in.store(is_shared && may_reuse && !core.has_slabs(), Relaxed);
+    }
+
+    /// Gives the global pool's pages to each device that may use the default pool's.
+    fn share_as_driver(&self, primary: Context, core: &Core) -> Result<()> {
+        let (cu, own) = (primary.cu, core.driver.properties().ordinal);
+        // SAFETY: the call only writes its output.
+        let devices = primary.ask(|count| unsafe { cu.device_count(count) })? as usize;
+        let has_access = |&ordinal: &usize| {
+            // SAFETY: the default pool is always alive, and the call only writes its output.
+            let ask =
+                |it: &mut _| unsafe { cu.pool_access(it, self.handle, &Location::device(ordinal)) };
+            ordinal != own && primary.ask(ask).is_ok_and(|rights| rights != 0)
+        };
+        // Access to pages is given to a device, so none of its contexts has to be kept alive.
+        let share = |ordinal| core.share_with(Peer { context: primary.handle, ordinal });
+        (0..devices).filter(has_access).try_for_each(share)
+    }
+
+    /// `pool` is the one that the request names, if it names one.
+    #[inline(always)]
+    pub fn serves(&self, pool: Option<usize>) -> bool {
+        self.can_stand_in.load(Relaxed)
+            && pool.map_or_else(|| self.is_current.load(Relaxed), |pool| pool == self.handle)
+    }
+
+    /// An attribute of the driver's own default pool, or 0 if that fails.
+    fn figure(&self, primary: Context, attribute: u32) -> u64 {
+        // SAFETY: the call only writes its output, which has at most 64 bits.
+        primary
+            .ask(|it| unsafe { primary.cu.pool_attribute(self.handle, attribute, it) })
+            .unwrap_or(0)
+    }
+
+    /// The driver's own default pool holds only what the interposer has passed on to it.
+    pub fn spare_in_driver(&self, primary: Context) -> u64 {
+        self.figure(primary, RESERVED).saturating_sub(self.figure(primary, USED))
     }
 
     /// Returns whether that has released anything.
-    pub fn trim_default_pool(&self) -> bool {
-        let before = self.default_pool_figure(RESERVED);
+    pub fn trim_driver(&self, primary: Context) -> bool {
+        let before = self.figure(primary, RESERVED);
         // SAFETY: the default pool is always alive.
-        self.ask(|()| unsafe { self.cu.trim_pool(self.default_pool, 0) });
-        self.default_pool_figure(RESERVED) < before
+        let _ = primary.ask(|()| unsafe { primary.cu.trim_pool(self.handle, 0) });
+        self.figure(primary, RESERVED) < before
     }
-}
 
-/// Calls the driver, and then `more` if that has succeeded and `pool` is a device's default one.
-fn after(
-    pool: usize,
-    driver: impl Fn() -> Code,
-    more: impl FnOnce(&Device) -> Result<()>,
-) -> Result<Code> {
-    let code = driver();
-    let device = Device::with_default_pool(pool).filter(|_| code == SUCCESS);
-    device.map_or(Ok(()), more).map(|()| code)
-}
+    /// What the driver's pool would keep through a wait.
+    pub fn wanted_bytes(&self) -> u64 {
+        self.used().max(self.threshold.load(Relaxed))
+    }
 
-pub unsafe fn attribute(
-    pool: usize,
-    attribute: u32,
-    value: *mut u64,
-    driver: impl Fn() -> Code,
-) -> Result<Code> {
-    after(pool, driver, |Device { core, used, .. }| {
-        let ours = match attribute {
-            RESERVED => core.held_bytes().saturating_sub(core.plain_bytes()),
-            RESERVED_PEAK => core.recent_peak_held().saturating_sub(core.plain_bytes()),
-            USED => used.0.load(Ordering::Relaxed),
-            USED_PEAK => used.1.load(Ordering::Relaxed),
-            _ => return Ok(()),
-        };
-        // SAFETY: the driver has just written this attribute's 64 bits.
-        unsafe { value.write_unaligned(value.read_unaligned() + ours) };
-        Ok(())
-    })
-}
+    pub fn used(&self) -> u64 {
+        self.used.0.load(Relaxed)
+    }
 
-/// The only value that the driver accepts for a peak is 0, which resets it.
-pub fn set_attribute(pool: usize, attribute: u32, driver: impl Fn() -> Code) -> Result<Code> {
-    after(pool, driver, |Device { core, used, .. }| {
-        match attribute {
-            RESERVED_PEAK => core.reset_recent_peak_held(),
-            USED_PEAK => used.1.store(used.0.load(Ordering::Relaxed), Ordering::Relaxed),
-            _ => {}
+    pub fn used_peak(&self) -> u64 {
+        self.used.1.load(Relaxed)
+    }
+
+    pub fn reset_used_peak(&self) {
+        self.used.1.store(self.used(), Relaxed);
+    }
+
+    /// Whether the program has freed memory and then asked for more.
+    pub fn has_reused(&self) -> bool {
+        self.has_reused.load(Relaxed)
+    }
+
+    pub fn is_bare(&self) -> bool {
+        self.is_bare.load(Relaxed)
+    }
+
+    pub fn set_bare(&self, is_bare: bool) {
+        set(&self.is_bare, is_bare);
+    }
+
+    #[inline(always)]
+    pub fn count_allocation(&self, len: u64) {
+        let (used, peak) = &*self.used;
+        let now = used.fetch_add(len, Relaxed) + len;
+        if now > peak.load(Relaxed) {
+            peak.fetch_max(now, Relaxed);
         }
-        Ok(())
-    })
-}
-
-pub fn trim(pool: usize, keep: usize, driver: impl Fn() -> Code) -> Result<Code> {
-    after(pool, driver, |Device { core, .. }| {
-        core.trim_to((keep as u64).saturating_add(core.plain_bytes())).map(drop)
-    })
-}
-
-/// Each entry of `list` is a `CUmemAccessDesc`: the kind of a location, its number, and the rights.
-pub unsafe fn set_access(
-    pool: usize,
-    list: *const [u32; 3],
-    count: usize,
-    driver: impl Fn() -> Code,
-) -> Result<Code> {
-    const DEVICE: u32 = 1;
-    let code = driver();
-    if code != SUCCESS {
-        return Ok(code);
-    }
-    // The access has to cover a pool that has not been built yet, so that is built now.
-    let (cu, mut devices) = (library()?, 0);
-    // SAFETY: the calls only write their outputs, and the contract gives `count` entries.
-    unsafe {
-        cu.device_count(&mut devices)?;
-        let is_owner = |&ordinal: &i32| {
-            let mut default = 0;
-            cu.default_pool(&mut default, ordinal).is_ok() && default == pool
-        };
-        let Some(owner) = (0..devices).find(is_owner) else { return Ok(code) };
-        for [kind, ordinal, rights] in (0..count).map(|at| *list.add(at)) {
-            if kind == DEVICE && rights != 0 && ordinal as i32 != owner {
-                let peer = crate::plug::global(ordinal as usize)?.context();
-                let peer = Peer { context: peer.cu_ctx() as usize, ordinal: peer.ordinal() };
-                crate::plug::global(owner as usize)?.core().share_with(peer)?;
-            }
+        if self.has_freed.load(Relaxed) {
+            set(&self.has_reused, true);
         }
     }
-    Ok(code)
-}
 
-pub fn set_current(driver: impl Fn() -> Code) -> Result<Code> {
-    let code = driver();
-    Device::all().for_each(Device::note_current_pool);
-    Ok(code)
-}
-
-/// Programs size their caches from the free memory. The driver would have released what its pool holds
-/// beyond the release threshold, so that counts as free. What a limit rules out does not.
-pub unsafe fn memory_info(free: *mut usize, driver: impl Fn() -> Code) -> Result<Code> {
-    let code = driver();
-    if code != SUCCESS || free.is_null() {
-        return Ok(code);
+    /// A block from the raw API or the C ABI was never counted.
+    #[inline(always)]
+    pub fn count_free(&self, len: u64) {
+        let _ = self.used.0.fetch_update(Relaxed, Relaxed, |used| Some(used.saturating_sub(len)));
+        set(&self.has_freed, true);
+        self.set_bare(false);
     }
-    let Some(device @ Device { core, used, .. }) = Device::for_request()? else {
-        return Ok(code);
-    };
-    let threshold = device.default_pool_figure(RELEASE_THRESHOLD);
-    let kept = threshold.saturating_sub(used.0.load(Ordering::Relaxed));
-    let spare =
-        if kept < core.held_bytes() { core.returnable_bytes()?.saturating_sub(kept) } else { 0 };
-    let by_limit =
-        core.limit().map_or(u64::MAX, |it| (it as u64).saturating_sub(core.held_bytes()));
-    // SAFETY: the driver has just written it.
-    unsafe { *free = (by_limit.min(*free as u64) + spare) as usize };
-    Ok(code)
 }

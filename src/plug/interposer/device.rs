@@ -1,232 +1,193 @@
-//! What the replacements know of each global pool, and how they find the right one.
+//! What the interposer has for each device, and how a call finds the right one.
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Mutex, MutexGuard, Once, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Once, OnceLock};
 
-use crossbeam::utils::CachePadded;
-
-use crate::Pool;
-use crate::driver::{Library, Scope, library};
-use crate::error::{Error, Result, Shortage, warn};
-use crate::plug::{MOST_DEVICES, global, pools};
+use super::cache::Cache;
+use super::codes::note;
+use super::context::Context;
+use super::default_pool::DefaultPool;
+use crate::driver::library;
+use crate::error::{Error, Result};
+use crate::plug::globals::{Global, MOST_DEVICES};
 use crate::pool::Core;
+use crate::sync::Mutex;
 
-/// A `CUresult`.
-pub type Code = u32;
-pub const SUCCESS: Code = 0;
-pub const INVALID_VALUE: Code = 1;
-pub const OUT_OF_MEMORY: Code = 2;
-pub const NOT_INITIALIZED: Code = 3;
-pub const NOT_FOUND: Code = 500;
+static ALL: [OnceLock<Device>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
+/// None from this one on has been built.
+static DEVICES: AtomicUsize = AtomicUsize::new(0);
 
-/// cudarc has `is_culib_present` only when it uses `dlopen`. If so, the inner import hides the
-/// function here, and the two differ in what they return.
-pub const CUDARC_USES_DLOPEN: bool = {
-    #[allow(dead_code)]
-    unsafe fn is_culib_present() {}
-    const fn returns_a_value<T>(_: unsafe fn() -> T) -> bool {
-        size_of::<T>() > 0
-    }
-    {
-        #[allow(unused_imports)]
-        use cudarc::driver::sys::*;
-        returns_a_value(is_culib_present)
-    }
-};
+/// No context has this id.
+const INACTIVE: u64 = u64::MAX;
 
 pub struct Device {
+    pub global: &'static Global,
     pub core: &'static Core,
-    pub cu: &'static Library,
     pub ordinal: usize,
-    /// Its primary context.
-    pub context: usize,
-    /// The driver's default pool, or 0 if the device has none.
-    pub default_pool: usize,
-    /// False from a reset of the context until that is active again.
-    pub is_active: AtomicBool,
-    /// Whether a reset has destroyed slabs that the pool still counts as its own.
-    pub is_lost: AtomicBool,
-    /// Whether the program has made a pool of its own the device's current one.
-    pub has_other_pool: AtomicBool,
-    /// The live bytes of stream-ordered blocks, and their peak. Unlike the statistics, that is exact.
-    pub used: CachePadded<(AtomicU64, AtomicU64)>,
-    /// The largest of the driver's own allocations that the program has freed.
-    pub largest_freed: AtomicU64,
-    /// Whether a plain free could not wait for the context, and has left a tied block.
-    pub has_tied_blocks: AtomicBool,
-    /// Whether the pool has leases on the streams that were created before it.
-    pub has_leases: AtomicBool,
-    /// Once graphs share scratch, it is held during each launch of a graph.
-    pub launch_lock: Mutex<()>,
+    pub cache: Cache,
+    pub measure: Mutex<Measure>,
+    /// It is made for the first stream-ordered request in the primary context.
+    pool: OnceLock<DefaultPool>,
+    /// The id of the primary context, from such a request until the context ends.
+    serving: AtomicU64,
+    /// It is held while that changes, and while the primary context may gain or lose a reference.
+    life: Mutex<()>,
+}
+
+/// The driver's last answer about the device's free memory.
+#[derive(Default)]
+pub struct Measure {
+    /// What was free then, and what the interposer knew to be held.
+    pub room: u64,
+    /// How much of that it kept for reuse, or 0 if the cache has been used since.
+    pub kept: u64,
+    pub uses_left: u32,
 }
 
 impl Device {
     #[inline]
-    fn of(pool: &'static Pool) -> Option<&'static Self> {
-        static ALL: [OnceLock<Option<Device>>; MOST_DEVICES] =
-            [const { OnceLock::new() }; MOST_DEVICES];
-        let device = ALL[pool.context().ordinal()].get_or_init(|| Self::new(pool)).as_ref();
-        device.filter(|device| !device.is_lost.load(Ordering::Relaxed))
-    }
-
-    fn new(pool: &'static Pool) -> Option<Self> {
-        let (cu, context) = (library().ok()?, pool.context());
-        let mut device = Self {
-            core: pool.core(),
-            cu,
-            ordinal: context.ordinal(),
-            context: context.cu_ctx() as usize,
-            default_pool: 0,
-            is_active: true.into(),
-            is_lost: false.into(),
-            has_other_pool: false.into(),
-            used: Default::default(),
-            largest_freed: 0.into(),
-            has_tied_blocks: false.into(),
-            has_leases: false.into(),
-            launch_lock: Mutex::default(),
-        };
-        // SAFETY: the call only writes its output. It fails on a device that has no pools.
-        device.default_pool =
-            device.ask(|pool| unsafe { cu.default_pool(pool, context.cu_device()) });
-        device.note_current_pool();
-        Some(device)
-    }
-
-    /// The output of a query that leaves all captures valid, or 0 if it fails.
-    pub fn ask<T: Default>(&self, query: impl FnOnce(&mut T) -> Result<()>) -> T {
-        let mut output = T::default();
-        // SAFETY: a global pool keeps its context for good.
-        let scope = unsafe { Scope::enter(self.cu, self.context) }.and_then(Scope::relaxed);
-        scope.and_then(|_scope| query(&mut output)).map_or_else(|_| T::default(), |()| output)
-    }
-
-    /// The devices whose pools have been built.
-    #[inline]
     pub fn all() -> impl Iterator<Item = &'static Self> {
-        pools().filter_map(Self::of)
+        ALL[..DEVICES.load(Ordering::Acquire)].iter().filter_map(OnceLock::get)
     }
 
-    /// The device of the current context, if that is an active primary one whose pool has been built.
-    #[inline]
-    pub fn current() -> Option<&'static Self> {
-        Self::all().find(|device| {
-            device.cu.context() == Some(device.context) && device.is_active.load(Ordering::Relaxed)
-        })
+    pub fn built(ordinal: usize) -> Option<&'static Self> {
+        ALL.get(ordinal)?.get()
     }
 
-    /// The same, and it builds the pool if that is all that is missing.
-    #[inline]
-    pub fn for_request() -> Result<Option<&'static Self>> {
-        Self::current().map_or_else(Self::open_current, |device| Ok(Some(device)))
+    /// Builds the device's global pool if it has none. A bad setting is an error. If the pool cannot be
+    /// built for any other reason, this gives `None`, and the call is the driver's.
+    pub fn numbered(ordinal: usize) -> Result<Option<&'static Self>> {
+        static NOTE: Once = Once::new();
+        if let Some(device) = Self::built(ordinal) {
+            return Ok(Some(device));
+        }
+        let global = match Global::build(ordinal) {
+            Ok(global) => global,
+            Err(error @ (Error::InvalidArgument(_) | Error::Recording(_))) => return Err(error),
+            Err(error) => {
+                note(&NOTE, format_args!("the driver serves device {ordinal}, because {error}"));
+                return Ok(None);
+            }
+        };
+        DEVICES.fetch_max(ordinal + 1, Ordering::Release);
+        Ok(Some(ALL[ordinal].get_or_init(|| Self {
+            global,
+            core: &global.core,
+            ordinal,
+            cache: Cache::default(),
+            measure: Mutex::default(),
+            pool: OnceLock::new(),
+            serving: AtomicU64::new(INACTIVE),
+            life: Mutex::default(),
+        })))
     }
 
-    #[cold]
-    fn open_current() -> Result<Option<&'static Self>> {
-        static WARNING: Once = Once::new();
-        let mut ordinal = 0;
-        // SAFETY: the call only writes `ordinal`.
-        if library().and_then(|cu| unsafe { cu.context_device(&mut ordinal) }).is_err() {
+    /// The same for a number that the program gives, which may be that of no device.
+    pub fn existing(ordinal: usize) -> Result<Option<&'static Self>> {
+        let mut count = 0;
+        // SAFETY: the call only writes `count`.
+        let is_known = library().is_ok_and(|cu| unsafe { cu.device_count(&mut count) }.is_ok());
+        if is_known && ordinal < count as usize { Self::numbered(ordinal) } else { Ok(None) }
+    }
+
+    /// The same for the device of `context`.
+    pub fn of(context: Option<Context>) -> Result<Option<(&'static Self, Context)>> {
+        let Some((ordinal, context)) = context.and_then(|it| Some((it.ordinal()?, it))) else {
             return Ok(None);
+        };
+        Ok(Self::numbered(ordinal)?.map(|device| (device, context)))
+    }
+
+    /// Whether the program has freed the memory at `address`, although the driver does not know that.
+    pub fn has_cached(address: u64) -> bool {
+        Self::all().any(|device| device.cache.covers(address))
+    }
+
+    /// The device whose pool already serves `context`.
+    #[inline(always)]
+    pub fn serving(context: Context) -> Option<(&'static Self, &'static DefaultPool)> {
+        let device = Self::all().find(|device| device.serves(context))?;
+        Some((device, device.pool()?))
+    }
+
+    #[inline(always)]
+    pub fn serves(&self, context: Context) -> bool {
+        self.serving.load(Ordering::Acquire) == context.id
+            && self.global.driver.context() == context.handle
+    }
+
+    /// `None` until the device's pool has served its primary context.
+    #[inline(always)]
+    pub fn pool(&self) -> Option<&DefaultPool> {
+        self.pool.get()
+    }
+
+    /// The primary context, if the pool has been bound to it and it is active.
+    pub fn primary(&self) -> Option<Context> {
+        // SAFETY: it is null or a primary context.
+        unsafe { Context::new(self.global.driver.context()) }
+    }
+
+    /// The same, and it binds the pool if the context is active.
+    pub fn find_primary(&self) -> Option<Context> {
+        if self.global.driver.context() == 0 {
+            let _life = self.life.lock();
+            let handle = library().ok()?.primary_context(self.ordinal as i32)?;
+            // SAFETY: it is the device's primary context.
+            unsafe { self.global.driver.bind(handle) };
         }
-        let device = Self::open(ordinal)?.and_then(|_| Self::current());
-        let is_reset = Self::all().any(|known| known.cu.context() == Some(known.context));
-        if device.is_none() && !is_reset {
-            WARNING.call_once(|| {
-                warn("no pool serves the current context, so the driver serves its allocations")
-            });
-        }
-        Ok(device)
+        self.primary()
     }
 
-    /// Builds the pool of a device, unless its primary context is not active.
-    pub fn open(ordinal: i32) -> Result<Option<&'static Self>> {
-        let mut active = 0;
-        // SAFETY: the call only writes its outputs.
-        let known = unsafe { library()?.primary_state(ordinal, &mut 0, &mut active) };
-        if known.is_err() || active == 0 {
-            return Ok(None);
-        }
-        let device = Self::of(global(ordinal as usize)?);
-        Ok(device.inspect(|device| device.is_active.store(true, Ordering::Relaxed)))
-    }
-
-    /// The device whose pool holds the memory at `address`. The driver must never be asked to free
-    /// such an address: given a slab's first, it would free the whole slab.
-    pub fn covering(address: u64) -> Option<&'static Self> {
-        Self::all().find(|device| device.core.covers(address))
-    }
-
-    pub fn numbered(ordinal: usize) -> Option<&'static Self> {
-        Self::all().find(|device| device.ordinal == ordinal)
-    }
-
-    pub fn with_default_pool(pool: usize) -> Option<&'static Self> {
-        Self::all().find(|device| device.default_pool == pool)
-    }
-
-    pub fn note_current_pool(&self) {
-        // SAFETY: the call only writes its output.
-        let current = self.ask(|pool| unsafe { self.cu.current_pool(pool, self.ordinal as i32) });
-        self.has_other_pool.store(![0, self.default_pool].contains(&current), Ordering::Relaxed);
-    }
-
-    /// Release 0.1 worked only with a cudarc that links the driver, and left `cuMemAlloc` to the
-    /// driver. Such programs may use legacy IPC on that memory.
-    pub fn serves_plain(&self) -> bool {
-        self.core.settings.serves_plain.unwrap_or(CUDARC_USES_DLOPEN)
-    }
-
-    /// Whether a limit or a debug setting needs the pool to see every block.
-    pub fn needs_every_block(&self) -> bool {
-        self.core.limit().is_some() || self.core.is_observed()
-    }
-
-    #[inline]
-    pub fn count_allocation(&self, len: u64) {
-        let (used, peak) = &*self.used;
-        let now = used.fetch_add(len, Ordering::Relaxed) + len;
-        if now > peak.load(Ordering::Relaxed) {
-            peak.fetch_max(now, Ordering::Relaxed);
-        }
-    }
-
-    /// A block from the raw API or the C ABI was never counted.
-    #[inline]
-    pub fn count_free(&self, len: u64) {
-        let less = |used: u64| Some(used.saturating_sub(len));
-        let _ = self.used.0.fetch_update(Ordering::Relaxed, Ordering::Relaxed, less);
-    }
-}
-
-/// If the driver runs out of memory, the pools give back their free pages and it tries once more.
-#[inline(always)]
-pub fn retrying(driver: impl Fn() -> Code) -> Result<Code> {
+    /// Makes the pool serve `context`, if that is the primary one.
     #[cold]
-    fn give_back() -> bool {
-        Device::all().filter(|device| device.core.trim_to(0).is_ok_and(|bytes| bytes > 0)).count()
-            > 0
+    pub fn serve(&self, context: Context) -> Option<&DefaultPool> {
+        static NOTE: Once = Once::new();
+        self.find_primary().filter(|&primary| primary == context)?;
+        let _life = self.life.lock();
+        let pool = self.pool.get_or_init(|| DefaultPool::new(context, self.core));
+        if !self.serves(context) {
+            // The context may have been reset in a way that the interposer has not seen.
+            if self.serving.load(Ordering::Relaxed) != INACTIVE {
+                self.stop_serving();
+            }
+            pool.read_settings(context, self.core);
+            if pool.serves(None)
+                && let Err(error) = self.global.take_reserve()
+            {
+                note(&NOTE, format_args!("the reserve could not be taken: {error}"));
+            }
+            self.serving.store(context.id, Ordering::Release);
+        }
+        Some(pool)
     }
-    Ok(match driver() {
-        OUT_OF_MEMORY if give_back() && driver() == SUCCESS => SUCCESS,
-        code => code,
-    })
-}
 
-/// A `CUresult` cannot carry a reason, so one that the code does not tell is printed. Programs probe
-/// for the largest size that fits, so a lack of memory is printed only once.
-#[cold]
-pub fn code_of(error: Error) -> Code {
-    static SHORTAGE: Once = Once::new();
-    match &error {
-        Error::Driver { .. } => {}
-        Error::OutOfMemory(details) if details.cause == Shortage::Device => {}
-        Error::OutOfMemory(_) => SHORTAGE.call_once(|| warn(&error)),
-        _ => warn(&error),
+    pub fn read_pool_settings(&self) {
+        let _life = self.life.lock();
+        if let Some((pool, primary)) = self.pool().zip(self.primary()) {
+            pool.read_settings(primary, self.core);
+        }
     }
-    error.number()
-}
 
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    /// Runs a call that may end the primary context. Also returns that context if it has ended.
+    pub fn may_end_primary<T>(&self, call: impl FnOnce() -> T) -> (T, Option<Context>) {
+        self.find_primary();
+        let _life = self.life.lock();
+        let (before, result) = (self.primary(), call());
+        let ended = before.filter(|&before| self.primary() != Some(before));
+        if ended.is_some() {
+            self.stop_serving();
+        }
+        (result, ended)
+    }
+
+    /// The end of the context has destroyed the pool's events, and ended all work. Its pages survive,
+    /// as the driver's stream-ordered blocks do, and the free ones go back.
+    fn stop_serving(&self) {
+        self.serving.store(INACTIVE, Ordering::Release);
+        self.core.driver.note_reset();
+        self.core.finish_covered(self.core.cover_context());
+        // This fails once the driver has shut down, when the process is about to end.
+        let _ = self.core.give_back(0);
+    }
 }

@@ -1,46 +1,126 @@
-//! How a program that looks up the driver's functions at run time gets the replacements.
+//! How a program that looks up the driver's functions gets the replacements, and how those find the
+//! driver's own.
 //!
-//! The real lookup always runs first. Its result is replaced if it is the address of a function in the
-//! table, so neither versions nor `_ptsz` variants can be mistaken for each other.
+//! The real lookup always runs. Its result is replaced if it is the address of a function in the table,
+//! so neither versions nor `_ptsz` variants can be mistaken for each other.
+//!
+//! If another library replaces any of these functions too, or keeps lookups from reaching cuslab, then
+//! some calls would come here and others would not. So cuslab then *stands aside*, and passes every call on.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char};
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Once, OnceLock};
 
-use super::device::{Code, SUCCESS};
-use crate::driver::{driver_symbol, is_looking_up};
+use super::codes::{Call, Code, SUCCESS, note};
+use super::loader::{self, Dlsym, REPLACES_DLSYM, RTLD_DEFAULT, RTLD_NEXT, symbol};
+use crate::driver::is_looking_up;
 use crate::error::Result;
 
 pub struct Entry {
-    name: &'static str,
-    replacement: fn() -> usize,
-    original: AtomicUsize,
+    pub name: &'static CStr,
+    pub replacement: fn() -> usize,
 }
 
-const UNKNOWN: usize = 1;
+/// For each row of the table, an address, or 0 if there is none.
+struct Found {
+    in_driver: Vec<usize>,
+    /// The function that a program that links the driver would have called without cuslab.
+    behind: Vec<usize>,
+}
 
-impl Entry {
-    pub const fn new(name: &'static str, replacement: fn() -> usize) -> Self {
-        Self { name, replacement, original: AtomicUsize::new(UNKNOWN) }
-    }
+static FOUND: OnceLock<Found> = OnceLock::new();
+static STANDS_ASIDE: AtomicBool = AtomicBool::new(false);
 
-    /// The address of the driver's function, or 0 if it has none.
-    #[inline]
-    pub fn original(&self) -> usize {
-        if self.original.load(Ordering::Relaxed) == UNKNOWN {
-            self.original.store(driver_symbol(self.name).unwrap_or(0), Ordering::Relaxed);
+thread_local! {
+    /// The driver's library, while this thread tries the other libraries' `dlsym`s, and whether a lookup
+    /// that comes back here is then to get the replacement.
+    static TRIAL: Cell<Option<(usize, bool)>> = const { Cell::new(None) };
+}
+
+pub fn stand_aside() {
+    STANDS_ASIDE.store(true, Ordering::Relaxed);
+}
+
+#[inline(always)]
+pub fn stands_aside() -> bool {
+    STANDS_ASIDE.load(Ordering::Relaxed)
+}
+
+/// `None` if the driver is not loaded. No thread waits for another here, since that one could be
+/// waiting for the loader's lock, which a caller from a library's initialiser holds.
+#[cold]
+fn find(table: &[Entry], may_load: bool) -> Option<&'static Found> {
+    static NOTE: Once = Once::new();
+    let found = loader::driver(may_load).map(|driver| {
+        let in_driver = Vec::from_iter(table.iter().map(|entry| symbol(driver, entry.name)));
+        let copy = loader::later_copy();
+        let behind = |(entry, &own): (&Entry, &usize)| match symbol(RTLD_NEXT, entry.name) {
+            next if next == 0 || loader::are_together(next, copy) => own,
+            next => next,
+        };
+        let behind = Vec::from_iter(table.iter().zip(&in_driver).map(behind));
+        let is_alone = behind == in_driver && lookups_come_here(table, driver, &in_driver);
+        if !is_alone && !STANDS_ASIDE.swap(true, Ordering::Relaxed) {
+            note(
+                &NOTE,
+                "another library takes over the driver's calls, so cuslab leaves them alone",
+            );
         }
-        self.original.load(Ordering::Relaxed)
+        Found { in_driver, behind }
+    });
+    loader::forget_error();
+    found.map(|found| FOUND.get_or_init(|| found))
+}
+
+/// Whether the `dlsym`s before and behind cuslab's leave the table's functions to it.
+fn lookups_come_here(table: &[Entry], driver: usize, in_driver: &[usize]) -> bool {
+    let passes = |dlsym: usize, is_replaced: bool| {
+        if dlsym == loader::real_dlsym() as usize || loader::is_ours(dlsym) {
+            return true;
+        }
+        TRIAL.set(Some((driver, is_replaced)));
+        let mut rows = table.iter().zip(in_driver).filter(|&(_, &own)| own != 0);
+        let passes = rows.all(|(entry, &own)| {
+            // SAFETY: it is a definition of `dlsym`, and the handle is from `dlopen`.
+            let found =
+                unsafe { std::mem::transmute::<usize, Dlsym>(dlsym)(driver, entry.name.as_ptr()) };
+            found == if is_replaced { (entry.replacement)() } else { own }
+        });
+        TRIAL.set(None);
+        passes
+    };
+    !REPLACES_DLSYM
+        || (passes(loader::next_dlsym() as usize, false)
+            && passes(symbol(RTLD_DEFAULT, c"dlsym"), true))
+}
+
+/// The function to which the replacement in `row` passes its calls on, or 0 if there is none.
+#[inline(always)]
+pub fn original(table: &[Entry], row: usize) -> usize {
+    match FOUND.get() {
+        Some(found) => found.behind[row],
+        None => original_at_first(table, row),
     }
 }
 
-pub fn replaced(address: usize, table: &[Entry]) -> usize {
-    let entry = table.iter().find(|entry| address != 0 && entry.original() == address);
-    entry.map_or(address, |entry| (entry.replacement)())
+#[cold]
+fn original_at_first(table: &[Entry], row: usize) -> usize {
+    match TRIAL.get() {
+        Some((driver, _)) => symbol(driver, table[row].name),
+        None => find(table, true).map_or(0, |found| found.behind[row]),
+    }
+}
+
+fn replaced(address: usize, table: &[Entry]) -> usize {
+    let found = FOUND.get().filter(|_| address != 0 && !stands_aside());
+    let row = found.and_then(|found| found.in_driver.iter().position(|&own| own == address));
+    row.map_or(address, |row| (table[row].replacement)())
 }
 
 pub unsafe fn get_proc_address(
     found: *mut usize,
-    driver: impl Fn() -> Code,
+    driver: impl Call,
     table: &[Entry],
 ) -> Result<Code> {
     let code = driver();
@@ -51,48 +131,59 @@ pub unsafe fn get_proc_address(
     Ok(code)
 }
 
-pub type Dlsym = unsafe extern "C" fn(usize, *const c_char) -> usize;
-
-const RTLD_DEFAULT: usize = 0;
-const RTLD_NEXT: usize = usize::MAX;
-
-/// `RTLD_DEFAULT` finds the exported replacements by itself, and `RTLD_NEXT` asks for what is behind
-/// the caller. This allocates nothing, because allocators call `dlsym` while they start.
-pub fn is_to_replace(handle: usize, name: &CStr, table: &[Entry]) -> bool {
-    ![RTLD_DEFAULT, RTLD_NEXT].contains(&handle)
-        && table.iter().any(|entry| entry.name.as_bytes() == name.to_bytes())
-        && !is_looking_up()
-        && !STANDS_ASIDE.load(Ordering::Relaxed)
+/// Who is to answer a call of `dlsym`.
+pub enum Answer {
+    /// This function, with the caller's own return address.
+    Other(Dlsym),
+    /// [`look_up`].
+    Ours,
 }
 
-static STANDS_ASIDE: AtomicBool = AtomicBool::new(false);
-
-/// A program with `interpose!` can run under the preload library, and each of the two pools would then
-/// take its memory from the other. So the earlier copy of cuslab tells the later one to replace nothing.
-pub fn stand_aside() {
-    STANDS_ASIDE.store(true, Ordering::Relaxed);
-}
-
-/// The `dlsym` that the program would have had without cuslab, which may be another interposer's.
-#[cfg(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))]
-pub fn next_dlsym() -> Dlsym {
-    unsafe extern "C" {
-        fn dlvsym(handle: usize, name: *const c_char, version: *const c_char) -> Dlsym;
+/// For a name that is not in the table this allocates nothing, because allocators call `dlsym` while
+/// they start.
+pub fn choose(handle: usize, name: &CStr, table: &[Entry]) -> Answer {
+    if is_looking_up() {
+        return Answer::Other(loader::real_dlsym());
     }
-    static NEXT: AtomicUsize = AtomicUsize::new(0);
-    let first = if cfg!(target_arch = "x86_64") { c"GLIBC_2.2.5" } else { c"GLIBC_2.17" };
-    // SAFETY: every glibc has `dlsym` in the first version of its architecture, and comes after the
-    // program and the preloaded libraries. So each lookup finds a function of its type, or the last none.
-    unsafe {
-        if NEXT.load(Ordering::Relaxed) == 0 {
-            let of_glibc = dlvsym(RTLD_NEXT, c"dlsym".as_ptr(), first.as_ptr());
-            let next = || of_glibc(RTLD_NEXT, c"dlsym".as_ptr());
-            NEXT.store(next(), Ordering::Relaxed);
-            if next() != of_glibc as usize {
-                let found = of_glibc(RTLD_NEXT, c"cuslab_stand_aside".as_ptr());
-                std::mem::transmute::<usize, Option<extern "C" fn()>>(found).inspect(|it| it());
+    let next = Answer::Other(loader::next_dlsym());
+    let Some(row) = table.iter().position(|entry| entry.name == name) else { return next };
+    // `RTLD_DEFAULT` finds the exported replacements by itself, and `RTLD_NEXT` asks for what is behind
+    // the caller.
+    let is_special = [RTLD_DEFAULT, RTLD_NEXT].contains(&handle);
+    let is_ours = match TRIAL.get() {
+        Some((_, false)) => return Answer::Other(loader::real_dlsym()),
+        Some((driver, true)) => handle == driver,
+        None => {
+            match FOUND.get().or_else(|| find(table, false)).filter(|it| it.in_driver[row] != 0) {
+                Some(_) => !is_special && !stands_aside(),
+                None => has_only_ours(name),
             }
         }
-        std::mem::transmute::<usize, Dlsym>(NEXT.load(Ordering::Relaxed))
+    };
+    if is_ours { Answer::Ours } else { next }
+}
+
+fn has_only_ours(name: &CStr) -> bool {
+    loader::is_ours(symbol(RTLD_DEFAULT, name)) && symbol(RTLD_NEXT, name) == 0
+}
+
+/// `dlsym` for a name in the table. A program that probes for a function that the driver lacks, or for
+/// a driver that it has not loaded, finds nothing.
+///
+/// # Safety
+/// The arguments are those of `dlsym`.
+pub unsafe fn look_up(handle: usize, name: *const c_char, table: &[Entry]) -> usize {
+    // SAFETY: the caller's promise.
+    let (name, found) = unsafe { (CStr::from_ptr(name), loader::next_dlsym()(handle, name)) };
+    let Some(row) = table.iter().position(|entry| entry.name == name) else { return found };
+    if TRIAL.get().is_some() {
+        return (table[row].replacement)();
+    }
+    let is_lacking = FOUND.get().is_none_or(|it| it.in_driver[row] == 0);
+    // This lookup fails, and leaves its error for `dlerror`.
+    if is_lacking && loader::is_ours(found) {
+        symbol(RTLD_NEXT, name)
+    } else {
+        replaced(found, table)
     }
 }

@@ -4,31 +4,58 @@
 //! `cuGetProcAddress` of `lookup`. Each replacement gets the driver's own function as a closure,
 //! `driver`, and calls that for whatever the pool does not serve, so that errors are the driver's too.
 //!
+//! The pool serves only stream-ordered requests (`ordered`). A `cuMemAlloc` gets a whole allocation of
+//! the driver, which may come from a `cache` (`plain`). All that the driver serves is `counted`, for the
+//! limit and the recording. `kept` bounds the freed memory that stays in the process.
+//!
 //! "The contract" in the safety comments is that of the driver function which is being replaced.
 
+mod cache;
 mod captures;
-mod contexts;
+mod codes;
+mod context;
+mod counted;
 mod default_pool;
 mod device;
+mod figures;
+mod guarded;
+mod kept;
+mod loader;
 mod lookup;
 mod ordered;
+mod others;
+mod pages;
 mod plain;
 mod queries;
-mod streams;
 mod table;
+mod waits;
 
-pub use device::CUDARC_USES_DLOPEN;
 pub use lookup::stand_aside;
-#[cfg(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))]
-pub use table::choose_dlsym;
-pub use table::replacements;
+pub use table::{choose_dlsym, replacements};
+
+/// Whether [`interpose!`](crate::interpose) can reach cudarc's calls on this target.
+///
+/// cudarc has `is_culib_present` only when it uses `dlopen`. If so, the inner import hides the
+/// function here, and the two differ in what they return.
+pub const REACHES_CUDARC: bool = {
+    #[allow(dead_code)]
+    unsafe fn is_culib_present() {}
+    const fn returns_a_value<T>(_: unsafe fn() -> T) -> bool {
+        size_of::<T>() > 0
+    }
+    {
+        #[allow(unused_imports)]
+        use cudarc::driver::sys::*;
+        loader::REPLACES_DLSYM || !returns_a_value(is_culib_present)
+    }
+};
 
 /// Serves a program's device memory from the [global](crate::global) pools, with no other change to the
 /// program. That includes cudarc's `CudaSlice`s, candle's tensors and the CUDA runtime's `cudaMalloc`.
 ///
 /// Put it once in a binary crate for Linux. It defines the driver's allocation functions inside the
 /// program. It defines `dlsym` too, so that it also serves code that loads the driver at run time. A request
-/// that the pools cannot serve goes on to the driver, such as one in a context that is not a primary one.
+/// that the pools cannot serve exactly as the driver would goes on to the driver, such as one in a capture.
 ///
 /// ```no_run,standalone_crate
 /// cuslab::interpose!();
@@ -41,17 +68,14 @@ pub use table::replacements;
 /// }
 /// ```
 ///
-/// If cudarc links the driver (its feature `dynamic-linking`, which candle sets), the driver keeps serving
-/// `cuMemAlloc` and `cudaMalloc`, unless `CUSLAB` has `plain=pool`. Without that feature the macro needs
-/// glibc on x86-64 or AArch64. On a target where it could have no effect, it does not compile.
+/// The macro needs glibc on x86-64 or AArch64, unless cudarc links the driver (its feature
+/// `dynamic-linking`, which candle sets). On a target where it could have no effect, it does not compile.
 #[macro_export]
 macro_rules! interpose {
     () => {
         const _: () = {
-            assert!(cfg!(target_os = "linux"), "cuslab::interpose!() works only on Linux");
             assert!(
-                cfg!(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))
-                    || !$crate::__interpose::CUDARC_USES_DLOPEN,
+                $crate::__interpose::REACHES_CUDARC,
                 "cuslab::interpose!() would have no effect on this target, because cudarc loads the \
                  driver with dlopen: turn on cudarc's feature `dynamic-linking`"
             );

@@ -1,51 +1,86 @@
 //! Stream-ordered allocation and free.
+//!
+//! The global pool serves the default pool of a primary context, outside captures. The driver serves
+//! everything else, and any request that the pool is not sure of.
 
-use std::sync::atomic::Ordering;
+use cudarc::driver::sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 
-use super::device::{Code, Device, SUCCESS, retrying};
-use super::{captures, streams};
-use crate::driver::Handle;
+use super::codes::{Call, Code, INVALID_VALUE, SUCCESS};
+use super::context::Context;
+use super::counted::{self, Block, Kind, blocks};
+use super::default_pool::DefaultPool;
+use super::device::Device;
+use super::{captures, guarded, kept};
+use crate::driver::{Handle, Peer, library};
 use crate::error::{Error, Result};
+use crate::pool::Asked;
 
-/// `pool` is the driver's pool that the call names, if it names one.
+/// `from` is the driver's pool that the call names, if it names one.
 #[inline(always)]
 pub unsafe fn alloc(
     address: *mut u64,
     len: usize,
-    pool: Option<usize>,
+    from: Option<usize>,
     stream: Handle,
-    driver: impl Fn() -> Code,
+    driver: impl Call,
 ) -> Result<Code> {
-    let is_served = |device: &&Device| match pool {
-        Some(pool) => pool == device.default_pool,
-        None => !device.has_other_pool.load(Ordering::Relaxed),
+    if len == 0 || address.is_null() {
+        return Ok(driver());
+    }
+    let size = len as u64;
+    if let Some(context) = Context::current()
+        && let Some((device, pool)) = serving(context)?
+        && pool.serves(from)
+        && let Some(block) = alloc_in_pool((device, pool, context), size, stream)?
+    {
+        pool.count_allocation(size);
+        // SAFETY: the contract.
+        unsafe { address.write(block) };
+        return Ok(SUCCESS);
+    }
+    // SAFETY: the contract.
+    unsafe { alloc_in_driver(address, Asked { call: "cuMemAllocAsync", size, stream }, &driver) }
+}
+
+#[inline(always)]
+fn serving(context: Context) -> Result<Option<(&'static Device, &'static DefaultPool)>> {
+    if let Some(known) = Device::serving(context) {
+        return Ok(Some(known));
+    }
+    Ok(Device::of(Some(context))?.and_then(|(device, _)| Some((device, device.serve(context)?))))
+}
+
+type Server = (&'static Device, &'static DefaultPool, Context);
+
+/// `None` leaves the request to the driver.
+#[inline(always)]
+fn alloc_in_pool(server: Server, size: u64, stream: Handle) -> Result<Option<u64>> {
+    let (device, pool, context) = server;
+    if size >= device.core.settings.tuning.least_for_driver
+        && takes_most_of_the_device(server, size)
+    {
+        return Ok(None);
+    }
+    let relieve = || {
+        let (has_finished, _) = kept::shrink_pool(device, 0);
+        has_finished | pool.trim_driver(context) | kept::empty_cache(device, context, size)
     };
-    let Some(device) = Device::for_request()?.filter(|it| is_served(it) && !address.is_null())
-    else {
-        return retrying(driver);
-    };
-    if captures::is_on_another_device(stream, device) {
-        return retrying(driver);
-    }
-    if takes_most_of_the_device(device, len as u64) {
-        // A request that the driver's pool has refused leaves it holding all that it could get.
-        return retrying(driver).inspect(|&code| _ = code == SUCCESS || device.trim_default_pool());
-    }
-    streams::ensure_leases(device);
-    let mut block = device.core.alloc_raw(len as u64, 1, stream);
-    if matches!(block, Err(Error::OutOfMemory(_))) && device.trim_default_pool() {
-        block = device.core.alloc_raw(len as u64, 1, stream);
-    }
-    match block {
-        // The only argument that the pool can refuse is a stream of another context.
-        Err(Error::InvalidArgument(_)) => retrying(driver),
+    device
+        .core
+        .alloc_as_driver(size, stream, relieve)
+        .or_else(|error| after_error(server, size, error))
+}
+
+#[cold]
+fn after_error((device, pool, context): Server, size: u64, error: Error) -> Result<Option<u64>> {
+    match error {
         // Only the driver can reuse what is pending in its own pool.
-        Err(Error::OutOfMemory(_)) if device.spare_in_default_pool() >= len as u64 => Ok(driver()),
-        block => {
-            // SAFETY: the contract.
-            unsafe { address.write(block?) };
-            device.count_allocation(len as u64);
-            Ok(SUCCESS)
+        Error::OutOfMemory(_) if pool.spare_in_driver(context) >= size => Ok(None),
+        Error::OutOfMemory(_) | Error::Asleep => Err(error),
+        _ => {
+            // The pool may have found that it cannot map pages.
+            device.read_pool_settings();
+            Ok(None)
         }
     }
 }
@@ -53,49 +88,106 @@ pub unsafe fn alloc(
 /// Such a request is a program's cache, or a probe for the largest size that fits, as PyTorch makes for
 /// each convolution under `cudnn.benchmark`. The driver maps it several times faster, since rule 3
 /// limits the pool's large pages. A request that cannot fit stays here, where it fails at once.
-#[inline(always)]
-fn takes_most_of_the_device(device: &Device, len: u64) -> bool {
-    let (core, tuning) = (device.core, &device.core.settings.tuning);
-    let is_cached = || {
-        let live = device.used.0.load(Ordering::Relaxed) + core.plain_bytes();
-        live.saturating_add(len) <= core.held_bytes()
-    };
-    len >= tuning.least_for_driver
-        && !device.needs_every_block()
-        && !is_cached()
-        && core.driver.free_bytes().is_ok_and(|free| {
-            let room = free + device.spare_in_default_pool();
-            (room / tuning.share_for_driver..=room).contains(&len)
+#[cold]
+fn takes_most_of_the_device((device, pool, context): Server, size: u64) -> bool {
+    let (settings, holdings) = (&device.core.settings, device.core.holdings());
+    // What the driver's pool keeps after a free would be beyond a limit.
+    holdings.limit.is_none()
+        && !settings.guards
+        && pool.used().saturating_add(size) > holdings.own
+        && context.free_bytes().is_some_and(|free| {
+            let room = free + pool.spare_in_driver(context);
+            (room / settings.tuning.share_for_driver..=room).contains(&size)
         })
 }
 
-#[inline(always)]
-pub unsafe fn free(address: u64, stream: Handle, driver: impl Fn() -> Code) -> Result<Code> {
-    if let Some(device) = Device::current().filter(|_| address != 0) {
-        match device.core.free_as_driver(address, stream) {
-            Err(Error::InvalidArgument(_)) => {}
-            freed => return freed.map(|len| device.count_free(len)).map(|()| SUCCESS),
-        }
+#[cold]
+unsafe fn alloc_in_driver(
+    address: *mut u64,
+    asked: Asked,
+    driver: &dyn Fn() -> Code,
+) -> Result<Code> {
+    /// `CU_POINTER_ATTRIBUTE_MEMORY_TYPE`, and `CU_MEMORYTYPE_HOST`.
+    const MEMORY_TYPE: u32 = 2;
+    const HOST: u64 = 1;
+    // SAFETY: the contract keeps the stream alive.
+    let Some((device, context)) = Device::of(unsafe { Context::of_stream(asked.stream) })? else {
+        return Ok(driver());
+    };
+    let held = counted::allocate(device, asked, driver)?;
+    // SAFETY: the driver has just written the address, and the query only writes its output.
+    let (start, memory) = unsafe {
+        (
+            address.read(),
+            context
+                .ask(|it: &mut u64| context.cu.pointer_attribute(it, MEMORY_TYPE, address.read())),
+        )
+    };
+    // A pool of the program's own can be one of host memory.
+    if !memory.is_ok_and(|memory| memory == HOST) {
+        blocks().add(start, asked, Block { device, context: None, kind: Kind::Other, held });
     }
-    // SAFETY: the contract.
-    Device::covering(address)
-        .map_or_else(|| Ok(driver()), |it| unsafe { free_in(it, address, stream) })
+    kept::tend_cache(device, context, false);
+    Ok(SUCCESS)
 }
 
-/// For a block that is not the current context's, or is not live.
+#[inline(always)]
+pub unsafe fn free(address: u64, stream: Handle, driver: impl Call) -> Result<Code> {
+    if let Some((device, pool)) = Context::current().and_then(Device::serving)
+        && let Some(size) = device.core.free_as_driver(address, stream, None)?
+    {
+        pool.count_free(size);
+        return Ok(SUCCESS);
+    }
+    // SAFETY: the contract.
+    unsafe { free_elsewhere(address, stream, &driver) }
+}
+
+/// For an address that is not a live block of the current context's pool.
 #[cold]
-unsafe fn free_in(device: &Device, address: u64, mut stream: Handle) -> Result<Code> {
-    // cudarc makes no context current for a drop. The null and per-thread streams then can only mean
-    // the block's. Those of another context are beyond the pool's reach, so the host waits for them.
-    let current = device.cu.context().filter(|&it| it != 0 && it != device.context);
-    if stream.0 <= Handle::PER_THREAD.0 && current.is_some() {
-        // SAFETY: the contract.
-        unsafe { device.cu.synchronize_stream(stream.0) }?;
-        stream = Handle::NULL;
+unsafe fn free_elsewhere(address: u64, stream: Handle, driver: &dyn Fn() -> Code) -> Result<Code> {
+    if blocks().get(address).is_some() {
+        return guarded::free(address)
+            .unwrap_or_else(|| Ok(counted::free(address, stream, driver)));
     }
-    match device.core.free_as_driver(address, stream) {
-        Err(Error::InvalidArgument(_)) if device.core.free_again(address, Some(stream))? => {}
-        freed => device.count_free(freed?),
+    let Some(device) = owner(address) else {
+        return Ok(if Device::has_cached(address) { INVALID_VALUE } else { driver() });
+    };
+    // cudarc makes no context current for a drop. A default stream can then only be the block's.
+    let primary = device.primary();
+    let other =
+        Context::current().filter(|&current| stream.is_default() && Some(current) != primary);
+    // SAFETY: the contract keeps the stream alive.
+    if other.is_some() && unsafe { captures::is_capturing(stream) } {
+        return Ok(INVALID_VALUE);
     }
-    Ok(SUCCESS)
+    let peer = other.and_then(|it| Some(Peer { context: it.handle, ordinal: it.ordinal()? }));
+    primary.and_then(|primary| device.serve(primary));
+    let size = device.core.free_as_driver(address, stream, peer)?;
+    Ok(count_free(device, size))
+}
+
+fn count_free(device: &Device, size: Option<u64>) -> Code {
+    device.pool().zip(size).inspect(|&(pool, size)| pool.count_free(size));
+    if size.is_some() { SUCCESS } else { INVALID_VALUE }
+}
+
+/// The device whose pool has the memory at `address`. The driver must never be asked to free such an
+/// address: given a slab's first, it would free the whole slab.
+pub fn owner(address: u64) -> Option<&'static Device> {
+    Device::all().find(|device| device.core.occupant(address).is_some())
+}
+
+/// `cuMemFree` of a stream-ordered block. The program has waited for its uses, so this does not wait.
+pub fn free_now(device: &Device, address: u64) -> Result<Code> {
+    if let Some(pool) = device.pool().filter(|_| captures::any_is_open()) {
+        // This call does nothing, but a capture forbids it exactly when it forbids `cuMemFree`.
+        // SAFETY: the default pool is always alive.
+        let verdict = unsafe { library()?.trim_pool(pool.handle, usize::MAX) };
+        if verdict.is_err_and(|error| error.is(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)) {
+            return Ok(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED as Code);
+        }
+    }
+    let size = device.core.is_raw_block(address).then(|| device.core.free_unused(address));
+    Ok(count_free(device, size.transpose()?))
 }

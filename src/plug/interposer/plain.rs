@@ -1,91 +1,123 @@
 //! `cuMemAlloc` and `cuMemFree`.
+//!
+//! Every block is a whole allocation of the driver, so nothing about it has to be imitated. One whose
+//! size the program has freed before goes to the cache when it is freed, after the wait that the
+//! driver's own free makes.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use cudarc::driver::sys::CUresult;
+use super::cache::{Cached, buffer_id};
+use super::captures;
+use super::codes::{Call, Code, INVALID_VALUE, SUCCESS};
+use super::context::Context;
+use super::counted::{self, Block, Kind, blocks};
+use super::device::Device;
+use super::kept::{self, Kept};
+use super::{guarded, ordered};
+use crate::driver::Handle;
+use crate::error::Result;
+use crate::pool::Asked;
 
-use super::device::{Code, Device, SUCCESS, retrying};
-use super::{captures, streams};
-use crate::driver::Peer;
-use crate::error::{Error, Result};
+/// Whether any context has been given access to another's memory. The driver's free then waits for
+/// both, so it is left to the driver.
+static HAS_PEERS: AtomicBool = AtomicBool::new(false);
 
-/// The driver aligns this well, and textures need it.
-const ALIGN: u64 = 512;
-
-pub unsafe fn alloc(address: *mut u64, len: usize, driver: impl Fn() -> Code) -> Result<Code> {
-    // Whether a capture forbids the call is for the driver to say.
-    let is_usual = len > 0 && !address.is_null() && !captures::any_in_progress();
-    let device = if is_usual { Device::for_request()? } else { None };
-    let Some(device) = device.filter(|device| is_served(device, len as u64)) else {
-        return retrying(driver);
-    };
-    // SAFETY: the contract.
-    unsafe { address.write(device.core.alloc_plain(len as u64, ALIGN)?) };
-    Ok(SUCCESS)
-}
-
-/// See `Tuning::largest_first_plain`.
-fn is_served(device: &Device, len: u64) -> bool {
-    let freed = device.largest_freed.load(Ordering::Relaxed);
-    let is_worth_it = len <= device.core.settings.tuning.largest_first_plain.max(2 * freed);
-    device.serves_plain() && (is_worth_it || device.needs_every_block())
-}
-
-pub unsafe fn free(address: u64, driver: impl Fn() -> Code) -> Result<Code> {
-    if let Some(device) = Device::all().find(|device| device.core.is_raw_block(address)) {
-        return free_block(device, address).map(|()| SUCCESS);
-    }
-    if let Some(device) = Device::covering(address) {
-        return match device.core.free_again(address, None)? {
-            true => wait_for_device(device).map(|_| SUCCESS),
-            false => Err(crate::pool::not_a_block(address)),
-        };
-    }
-    if let Some(device) = Device::current().filter(|it| address != 0 && it.serves_plain()) {
-        // SAFETY: the call only writes its outputs.
-        let len = device.ask(|len| unsafe { device.cu.address_range(&mut 0, len, address) });
-        device.largest_freed.fetch_max(len as u64, Ordering::Relaxed);
-    }
+pub fn enable_peer(driver: impl Call) -> Result<Code> {
+    HAS_PEERS.store(true, Ordering::SeqCst);
     Ok(driver())
 }
 
-fn free_block(device: &'static Device, address: u64) -> Result<()> {
-    let is_idle = wait_for_device(device)?;
-    device.count_free(device.core.free_plain(address, is_idle)?);
-    if device.has_tied_blocks.swap(!is_idle, Ordering::Relaxed) && is_idle {
-        let (_guard, is_capturing) = captures::hold_off(device.ordinal);
-        if !is_capturing && !captures::any_in_progress() {
-            device.core.wait_for_tied_blocks()?;
-        }
+pub unsafe fn alloc(address: *mut u64, len: usize, driver: impl Call) -> Result<Code> {
+    let context = Context::current().filter(|_| len > 0 && !address.is_null());
+    let Some((device, context)) = Device::of(context)? else { return Ok(driver()) };
+    let asked = Asked { call: "cuMemAlloc", size: len as u64, stream: Handle::NULL };
+    let add = |start, kind, held| {
+        blocks().add(start, asked, Block { device, context: Some(context), kind, held });
+    };
+    // Whether a capture forbids the call is for the driver to say.
+    let (settings, is_usual) = (&device.core.settings, !captures::any_is_open());
+    if is_usual && settings.guards && !settings.pass_through {
+        let (start, guards, held) = guarded::alloc(device, context, asked)?;
+        add(start, Kind::Guarded(guards), held);
+        // SAFETY: the contract.
+        unsafe { address.write(start) };
+    } else if let Some(cached) = is_usual.then(|| device.cache.take(context, asked.size)).flatten()
+    {
+        add(cached.address, Kind::Plain(Some(cached.id)), cached.held);
+        // SAFETY: the contract.
+        unsafe { address.write(cached.address) };
+    } else {
+        let held = counted::allocate(device, asked, driver)?;
+        // SAFETY: the driver has just written it.
+        let start = unsafe { address.read() };
+        let repeats = device.cache.was_freed(asked.size) && !settings.pass_through;
+        let id = (repeats && !context.is_green()).then(|| buffer_id(context.cu, start)).flatten();
+        add(start, Kind::Plain(id), held);
+        kept::tend_cache(device, context, false);
     }
-    Ok(())
+    Ok(SUCCESS)
 }
 
-/// Programs rely on `cuMemFree` to wait for the device, and for the peers that can reach its memory.
-/// A wait for a context would destroy a capture there. So beside one it waits only for the streams that
-/// the pool knows, and returns false.
-fn wait_for_device(device: &'static Device) -> Result<bool> {
-    if captures::any_in_progress() {
-        // This call does nothing, but a capture forbids it exactly when it forbids `cuMemFree`.
-        // SAFETY: the default pool is always alive.
-        let verdict = unsafe { device.cu.trim_pool(device.default_pool, usize::MAX) };
-        let forbidden = CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-        if verdict.is_err_and(|error| error.is(forbidden)) {
-            return Err(Error::driver("cuMemFree", forbidden as u32));
-        }
-    }
-    let wait = |peer: Option<Peer>| {
-        let (_guard, is_capturing) =
-            captures::hold_off(peer.map_or(device.ordinal, |it| it.ordinal));
-        let may_wait = !is_capturing && !device.core.may_be_capturing();
-        if may_wait { device.core.driver.synchronize(peer).map(|()| true) } else { Ok(false) }
+pub fn free(address: u64, driver: impl Call) -> Result<Code> {
+    let known = blocks().get(address).and_then(|entry| {
+        let Block { device, context, ref kind, .. } = entry.block;
+        let may_cache = matches!(kind, Kind::Plain(Some(_)));
+        (!matches!(kind, Kind::Other)).then_some((
+            device,
+            context?,
+            entry.live.asked.size,
+            may_cache,
+        ))
+    });
+    let Some((device, context, size, may_cache)) = known else {
+        return free_other(address, driver);
     };
-    // A peer that has been reset, or that a kernel has broken, has no work left.
-    let are_peers_idle = device.core.peers().into_iter().all(|it| wait(Some(it)).unwrap_or(true));
-    let is_idle = wait(None)?;
-    if !is_idle {
-        streams::ensure_leases(device);
-        device.core.wait_for_known_streams()?;
+    if let Some(freed) = guarded::free(address) {
+        return freed;
     }
-    Ok(is_idle && are_peers_idle)
+    let is_current = Context::current() == Some(context);
+    let may_cache = may_cache && is_current && !HAS_PEERS.load(Ordering::SeqCst);
+    let most = (is_current && (may_cache || device.cache.cost() > 0))
+        .then(|| Kept::on(device).most_cached(context, false));
+    let fits = most.is_some_and(|most| size <= most);
+    if !(may_cache && fits && keep(device, context, address, size)) {
+        let code = counted::free(address, Handle::NULL, driver);
+        if code != SUCCESS {
+            return Ok(code);
+        }
+        device.cache.note_freed(size, device.core.settings.tuning.remembered_sizes);
+    }
+    most.inspect(|&most| _ = kept::evict(device, context, most));
+    Ok(SUCCESS)
+}
+
+/// Waits for `context`, which is current, and moves the block to the cache. Returns false if the
+/// driver has to free it after all.
+fn keep(device: &Device, context: Context, address: u64, size: u64) -> bool {
+    // SAFETY: a context is current, and no capture is open for the wait to destroy.
+    let waited = captures::without_any(device.ordinal, || unsafe { context.cu.synchronize() });
+    let mut blocks = blocks();
+    let kind = blocks.get(address).map(|entry| &entry.block.kind);
+    let (Some(Ok(())), Some(&Kind::Plain(Some(id)))) = (waited, kind) else { return false };
+    let block = blocks.remove(address);
+    block
+        .map(|Block { held, .. }| device.cache.put(Cached { context, address, size, id, held }))
+        .is_some()
+}
+
+/// For an address that is not a live block of `cuMemAlloc`.
+fn free_other(address: u64, driver: impl Call) -> Result<Code> {
+    match ordered::owner(address) {
+        Some(device) => ordered::free_now(device, address),
+        None if Device::has_cached(address) => Ok(INVALID_VALUE),
+        None => Ok(counted::free(address, Handle::NULL, driver)),
+    }
+}
+
+/// Something beyond the interposer's sight may come to depend on the allocation at `address`, or on its
+/// end. So the driver will really free it.
+pub fn disown(address: u64) {
+    if let Some(Block { kind: Kind::Plain(id), .. }) = blocks().around(address) {
+        *id = None;
+    }
 }

@@ -1,34 +1,61 @@
-//! Questions about an address. The driver would answer them for the page or slab, and not for the block.
+//! Questions about an address, and exports of one.
+//!
+//! For a block of the pool, the driver would answer for the page that it lies in. For a cached block,
+//! it would answer as if that were live. A live block of `cuMemAlloc` needs no help.
 
 use std::sync::Once;
 
-use super::device::{Code, Device, INVALID_VALUE, NOT_FOUND, SUCCESS};
-use crate::error::{Result, warn};
+use super::cache::BUFFER_ID;
+use super::codes::{Call, Code, INVALID_VALUE, NOT_FOUND, SUCCESS, note};
+use super::counted::{Kind, blocks};
+use super::device::Device;
+use super::plain;
+use crate::driver::library;
+use crate::error::Result;
+use crate::placement::Span;
 use crate::pool::Occupant;
 
-/// `CUpointer_attribute`. Each of these has 64 bits.
+/// `CUpointer_attribute`.
 const CONTEXT: u32 = 1;
+const HOST_POINTER: u32 = 4;
+const P2P_TOKENS: u32 = 5;
+const SYNC_MEMOPS: u32 = 6;
 const RANGE_START: u32 = 11;
 const RANGE_SIZE: u32 = 12;
 const POOL: u32 = 17;
+const MEMORY_BLOCK_ID: u32 = 20;
 
-/// The device whose pool answers for `address`, and whether the memory there is for plain blocks.
-///
-/// With `plain=driver`, a slab is left as the driver sees it, so that a program can export it with
-/// legacy IPC and find its block's offset.
-fn owner(address: u64) -> Option<(&'static Device, bool)> {
-    let mut devices = Device::all().filter(|it| it.serves_plain() || !it.core.has_slabs());
-    devices.find_map(|device| Some((device, device.core.is_for_plain_blocks(address)?)))
+/// An address at which the driver never has memory.
+const NOWHERE: u64 = 1;
+
+enum Found {
+    Block(&'static Device, Span),
+    /// The pool has memory there, but no block.
+    FreeInPool,
+    Cached,
+    /// The driver's answer is the right one.
+    Other,
+}
+
+fn find(address: u64) -> Found {
+    match Device::all().find_map(|it| Some((it, it.core.occupant(address)?))) {
+        // A slab is left as the driver sees it, so that a program can export it with legacy IPC.
+        Some((device, _)) if device.core.has_slabs() => Found::Other,
+        Some((device, Occupant::Raw(block))) => Found::Block(device, block),
+        Some((_, Occupant::Nobody)) => Found::FreeInPool,
+        None if Device::has_cached(address) => Found::Cached,
+        Some((_, Occupant::Unknown)) | None => Found::Other,
+    }
 }
 
 pub unsafe fn address_range(
     start: *mut u64,
     len: *mut u64,
     address: u64,
-    driver: impl Fn() -> Code,
+    driver: impl Call,
 ) -> Result<Code> {
-    Ok(match owner(address).map(|(device, _)| device.core.occupant(address)) {
-        Some(Occupant::Raw(block)) => {
+    Ok(match find(address) {
+        Found::Block(_, block) => {
             // SAFETY: the contract makes each of them null or an output.
             let outputs = unsafe { [start.as_mut(), len.as_mut()] };
             for (output, value) in outputs.into_iter().zip([block.start, block.len]) {
@@ -36,38 +63,51 @@ pub unsafe fn address_range(
             }
             SUCCESS
         }
-        Some(Occupant::Nobody) => NOT_FOUND,
-        Some(Occupant::Unknown) | None => driver(),
+        Found::FreeInPool | Found::Cached => NOT_FOUND,
+        Found::Other => driver(),
     })
 }
 
-fn answer(attribute: u32, address: u64) -> Option<u64> {
-    let is_ours = [CONTEXT, POOL, RANGE_START, RANGE_SIZE].contains(&attribute);
-    let (device, is_plain) = is_ours.then(|| owner(address))??;
+/// What the driver says of a stream-ordered block, where that differs from what it says of a page.
+/// Each of these answers has 64 bits.
+fn answer(device: &Device, block: Span, attribute: u32) -> Option<u64> {
     match attribute {
-        CONTEXT => Some(if is_plain { device.context as u64 } else { 0 }),
-        POOL => Some(if is_plain { 0 } else { device.default_pool as u64 }),
-        _ => match device.core.occupant(address) {
-            Occupant::Raw(block) => {
-                Some(if attribute == RANGE_START { block.start } else { block.len })
-            }
-            Occupant::Nobody | Occupant::Unknown => None,
-        },
+        CONTEXT => Some(0),
+        BUFFER_ID => device.core.block_id(block.start),
+        RANGE_START => Some(block.start),
+        RANGE_SIZE => Some(block.len),
+        POOL => device.pool().map(|pool| pool.handle as u64),
+        _ => None,
     }
+}
+
+/// A library that reads one of these may register the allocation, and expect to see when it is freed.
+fn identifies(attribute: u32) -> bool {
+    [P2P_TOKENS, BUFFER_ID, MEMORY_BLOCK_ID].contains(&attribute)
 }
 
 pub unsafe fn attribute(
     value: *mut u64,
     attribute: u32,
     address: u64,
-    driver: impl Fn() -> Code,
+    driver: impl Call,
 ) -> Result<Code> {
-    let Some(answer) = answer(attribute, address).filter(|_| !value.is_null()) else {
-        return Ok(driver());
-    };
-    // SAFETY: the contract.
-    unsafe { value.write_unaligned(answer) };
-    Ok(SUCCESS)
+    if identifies(attribute) {
+        plain::disown(address);
+    }
+    match find(address) {
+        Found::Block(device, block) if !value.is_null() => {
+            let answer = answer(device, block, attribute);
+            // SAFETY: the contract.
+            let written = answer.map(|it| unsafe { value.write_unaligned(it) });
+            Ok(written.map_or_else(driver, |()| SUCCESS))
+        }
+        Found::Cached => {
+            // SAFETY: the contract.
+            unsafe { library()?.pointer_attribute(value, attribute, NOWHERE) }.map(|()| SUCCESS)
+        }
+        _ => Ok(driver()),
+    }
 }
 
 pub unsafe fn attributes(
@@ -75,35 +115,65 @@ pub unsafe fn attributes(
     attributes: *const u32,
     values: *const *mut u64,
     address: u64,
-    driver: impl Fn() -> Code,
+    driver: impl Call,
 ) -> Result<Code> {
-    let code = driver();
+    let found = find(address);
+    let code = match found {
+        Found::Cached => {
+            // SAFETY: the contract.
+            unsafe { library()?.pointer_attributes(count, attributes, values, NOWHERE) }
+                .map(|()| SUCCESS)?
+        }
+        _ => driver(),
+    };
     for at in (0..count as usize).filter(|_| code == SUCCESS) {
-        // SAFETY: the driver has just read `count` of each, and written every value.
-        unsafe {
-            answer(*attributes.add(at), address).map(|it| (*values.add(at)).write_unaligned(it))
+        // SAFETY: the driver has just read `count` of each.
+        let (attribute, value) = unsafe { (attributes.add(at).read(), values.add(at).read()) };
+        let answer = match found {
+            Found::Block(device, block) => answer(device, block, attribute),
+            // The driver takes an address that it does not know for one of the host.
+            Found::Cached => (attribute == HOST_POINTER).then_some(address),
+            _ => None,
         };
+        if let Some(answer) = answer.filter(|_| !value.is_null()) {
+            // SAFETY: the driver has just written this attribute's 64 bits.
+            unsafe { value.write_unaligned(answer) };
+        }
+        if identifies(attribute) {
+            plain::disown(address);
+        }
     }
     Ok(code)
 }
 
-/// NCCL and UCX ask this to tell mapped memory from the driver's allocations. A block is neither a
-/// whole page nor exportable.
-pub fn page_handle(address: u64, driver: impl Fn() -> Code) -> Result<Code> {
-    Ok(if owner(address).is_some() { INVALID_VALUE } else { driver() })
+pub fn set_attribute(
+    value: usize,
+    attribute: u32,
+    address: u64,
+    driver: impl Call,
+) -> Result<Code> {
+    match find(address) {
+        // The driver refuses this for mapped pages, because it always holds for them.
+        Found::Block(..) if attribute == SYNC_MEMOPS && value != 0 => Ok(SUCCESS),
+        _ => export(address, driver),
+    }
+}
+
+/// For a call that lets something else use the allocation at `address`.
+pub fn export(address: u64, driver: impl Call) -> Result<Code> {
+    plain::disown(address);
+    Ok(if Device::has_cached(address) { INVALID_VALUE } else { driver() })
 }
 
 /// The driver refuses stream-ordered memory too.
-pub fn ipc_handle(address: u64, driver: impl Fn() -> Code) -> Result<Code> {
-    static WARNING: Once = Once::new();
-    let Some((_, is_plain)) = owner(address) else { return Ok(driver()) };
-    if is_plain {
-        WARNING.call_once(|| {
-            warn(
-                "cuIpcGetMemHandle cannot export a block of the pool. Leave cuMemAlloc to the driver \
-                 with CUSLAB=plain=driver or `cuslab run --plain driver`",
-            )
-        });
+pub fn ipc_handle(address: u64, driver: impl Call) -> Result<Code> {
+    static NOTE: Once = Once::new();
+    if blocks().around(address).is_some_and(|block| matches!(block.kind, Kind::Guarded(_))) {
+        note(&NOTE, "cuIpcGetMemHandle cannot export a block that has guards");
+        return Ok(INVALID_VALUE);
     }
-    Ok(INVALID_VALUE)
+    match find(address) {
+        Found::Block(..) | Found::FreeInPool => Ok(INVALID_VALUE),
+        _ => export(address, driver),
+    }
 }

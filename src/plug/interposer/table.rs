@@ -2,8 +2,10 @@
 
 use std::ffi::{CStr, c_char};
 
-use super::device::{Code, NOT_FOUND, NOT_INITIALIZED, code_of, retrying};
-use super::{captures, contexts, default_pool, lookup, ordered, plain, queries, streams};
+use super::codes::{Code, NOT_FOUND, code_of};
+use super::kept::retrying;
+use super::lookup::{Answer, Entry};
+use super::{captures, figures, loader, lookup, ordered, others, pages, plain, queries, waits};
 use crate::driver::{Handle, forked};
 use crate::plug::contained;
 
@@ -33,16 +35,36 @@ macro_rules! __with_replacements {
             cuMemAlloc_v2(address: *mut u64, len: usize) |driver| plain::alloc(address, len, driver);
             cuMemFree_v2(address: u64) |driver| plain::free(address, driver);
 
-            cuMemGetInfo_v2(free: *mut usize, total: usize) |driver| default_pool::memory_info(free, driver);
+            // The driver serves these, and they are only counted.
+            cuMemAllocPitch_v2(address: *mut u64, pitch: usize, width: u64, height: u64, element: u32)
+                |driver| others::alloc("cuMemAllocPitch", address, others::pitched(width, height), driver);
+            cuMemAllocManaged(address: *mut u64, len: u64, flags: u32)
+                |driver| others::alloc("cuMemAllocManaged", address, len, driver);
+            cuArrayCreate_v2(array: *mut u64, shape: *const u8)
+                |driver| others::alloc("cuArrayCreate", array, others::bytes_2d(read(shape)), driver);
+            cuArray3DCreate_v2(array: *mut u64, shape: *const u8)
+                |driver| others::alloc("cuArray3DCreate", array, others::bytes_3d(read(shape)), driver);
+            cuMipmappedArrayCreate(array: *mut u64, shape: *const u8, levels: u32)
+                |driver| others::alloc("cuMipmappedArrayCreate", array, others::mipmapped(read(shape), levels), driver);
+            cuArrayDestroy(array: u64) |driver| others::destroy_array(array, driver);
+            cuMipmappedArrayDestroy(array: u64) |driver| others::destroy_array(array, driver);
+            cuMemCreate(page: *mut u64, len: u64, properties: *const u8, flags: u64)
+                |driver| pages::create(page, len, read(properties), driver);
+            cuMemRelease(page: u64) |driver| pages::release(page, driver);
+            cuMemMap(address: u64, len: u64, offset: u64, page: u64, flags: u64) |driver| pages::map(address, page, driver);
+            cuMemUnmap(address: u64, len: u64) |driver| pages::unmap(address, len, driver);
+            cuMemRetainAllocationHandle(page: *mut u64, address: u64) |driver| pages::retain(page, address, driver);
+
+            cuMemGetInfo_v2(free: *mut u64, total: usize) |driver| figures::memory_info(free, driver);
             cuMemPoolGetAttribute(pool: usize, attribute: u32, value: *mut u64)
-                |driver| default_pool::attribute(pool, attribute, value, driver);
+                |driver| figures::attribute(pool, attribute, value, driver);
             cuMemPoolSetAttribute(pool: usize, attribute: u32, value: usize)
-                |driver| default_pool::set_attribute(pool, attribute, driver);
-            cuMemPoolTrimTo(pool: usize, keep: usize) |driver| default_pool::trim(pool, keep, driver);
-            cuMemPoolSetAccess(pool: usize, list: *const [u32; 3], count: usize)
-                |driver| default_pool::set_access(pool, list, count, driver);
-            cuDeviceSetMemPool(device: i32, pool: usize) |driver| default_pool::set_current(driver);
-            cuMemSetMemPool(location: usize, kind: u32, pool: usize) |driver| default_pool::set_current(driver);
+                |driver| figures::set_attribute(pool, attribute, driver);
+            cuMemPoolTrimTo(pool: usize, keep: u64) |driver| figures::trim(pool, keep, driver);
+            cuMemPoolSetAccess(pool: usize, list: usize, count: usize) |driver| figures::change_settings(driver);
+            cuDeviceSetMemPool(device: i32, pool: usize) |driver| figures::change_settings(driver);
+            cuMemSetMemPool(location: usize, kind: u32, pool: usize) |driver| figures::change_settings(driver);
+            cuMemPoolDestroy(pool: usize) |driver| figures::change_settings(driver);
 
             cuMemGetAddressRange_v2(start: *mut u64, len: *mut u64, address: u64)
                 |driver| queries::address_range(start, len, address, driver);
@@ -50,41 +72,57 @@ macro_rules! __with_replacements {
                 |driver| queries::attribute(value, attribute, address, driver);
             cuPointerGetAttributes(count: u32, attributes: *const u32, values: *const *mut u64, address: u64)
                 |driver| queries::attributes(count, attributes, values, address, driver);
-            cuMemRetainAllocationHandle(page: usize, address: u64) |driver| queries::page_handle(address, driver);
+            cuPointerSetAttribute(value: usize, attribute: u32, address: u64)
+                |driver| queries::set_attribute(value, attribute, address, driver);
             cuIpcGetMemHandle(handle: usize, address: u64) |driver| queries::ipc_handle(address, driver);
+            cuMemGetHandleForAddressRange(handle: usize, address: u64, len: usize, kind: u32, flags: u64)
+                |driver| queries::export(address, driver);
+            cuCtxEnablePeerAccess(peer: usize, flags: u32) |driver| plain::enable_peer(driver);
 
-            cuStreamCreate(stream: *mut usize, flags: u32) |driver| streams::create(stream, driver);
-            cuStreamCreateWithPriority(stream: *mut usize, flags: u32, priority: i32)
-                |driver| streams::create(stream, driver);
-            cuStreamDestroy(stream: usize) |driver| streams::destroy(legacy(stream), driver);
-            cuStreamDestroy_v2(stream: usize) |driver| streams::destroy(legacy(stream), driver);
+            cuStreamSynchronize(stream: usize) |driver| waits::for_stream(legacy(stream), driver);
+            cuStreamSynchronize_ptsz(stream: usize) |driver| waits::for_stream(per_thread(stream), driver);
+            cuCtxSynchronize() |driver| waits::for_context(0, driver);
+            cuCtxSynchronize_v2(context: usize) |driver| waits::for_context(context, driver);
+            cuEventSynchronize(event: usize) |driver| waits::for_event(driver);
+            cuStreamDestroy(stream: usize) |driver| waits::destroy_stream(legacy(stream), driver);
+            cuStreamDestroy_v2(stream: usize) |driver| waits::destroy_stream(legacy(stream), driver);
+            cuCtxDestroy(context: usize) |driver| waits::destroy_context(context, driver);
+            cuCtxDestroy_v2(context: usize) |driver| waits::destroy_context(context, driver);
+            cuCtxDetach(context: usize) |driver| waits::destroy_context(context, driver);
+            cuDevicePrimaryCtxRelease(device: i32) |driver| waits::may_end_primary(device, driver);
+            cuDevicePrimaryCtxRelease_v2(device: i32) |driver| waits::may_end_primary(device, driver);
+            cuDevicePrimaryCtxReset(device: i32) |driver| waits::may_end_primary(device, driver);
+            cuDevicePrimaryCtxReset_v2(device: i32) |driver| waits::may_end_primary(device, driver);
 
-            cuStreamBeginCapture_v2(stream: usize, mode: u32) |driver| captures::begin(legacy(stream), true, driver);
+            cuStreamBeginCapture(stream: usize)
+                |driver| captures::begin(legacy(stream), driver);
+            cuStreamBeginCapture_ptsz(stream: usize)
+                |driver| captures::begin(per_thread(stream), driver);
+            cuStreamBeginCapture_v2(stream: usize, mode: u32)
+                |driver| captures::begin(legacy(stream), driver);
             cuStreamBeginCapture_v2_ptsz(stream: usize, mode: u32)
-                |driver| captures::begin(per_thread(stream), true, driver);
+                |driver| captures::begin(per_thread(stream), driver);
             cuStreamBeginCaptureToGraph(stream: usize, graph: usize, nodes: usize, edges: usize, count: usize, mode: u32)
-                |driver| captures::begin(legacy(stream), false, driver);
+                |driver| captures::begin(legacy(stream), driver);
             cuStreamBeginCaptureToGraph_ptsz(stream: usize, graph: usize, nodes: usize, edges: usize, count: usize, mode: u32)
-                |driver| captures::begin(per_thread(stream), false, driver);
-            cuStreamEndCapture(stream: usize, graph: *mut usize) |driver| captures::end(legacy(stream), graph, driver);
-            cuStreamEndCapture_ptsz(stream: usize, graph: *mut usize)
-                |driver| captures::end(per_thread(stream), graph, driver);
-            cuGraphLaunch(graph: usize, stream: usize) |driver| captures::launch(legacy(stream), driver);
-            cuGraphLaunch_ptsz(graph: usize, stream: usize) |driver| captures::launch(per_thread(stream), driver);
-
-            cuCtxEnablePeerAccess(peer: usize, flags: u32) |driver| contexts::enable_peer(peer, driver);
-            cuDevicePrimaryCtxRelease(device: i32) |driver| contexts::release(device, driver);
-            cuDevicePrimaryCtxRelease_v2(device: i32) |driver| contexts::release(device, driver);
-            cuDevicePrimaryCtxReset(device: i32) |driver| contexts::reset(device, driver);
-            cuDevicePrimaryCtxReset_v2(device: i32) |driver| contexts::reset(device, driver);
+                |driver| captures::begin(per_thread(stream), driver);
+            cuStreamBeginCaptureToCig(stream: usize, parameters: usize)
+                |driver| captures::begin(legacy(stream), driver);
+            cuStreamBeginCaptureToCig_ptsz(stream: usize, parameters: usize)
+                |driver| captures::begin(per_thread(stream), driver);
+            cuStreamBeginRecaptureToGraph(stream: usize, mode: u32, graph: usize, callback: usize, data: usize)
+                |driver| captures::begin(legacy(stream), driver);
+            cuStreamBeginRecaptureToGraph_ptsz(stream: usize, mode: u32, graph: usize, callback: usize, data: usize)
+                |driver| captures::begin(per_thread(stream), driver);
+            cuStreamEndCapture(stream: usize, graph: usize)
+                |driver| captures::end(legacy(stream), driver);
+            cuStreamEndCapture_ptsz(stream: usize, graph: usize)
+                |driver| captures::end(per_thread(stream), driver);
 
             // The driver takes device memory for these. A launch may load a kernel or grow its stacks.
-            cuMemAllocPitch_v2(address: usize, pitch: usize, width: usize, height: usize, element: u32)
-                |driver| retrying(driver);
-            cuMemCreate(page: usize, len: usize, properties: usize, flags: u64) |driver| retrying(driver);
-            cuArrayCreate_v2(array: usize, shape: usize) |driver| retrying(driver);
-            cuArray3DCreate_v2(array: usize, shape: usize) |driver| retrying(driver);
-            cuMipmappedArrayCreate(array: usize, shape: usize, levels: u32) |driver| retrying(driver);
+            cuCtxCreate_v2(context: usize, flags: u32, device: i32) |driver| retrying(driver);
+            cuCtxCreate_v3(context: usize, affinities: usize, count: i32, flags: u32, device: i32) |driver| retrying(driver);
+            cuCtxCreate_v4(context: usize, parameters: usize, flags: u32, device: i32) |driver| retrying(driver);
             cuCtxSetLimit(limit: u32, value: usize) |driver| retrying(driver);
             cuModuleLoad(module: usize, path: usize) |driver| retrying(driver);
             cuModuleLoadData(module: usize, image: usize) |driver| retrying(driver);
@@ -100,6 +138,18 @@ macro_rules! __with_replacements {
             cuLaunchKernel_ptsz(
                 function: usize, x: u32, y: u32, z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32,
                 stream: usize, arguments: usize, extra: usize
+            ) |driver| retrying(driver);
+            cuGraphUpload(graph: usize, stream: usize) |driver| retrying(driver);
+            cuGraphUpload_ptsz(graph: usize, stream: usize) |driver| retrying(driver);
+            cuGraphLaunch(graph: usize, stream: usize) |driver| retrying(driver);
+            cuGraphLaunch_ptsz(graph: usize, stream: usize) |driver| retrying(driver);
+            cuLaunchCooperativeKernel(
+                function: usize, x: u32, y: u32, z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32,
+                stream: usize, arguments: usize
+            ) |driver| retrying(driver);
+            cuLaunchCooperativeKernel_ptsz(
+                function: usize, x: u32, y: u32, z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32,
+                stream: usize, arguments: usize
             ) |driver| retrying(driver);
             cuLaunchKernelEx(config: usize, function: usize, arguments: usize, extra: usize) |driver| retrying(driver);
             cuLaunchKernelEx_ptsz(config: usize, function: usize, arguments: usize, extra: usize)
@@ -119,13 +169,29 @@ fn per_thread(stream: usize) -> Handle {
     if stream == 0 { Handle::PER_THREAD } else { legacy(stream) }
 }
 
+/// A structure that the program passes to the driver.
+///
+/// # Safety
+/// `pointer` must be null, or point to a `T` for the length of the call.
+unsafe fn read<'a, T>(pointer: *const u8) -> Option<&'a T> {
+    // SAFETY: the caller's promise.
+    unsafe { pointer.cast::<T>().as_ref() }
+}
+
+const fn c_string(with_null: &str) -> &CStr {
+    let Ok(name) = CStr::from_bytes_with_nul(with_null.as_bytes()) else { unreachable!() };
+    name
+}
+
 macro_rules! define {
     ($($name:ident($($argument:ident: $type:ty),*) |$driver:ident| $body:expr;)*) => {
         #[expect(non_camel_case_types)]
         enum Row { $($name),* }
 
-        static TABLE: [lookup::Entry; [$(Row::$name),*].len()] =
-            [$(lookup::Entry::new(stringify!($name), || replacements::$name as *const () as usize)),*];
+        static TABLE: [Entry; [$(Row::$name),*].len()] = [$(Entry {
+            name: c_string(concat!(stringify!($name), "\0")),
+            replacement: || replacements::$name as *const () as usize,
+        }),*];
 
         #[expect(non_snake_case)]
         pub mod replacements {
@@ -135,17 +201,19 @@ macro_rules! define {
                 /// The driver function's contract applies.
                 #[inline]
                 pub unsafe extern "C" fn $name($($argument: $type),*) -> Code {
-                    // The driver answers so too. A lock of the pool may be held by a thread that is gone.
-                    if forked() {
-                        return NOT_INITIALIZED;
-                    }
-                    let $driver = || match TABLE[Row::$name as usize].original() {
-                        0 => NOT_FOUND,
-                        // SAFETY: the row has the function's signature, and the caller keeps its contract.
+                    let original = match lookup::original(&TABLE, Row::$name as usize) {
+                        0 => return NOT_FOUND,
+                        // SAFETY: the row has the function's signature.
                         address => unsafe {
-                            std::mem::transmute::<usize, unsafe extern "C" fn($($type),*) -> Code>(address)($($argument),*)
+                            std::mem::transmute::<usize, unsafe extern "C" fn($($type),*) -> Code>(address)
                         },
                     };
+                    // SAFETY: the caller keeps the function's contract.
+                    let $driver = || unsafe { original($($argument),*) };
+                    // In a forked child, a lock of the pool may be held by a thread that is gone.
+                    if forked() || lookup::stands_aside() {
+                        return $driver();
+                    }
                     #[allow(unused_unsafe, clippy::macro_metavars_in_unsafe)]
                     // SAFETY: each replacement asks no more of its caller than the driver function does.
                     contained(|| unsafe { $body }, code_of)
@@ -161,16 +229,15 @@ __with_replacements!(define);
 ///
 /// # Safety
 /// The arguments are those of `dlsym`.
-#[cfg(all(target_env = "gnu", any(target_arch = "x86_64", target_arch = "aarch64")))]
-pub unsafe extern "C" fn choose_dlsym(handle: usize, name: *const c_char) -> lookup::Dlsym {
-    unsafe extern "C" fn replacing(handle: usize, name: *const c_char) -> usize {
+pub unsafe extern "C" fn choose_dlsym(handle: usize, name: *const c_char) -> loader::Dlsym {
+    unsafe extern "C" fn ours(handle: usize, name: *const c_char) -> usize {
         // SAFETY: the arguments are those of `dlsym`.
-        lookup::replaced(unsafe { lookup::next_dlsym()(handle, name) }, &TABLE)
+        unsafe { lookup::look_up(handle, name, &TABLE) }
     }
     // SAFETY: as above.
-    let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
-    match name.is_some_and(|name| lookup::is_to_replace(handle, name, &TABLE)) {
-        true => replacing,
-        false => lookup::next_dlsym(),
+    let name = if name.is_null() { c"" } else { unsafe { CStr::from_ptr(name) } };
+    match lookup::choose(handle, name, &TABLE) {
+        Answer::Other(dlsym) => dlsym,
+        Answer::Ours => ours,
     }
 }

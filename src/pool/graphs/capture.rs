@@ -156,11 +156,6 @@ impl Captures {
         captures.iter().all(|it| it.has_ended.load(Ordering::Relaxed) || it.ending.has_come())
     }
 
-    /// Takes every graph for gone.
-    pub fn end_all(&self) {
-        self.0.lock().iter().for_each(|capture| drop(capture.ending.announce()));
-    }
-
     /// For each stream, the graph that maps all the shared pages.
     pub(super) fn largest_sharers(&self) -> BTreeMap<Name, Shared> {
         let mut largest: BTreeMap<Name, Shared> = BTreeMap::new();

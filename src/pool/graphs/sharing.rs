@@ -9,7 +9,6 @@ use crate::pool::core::Core;
 use crate::pool::hold::{Hold, Payload};
 use crate::pool::stock::Stock;
 use crate::space::Zone;
-use crate::sync::Ordering;
 
 impl<P: Payload> Hold<P> {
     /// Fences the stream's frees, which nobody can do once it is capturing.
@@ -48,7 +47,6 @@ impl Core {
         let largest = largest.filter(|_| !pages.is_empty());
         let turn =
             largest.as_ref().map_or_else(|| Event::new(&self.driver), |it| Ok(it.turn.clone()))?;
-        self.has_shared_graphs.store(true, Ordering::Relaxed);
         take_turns(&*self.driver, handle, &info, turn.raw)?;
 
         let theirs = largest.map_or_else(Vec::new, |it| it.addresses);
@@ -95,14 +93,9 @@ impl Core {
         }
     }
 
-    /// Whether any graph has ever been made to take turns.
-    pub fn has_shared_graphs(&self) -> bool {
-        self.has_shared_graphs.load(Ordering::Relaxed)
-    }
-
     /// Is called right before the capture on `handle` is ended. The pool may have seen only other
     /// streams of that capture, and may never see those again.
-    pub fn note_capture_ending(&self, handle: Handle) -> Result<()> {
+    fn note_capture_ending(&self, handle: Handle) -> Result<()> {
         refuse_if_forked()?;
         let id = if handle == Handle::NULL { None } else { self.driver.capture_id(handle)? };
         if let Some(capture) = id.and_then(|id| self.captures.find(id)) {

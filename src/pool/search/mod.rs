@@ -13,7 +13,7 @@
 //! 6. Making the host wait for prompt fences, oldest first.
 //! 7. Steps 4 and 5 beyond the slack.
 //! 8. The last resorts, which alone touch other streams: polling those, and then the counted waits
-//!    for late fences and for the whole context.
+//!    for late fences and for the whole context. A request of the interposer skips these.
 //! 9. A short pause for the news that a graph is gone.
 //!
 //! For steps 3 to 8, [`plan`] chooses neighbouring spans and new or moved pages for the block, and
@@ -55,9 +55,15 @@ pub fn search(core: &Core, arena: &Pin, size: u64, len: u64, align: u64) -> Resu
 }
 
 /// The same, and the block may lie in an alias.
-pub fn search_anywhere(core: &Core, arena: &Pin, size: u64, len: u64, align: u64) -> Result<Found> {
+pub fn search_anywhere(
+    core: &Core,
+    arena: &Pin,
+    (size, len, align): (u64, u64, u64),
+    is_as_driver: bool,
+) -> Result<Found> {
     let mut stock = core.stock();
     let mut search = Search::new(core, arena, &mut stock, (size, len, align));
+    search.is_as_driver = is_as_driver;
     search.may_alias = search.zone == Zone::Large && align <= PAGE;
     run(search, stock)
 }

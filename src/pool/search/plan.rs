@@ -141,7 +141,9 @@ impl Search<'_> {
     pub fn gaps(&self, stock: &mut Stock) -> Result<Vec<Span>> {
         match stock.space.gaps(self.zone, self.len + self.align, stock.most_held) {
             Err(error) if self.core.settings.backing == Backing::Auto => {
-                stock.space.fall_back_to_slabs(error).map(|()| Vec::new())
+                stock.space.fall_back_to_slabs(error.clone())?;
+                // A slab would not survive a reset of the context, as a stream-ordered block must.
+                if self.is_as_driver { Err(error) } else { Ok(Vec::new()) }
             }
             gaps => gaps,
         }

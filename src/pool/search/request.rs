@@ -24,6 +24,8 @@ pub struct Search<'a> {
     pub target: Option<Target>,
     /// Whether the block may lie in an alias.
     pub may_alias: bool,
+    /// See `Needs::AsDriver`.
+    pub is_as_driver: bool,
     /// The most live bytes that the pool is known to have had, with this request.
     pub peak_live: u64,
     /// What the driver has shown during this search: it has room for the pool to hold at least the
@@ -55,6 +57,7 @@ impl<'a> Search<'a> {
             zone: Zone::for_len(len),
             target: None,
             may_alias: false,
+            is_as_driver: false,
             peak_live: stock.peak_live.max(tally.peak_live).max(tally.live + size),
             driver_room: (0, u64::MAX),
             retreat: PAGE,

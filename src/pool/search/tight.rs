@@ -21,7 +21,7 @@ impl<'a> Search<'a> {
             for round in 1..=rounds {
                 let fences = self.core.streams.fences();
                 let found;
-                (stock, found) = self.round(stock, round == rounds)?;
+                (stock, found) = self.round(stock, round == rounds && !self.is_as_driver)?;
                 if found.is_some() {
                     return Ok((stock, found));
                 }
@@ -55,6 +55,9 @@ impl<'a> Search<'a> {
             // An arena that nobody can poll is in no list.
             self.core.collect_all(&mut stock, Take::All, self.reach())?;
             found = self.attempt(&mut stock, Spend::Any)?;
+        }
+        if self.is_as_driver {
+            return Ok((stock, found));
         }
         if found.is_none() {
             self.core.poll_whole_backlog(&mut stock, self.reach().widened())?;

@@ -10,6 +10,7 @@ mod failures;
 mod map;
 mod page;
 mod profile;
+mod segments;
 mod simulate;
 mod sites;
 mod strategies;
@@ -60,6 +61,9 @@ pub struct Report {
     name: String,
     version: &'static str,
     warnings: Vec<String>,
+    /// The warning among those that the reader has not given.
+    #[serde(skip)]
+    pub segments: Option<&'static str>,
     device: String,
     passes: u64,
     profile: Profile,
@@ -78,6 +82,7 @@ impl Report {
         let device = SimulatedDevice::new(subject.device_memory, trace);
         let simulator = Simulator::new(trace, device.bytes, progress);
         let blocks = blocks(trace);
+        let segments = segments::warning(trace, &blocks);
         let profile = Profile::new(trace, &blocks);
         let mut describer = Describer::new(&trace.origins);
         let sites = Sites::new(&blocks, profile.peak.time, &mut describer);
@@ -88,7 +93,8 @@ impl Report {
         Self {
             name: subject.path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
             version: env!("CARGO_PKG_VERSION"),
-            warnings: trace.warnings.clone(),
+            warnings: trace.warnings.iter().cloned().chain(segments.map(String::from)).collect(),
+            segments,
             device: device.to_string(),
             passes: simulator.passes,
             advice: Advice::new(&simulator, subject, &runs, patience),

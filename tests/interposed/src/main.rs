@@ -73,7 +73,7 @@ fn foreign_addresses_go_to_the_driver(streams: &[Arc<CudaStream>]) -> Outcome {
     // SAFETY: no work touches the blocks, each is freed once, and cudarc takes over the context.
     let other = unsafe {
         result::free_sync(result::malloc_sync(1000)?)?;
-        assert_eq!(driver_saw("cuMemFree_v2"), cfg!(feature = "linking"));
+        assert!(driver_saw("cuMemFree_v2"));
         unsafe extern "C" {
             fn cuCtxCreate_v2(context: &mut sys::CUcontext, flags: u32, device: i32) -> CUresult;
         }
@@ -82,7 +82,7 @@ fn foreign_addresses_go_to_the_driver(streams: &[Arc<CudaStream>]) -> Outcome {
         CudaContext::from_raw_context(0, 0, context)?
     };
     let slice = other.new_stream()?.alloc_zeros::<u8>(1000)?;
-    assert_eq!((live_bytes(0), driver_saw("cuMemAllocAsync")), (0, true));
+    assert_eq!((live_bytes(0), driver_saw("cuMemAllocAsync")), (1000, true));
     drop(slice);
     assert!(driver_saw("cuMemFreeAsync"));
     Ok(other.check_err()?)
@@ -91,6 +91,7 @@ fn foreign_addresses_go_to_the_driver(streams: &[Arc<CudaStream>]) -> Outcome {
 fn the_driver_never_frees_pool_memory(streams: &[Arc<CudaStream>]) -> Outcome {
     let (stream, invalid) = (&streams[2], Err(DriverError(CUresult::CUDA_ERROR_INVALID_VALUE)));
     let block = stream.alloc_zeros::<u8>(1000)?.leak();
+    stream.synchronize()?;
     // SAFETY: the block is not used again, and the wrong frees are refused.
     unsafe {
         assert_eq!(result::free_async(block + 256, stream.cu_stream()), invalid);

@@ -16,6 +16,8 @@ pub const FIRST: usize = 0xc000;
 struct Context {
     device: usize,
     references: usize,
+    /// It changes whenever the context becomes active.
+    id: u64,
 }
 
 pub struct Contexts {
@@ -24,6 +26,7 @@ pub struct Contexts {
     /// The first of each pair may use the second's allocations.
     pub peers: HashSet<(usize, usize)>,
     limits: HashMap<(usize, u32), usize>,
+    last_id: u64,
     pub version: i32,
     /// The attributes that are 0. All others are 1.
     pub lacking: HashSet<u32>,
@@ -32,10 +35,11 @@ pub struct Contexts {
 impl Default for Contexts {
     fn default() -> Self {
         Self {
-            all: (0..DEVICES).map(|device| Context { device, references: 0 }).collect(),
+            all: (0..DEVICES).map(|device| Context { device, references: 0, id: 0 }).collect(),
             stacks: HashMap::new(),
             peers: HashSet::new(),
             limits: HashMap::new(),
+            last_id: 0,
             version: 13000,
             lacking: HashSet::new(),
         }
@@ -81,6 +85,12 @@ impl Driver {
         }
     }
 
+    fn free_context(&mut self, context: usize) -> Result {
+        self.model.synchronize()?;
+        self.destroy_streams_and_events_of(context)?;
+        self.free_all_of(context)
+    }
+
     /// A primary context keeps its handle while it is released, and may be current then.
     fn push(&mut self, context: usize) -> Result {
         if !(FIRST..FIRST + DEVICES).contains(&context) {
@@ -112,18 +122,24 @@ export! {
     };
 
     cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) |cu| {
-        cu.contexts.primary(device)?.references += 1;
+        cu.contexts.last_id += 1;
+        let (id, primary) = (cu.contexts.last_id, cu.contexts.primary(device)?);
+        if primary.references == 0 {
+            primary.id = id;
+        }
+        primary.references += 1;
         context.set(FIRST + device as usize);
     };
     cuDevicePrimaryCtxRelease_v2(device: i32) |cu| {
         cu.live_context(FIRST + device as usize)?;
         cu.contexts.primary(device)?.references -= 1;
+        if cu.contexts.primary(device)?.references == 0 && cu.is_lenient {
+            cu.free_context(FIRST + device as usize)?;
+        }
     };
     cuDevicePrimaryCtxReset_v2(device: i32) |cu| {
         cu.contexts.primary(device)?.references = 0;
-        cu.model.synchronize()?;
-        cu.destroy_streams_and_events_of(FIRST + device as usize)?;
-        cu.free_all_of(FIRST + device as usize)?;
+        cu.free_context(FIRST + device as usize)?;
     };
     cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, active: Out<i32>) |cu| {
         flags.set(0);
@@ -131,7 +147,8 @@ export! {
     };
     cuCtxCreate_v2(context: Out<usize>, _flags: u32, device: i32) |cu| {
         let (device, handle) = (cu.contexts.primary(device)?.device, FIRST + cu.contexts.all.len());
-        cu.contexts.all.push(Context { device, references: 1 });
+        cu.contexts.last_id += 1;
+        cu.contexts.all.push(Context { device, references: 1, id: cu.contexts.last_id });
         cu.push(handle)?;
         context.set(handle);
     };
@@ -139,6 +156,14 @@ export! {
         cu.live_context(context)?;
         cu.contexts.all[context - FIRST].references = 0;
         cu.contexts.stack().pop_if(|top| *top == context);
+        if cu.is_lenient {
+            cu.free_context(context)?;
+        }
+    };
+    cuCtxGetId(context: usize, id: Out<u64>) |cu| {
+        let handle = if context == 0 { cu.contexts.stack().last().copied().unwrap_or(0) } else { context };
+        let known = cu.contexts.all.get(handle.wrapping_sub(FIRST)).ok_or(Failure::INVALID_CONTEXT)?;
+        id.set(Some(known.id).filter(|_| known.references > 0).ok_or(Failure::CONTEXT_IS_DESTROYED)?);
     };
 
     cuCtxGetCurrent(context: Out<usize>) |cu| {

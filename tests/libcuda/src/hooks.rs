@@ -111,6 +111,19 @@ extern "C" fn stand_in_set_version(version: i32) {
     driver().contexts.version = version;
 }
 
+/// See `Driver::is_lenient`.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_be_lenient() {
+    driver().is_lenient = true;
+}
+
+/// From now on, a call on `stream` from another thread is a race with a capture.
+#[unsafe(no_mangle)]
+extern "C" fn stand_in_may_capture(stream: usize) -> bool {
+    let mut cu = driver();
+    cu.on(stream).is_ok_and(|on| cu.model.may_capture(on).is_ok())
+}
+
 /// Makes a device attribute 0.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_lack(attribute: u32) {

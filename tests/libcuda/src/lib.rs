@@ -31,6 +31,7 @@ mod memory;
 #[allow(dead_code, unused_imports, reason = "the pool's own tests use the rest")]
 #[path = "../../../src/driver/sim/model/mod.rs"]
 mod model;
+mod pointers;
 mod pools;
 mod streams;
 
@@ -54,6 +55,7 @@ impl Failure {
     const NOT_FOUND: Self = Self(500);
     const NOT_READY: Self = Self(600);
     const PEER_ALREADY_ENABLED: Self = Self(704);
+    const CONTEXT_IS_DESTROYED: Self = Self(709);
     const CAPTURE_UNSUPPORTED: Self = Self(900);
     const CAPTURE_INVALIDATED: Self = Self(901);
     const CAPTURE_UNJOINED: Self = Self(904);
@@ -77,6 +79,9 @@ struct Driver {
     graphs: graphs::Graphs,
     pools: pools::Pools,
     fault: Option<hooks::Fault>,
+    /// Whether `cuMemFree` waits, and the end of a context frees what is in it, as in the real driver.
+    /// Programs rely on both, but they would hide the pool's own races and leaks.
+    is_lenient: bool,
 }
 
 impl Driver {

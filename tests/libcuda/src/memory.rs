@@ -9,16 +9,27 @@ use crate::model::{GRANULARITY, Kind, Memory, Model, Touch};
 use crate::streams::PER_THREAD;
 use crate::{CAPACITY, Driver, Failure, Out, Result};
 
-struct Allocation {
-    len: u64,
-    kind: Kind,
-    context: usize,
+#[derive(Clone, Copy)]
+pub struct Allocation {
+    pub len: u64,
+    pub kind: Kind,
+    pub context: usize,
     /// Whether it is from `cuMemAllocAsync`.
-    stream_ordered: bool,
+    pub stream_ordered: bool,
+    /// Whether a capture has made it. Its graph may use it at any time, so it is never freed.
+    in_graph: bool,
 }
 
 #[derive(Default)]
 pub struct Allocations(BTreeMap<u64, Allocation>);
+
+impl Allocations {
+    /// The start of the allocation that has a byte at `address`, and that allocation.
+    pub fn around(&self, address: u64) -> Option<(u64, Allocation)> {
+        let (&start, &found) = self.0.range(..=address).next_back()?;
+        (address < start + found.len).then_some((start, found))
+    }
+}
 
 /// A model whose device addresses lie above those of the host.
 pub fn model() -> Model {
@@ -72,7 +83,9 @@ impl Driver {
         let at = host.map(|layout| unsafe { std::alloc::alloc(layout) } as u64);
         assert_ne!(at, Some(0), "the host has no {len} bytes");
         let address = self.model.memory.alloc(kind, len, at)?;
-        self.allocations.0.insert(address, Allocation { len, kind, context, stream_ordered });
+        self.allocations
+            .0
+            .insert(address, Allocation { len, kind, context, stream_ordered, in_graph: false });
         Ok(address)
     }
 
@@ -87,6 +100,10 @@ impl Driver {
         if (self.model.memory.kind_at(address) == Some(Kind::Pinned)) != pinned {
             return self.violate(Failure::INVALID_VALUE, "the memory is of another kind");
         }
+        let is_plain = self.allocations.0.get(&address).is_some_and(|it| !it.stream_ordered);
+        if is_plain && self.is_lenient {
+            self.model.wait_beside_captures();
+        }
         self.model.free(address)?;
         if let Some(freed) = self.allocations.0.remove(&address).filter(|a| a.kind != Kind::Device)
         {
@@ -98,18 +115,22 @@ impl Driver {
 
     fn alloc_async(&mut self, len: u64, stream: usize) -> Result<u64> {
         let new = if len == 0 { 0 } else { self.alloc(Kind::Device, len, true)? };
+        let on = self.on(stream)?;
+        let in_graph = self.capture_of(on)?.is_some();
+        self.allocations.0.entry(new).and_modify(|it| it.in_graph = in_graph);
         self.launch(stream, &[Touch::write(new, len)], |_| {}).map(|()| new)
     }
 
     fn free_async(&mut self, address: u64, stream: usize) -> Result {
         match self.allocations.0.get(&address) {
-            Some(&Allocation { len, stream_ordered: true, .. }) => {
+            Some(Allocation { in_graph: true, .. }) => Ok(()),
+            Some(&Allocation { len, kind: Kind::Device, .. }) => {
                 self.launch(stream, &[Touch::write(address, len)], |_| {})?;
                 self.allocations.0.remove(&address);
                 Ok(self.model.with_memory(|memory| memory.free(address)).map(drop)?)
             }
             _ if address == 0 => Ok(()),
-            _ => self.violate(Failure::INVALID_VALUE, "the address is not from cuMemAllocAsync"),
+            _ => self.violate(Failure::INVALID_VALUE, "the address is not that of device memory"),
         }
     }
 
@@ -229,6 +250,13 @@ export! {
     cuMemHostAlloc(address: Out<u64>, len: u64, _flags: u32) |cu| {
         address.set(cu.alloc_now(Kind::Pinned, len)?);
     };
+    cuMemAllocPitch_v2(address: Out<u64>, pitch: Out<u64>, width: u64, height: u64, _element: u32) |cu| {
+        pitch.set(width.next_multiple_of(512));
+        address.set(cu.alloc_now(Kind::Device, width.next_multiple_of(512) * height)?);
+    };
+    // An array's handle is the address of its memory, and its elements have one byte.
+    cuArrayCreate_v2(array: Out<u64>, shape: &[u64; 2]) |cu| array.set(cu.alloc_now(Kind::Device, shape[0] * shape[1])?);
+    cuArrayDestroy(array: u64) |cu| cu.free_now(array, false)?;
     cuMemFree_v2(address: u64) |cu| cu.free_now(address, false)?;
     cuMemFreeHost(address: u64) |cu| cu.free_now(address, true)?;
     // Copies go on treating such memory as pageable.
@@ -243,19 +271,12 @@ export! {
     cuMemAllocAsync_ptsz(address: Out<u64>, len: u64, stream: usize) |cu| {
         address.set(cu.alloc_async(len, if stream == 0 { PER_THREAD } else { stream })?);
     };
+    cuMemAllocFromPoolAsync(address: Out<u64>, len: u64, _pool: usize, stream: usize) |cu| {
+        address.set(cu.alloc_async(len, stream)?);
+    };
     cuMemFreeAsync(address: u64, stream: usize) |cu| cu.free_async(address, stream)?;
     cuMemFreeAsync_ptsz(address: u64, stream: usize) |cu| {
         cu.free_async(address, if stream == 0 { PER_THREAD } else { stream })?;
-    };
-
-    cuMemGetAddressRange_v2(start: Out<u64>, len: Out<u64>, address: u64) |cu| {
-        let below = cu.allocations.0.range(..=address).next_back();
-        let (&first, found) = below.filter(|(first, it)| address < *first + it.len).ok_or(Failure::NOT_FOUND)?;
-        start.set(first);
-        len.set(found.len);
-    };
-    cuIpcGetMemHandle(_handle: usize, address: u64) |cu| {
-        cu.allocations.0.get(&address).filter(|it| !it.stream_ordered).ok_or(Failure::INVALID_VALUE)?;
     };
 
     cuMemGetAllocationGranularity(bytes: Out<u64>, _properties: usize, _option: u32) |_| {

@@ -1,6 +1,6 @@
 //! Streams and events, and the context that each belongs to.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use crate::contexts::{FIRST, this_thread};
 use crate::model::On;
@@ -14,6 +14,8 @@ pub struct Streams {
     /// The context of each stream that was created, and of each event.
     created: HashMap<usize, usize>,
     events: HashMap<usize, usize>,
+    /// The events that were recorded on a busy context. They never complete.
+    of_busy_contexts: HashSet<usize>,
     /// What stands for the null stream (thread 0) or a per-thread stream of a context but the first.
     implicit: HashMap<(usize, u64), usize>,
 }
@@ -114,6 +116,7 @@ export! {
     };
     cuEventDestroy_v2(event: usize) |cu| {
         cu.model.destroy_event(event)?;
+        cu.streams.of_busy_contexts.remove(&event);
         cu.streams.events.remove(&event).map(|context| cu.live_context(context)).transpose()?;
     };
     cuEventRecord(event: usize, stream: usize) |cu| {
@@ -123,9 +126,15 @@ export! {
         }
         cu.model.record(event, on)?;
     };
+    cuCtxRecordEvent(context: usize, event: usize) |cu| {
+        cu.live_context(context)?;
+        if !cu.model.query_context()? {
+            cu.streams.of_busy_contexts.insert(event);
+        }
+    };
     cuEventQuery(event: usize) |cu| {
         cu.forbid_beside_captures()?;
-        if !cu.model.query(event)? {
+        if !cu.model.query(event)? || cu.streams.of_busy_contexts.contains(&event) {
             return Err(Failure::NOT_READY);
         }
     };

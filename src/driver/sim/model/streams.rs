@@ -279,6 +279,16 @@ impl Model {
             .collect()
     }
 
+    /// Whether all streams are idle, which the host then knows. It destroys captures as a wait does.
+    pub fn query_context(&mut self) -> Outcome<bool> {
+        let is_idle = self.has_finished(&self.everything());
+        if is_idle || self.is_any_capturing() {
+            self.synchronize().map(|()| true)
+        } else {
+            Ok(false)
+        }
+    }
+
     /// Lets all work finish. The host is not told.
     pub fn advance_all(&mut self) {
         self.finish(&self.everything());
@@ -316,6 +326,11 @@ impl Model {
         self.note_wait(kind, clock, &Clock::new());
         self.finish(clock);
         self.learn(clock);
+    }
+
+    /// The wait of `cuMemFree`, which covers all work but leaves captures valid.
+    pub fn wait_beside_captures(&mut self) {
+        self.wait_for(WaitKind::ContextSynchronize, &self.everything());
     }
 
     pub fn synchronize(&mut self) -> Outcome<()> {

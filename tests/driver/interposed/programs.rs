@@ -3,12 +3,10 @@
 
 use rand_mt::Mt64;
 
-use crate::hooks;
-use crate::interposed::{Seen, call, default_pool, destroy, figure, plain};
-use crate::rig::*;
+use super::*;
 
 tests! {
-    anywhere: [a_roomy_pool_keeps_every_byte, a_tight_pool_keeps_every_byte, slabs_keep_every_byte],
+    anywhere: [a_roomy_pool_keeps_every_byte, a_tight_pool_keeps_every_byte, a_limited_pool_keeps_every_byte],
     stand_in: [],
 }
 
@@ -44,8 +42,7 @@ impl Block {
 }
 
 fn play(rig: &Rig, settings: &str) -> Outcome {
-    // SAFETY: a test is alone in its process.
-    unsafe { std::env::set_var("CUSLAB", settings) };
+    super::settings(settings);
     let mut numbers = Mt64::new(settings.len() as u64);
     let mut below = |bound: usize| numbers.next_u64() as usize % bound;
     let mut streams = (0..4).map(|_| Seen::new(&rig.ctx)).collect::<Outcome<Vec<_>>>()?;
@@ -55,7 +52,9 @@ fn play(rig: &Rig, settings: &str) -> Outcome {
         let stream = &streams[on];
         match below(32) {
             kind @ 0..12 if blocks.len() < 12 => {
-                let is_plain = kind < 4;
+                // Plain sizes repeat, so that the cache has some.
+                let (is_plain, len) =
+                    if kind < 4 { (true, len.next_power_of_two()) } else { (false, len) };
                 let address = if is_plain { plain(len)? } else { stream.alloc(len)? };
                 blocks.push(Block { address, len, byte, is_plain, stream: on });
                 blocks[blocks.len() - 1].fill(rig, stream)?;
@@ -64,7 +63,11 @@ fn play(rig: &Rig, settings: &str) -> Outcome {
                 let block = blocks.swap_remove(below(blocks.len()));
                 stream.join(&streams[block.stream])?;
                 block.check(rig, stream)?;
-                if kind < 14 {
+                if kind < 16 {
+                    // Only the free of a plain block waits by itself.
+                    if !block.is_plain {
+                        stream.wait()?;
+                    }
                     call!(cuMemFree_v2(block.address))
                 } else {
                     stream.free(block.address)
@@ -86,6 +89,8 @@ fn play(rig: &Rig, settings: &str) -> Outcome {
                 call!(cuGraphLaunch(graphs[below(graphs.len())], stream.0))?
             }
             28 if step % 8 == 0 => call!(cuMemPoolTrimTo(default_pool(0), 0))?,
+            29 if step % 4 == 0 => stream.wait()?,
+            30 if step % 16 == 0 => call!(cuCtxSynchronize())?,
             _ if rig.simulated => hooks::advance(below(256)),
             _ => {}
         }
@@ -104,6 +109,6 @@ fn a_tight_pool_keeps_every_byte(rig: &Rig) -> Outcome {
     play(rig, "slack=0,strategy=first-fit")
 }
 
-fn slabs_keep_every_byte(rig: &Rig) -> Outcome {
-    play(rig, "backing=slabs")
+fn a_limited_pool_keeps_every_byte(rig: &Rig) -> Outcome {
+    play(rig, "limit=256MiB")
 }

@@ -1,0 +1,170 @@
+//! The bound on freed memory that is kept for reuse, and giving that memory back.
+//!
+//! The cache of a device and the surplus of its pool share one bound: see `Tuning::kept_shares`. There
+//! is no timer. The pool comes down to the bound when the program waits. The cache does so in the
+//! program's `cuMemFree`, and at other times only if its context is idle, because a free waits for the
+//! running kernels. For the same reason a call frees only the blocks of its own context.
+
+use super::captures;
+use super::codes::{Call, Code, OUT_OF_MEMORY, SUCCESS};
+use super::context::Context;
+use super::default_pool::DefaultPool;
+use super::device::{Device, Measure};
+use crate::error::Result;
+use crate::pool::Holdings;
+
+/// What a device keeps, at one moment.
+pub struct Kept {
+    device: &'static Device,
+    holdings: Holdings,
+    /// What the pool may hold whatever the bound is.
+    wanted: u64,
+    reserve: u64,
+    cached: u64,
+}
+
+impl Kept {
+    pub fn on(device: &'static Device) -> Self {
+        let holdings = device.core.holdings();
+        let reserve = holdings.reserve.max(device.global.untaken_reserve());
+        // A pool that has not served the program's own requests holds what its other callers want.
+        let wanted = device.pool().map_or(u64::MAX, DefaultPool::wanted_bytes).max(reserve);
+        let wanted = wanted.max(device.global.opened().map_or(0, |_| device.core.live_bytes().0));
+        Self { device, holdings, wanted, reserve, cached: device.cache.cost() }
+    }
+
+    pub fn pool_surplus(&self) -> u64 {
+        self.holdings.own.saturating_sub(self.wanted)
+    }
+
+    /// `context` is one of the device. After a wait of the program, the bound must hold, so it is then
+    /// measured anew if what is kept has changed and is not far below any bound.
+    fn bound(&self, context: Context, is_after_wait: bool) -> u64 {
+        let (core, holdings) = (self.device.core, self.holdings);
+        let (tuning, held) = (&core.settings.tuning, holdings.own + holdings.outside);
+        let (of_device, of_free) = tuning.kept_shares;
+        let (most, kept) =
+            (core.driver.properties().total_bytes / of_device, self.cached + self.pool_surplus());
+        let measure = &mut *self.device.measure.lock();
+        if measure.uses_left == 0
+            || (is_after_wait && kept != measure.kept && kept > most / of_free)
+        {
+            let room = context.free_bytes().unwrap_or(0) + held;
+            *measure = Measure { room, kept, uses_left: tuning.uses_of_a_measure };
+        }
+        measure.uses_left -= 1;
+        if !is_after_wait {
+            measure.kept = 0;
+        }
+        most.min(measure.room.saturating_sub(held).min(holdings.left_by_limit()) / of_free)
+    }
+
+    /// The cache may also use the part of the reserve that the pool does not hold.
+    pub fn most_cached(&self, context: Context, is_after_wait: bool) -> u64 {
+        let share = self.bound(context, is_after_wait).saturating_sub(self.pool_surplus());
+        share.saturating_add(self.reserve.saturating_sub(self.holdings.own))
+    }
+
+    fn most_in_pool(&self, pool: &DefaultPool, primary: Context) -> u64 {
+        // Guards are checked when a block's memory leaves the backlog.
+        let may_keep = pool.has_reused() && !self.device.core.settings.guards;
+        let share =
+            if may_keep { self.bound(primary, true).saturating_sub(self.cached) } else { 0 };
+        self.wanted.saturating_add(share)
+    }
+}
+
+/// Frees the oldest cached blocks of `context` while the cache costs more than `most`. That waits for
+/// the context. Returns whether it has freed any.
+pub fn evict(device: &Device, context: Context, most: u64) -> bool {
+    let mut has_freed = false;
+    while device.cache.cost() > most
+        && let Some(block) = device.cache.take_oldest(context)
+    {
+        device.cache.note_freed(block.size, device.core.settings.tuning.remembered_sizes);
+        block.free();
+        has_freed = true;
+    }
+    has_freed
+}
+
+/// Brings the cache down to its bound, if that needs no wait.
+pub fn tend_cache(device: &'static Device, context: Context, is_after_wait: bool) {
+    if device.cache.cost() > 0 {
+        let most = Kept::on(device).most_cached(context, is_after_wait);
+        if device.cache.cost() > most {
+            captures::without_any(device.ordinal, || {
+                context.is_idle() && evict(device, context, most)
+            });
+        }
+    }
+}
+
+/// Brings the pool down to its bound, after a wait of the program.
+pub fn tend_pool(device: &'static Device) {
+    let Some(pool) = device.pool().filter(|pool| !pool.is_bare()) else { return };
+    let kept = Kept::on(device);
+    let is_worth_it = kept.pool_surplus() > 0 || device.core.settings.guards;
+    let Some(primary) = is_worth_it.then(|| device.primary()).flatten() else { return };
+    let most = kept.most_in_pool(pool, primary);
+    if kept.holdings.own > most || device.core.settings.guards {
+        // A free from now on clears this again.
+        pool.set_bare(true);
+        let (_, is_pending) = shrink_pool(device, most);
+        if is_pending || device.core.held_bytes() <= most {
+            pool.set_bare(false);
+        }
+    }
+}
+
+/// Makes the pool give back what it can beyond `keep` bytes, without a wait. Returns whether it has
+/// found more memory to be finished, and whether any is still pending.
+pub fn shrink_pool(device: &Device, keep: u64) -> (bool, bool) {
+    // The program meets the error of a broken context in a call of its own.
+    let give_back = || device.core.give_back(keep).unwrap_or_default();
+    let (returned, is_pending) = give_back();
+    if is_pending && device.core.held_bytes() > keep && finish_if_idle(device) {
+        return (true, give_back().1);
+    }
+    (returned > 0, is_pending)
+}
+
+/// Frees that have no fence can still be known to have finished, if the whole context is idle.
+fn finish_if_idle(device: &Device) -> bool {
+    let finish = |primary: Context| {
+        let covered = device.core.cover_context();
+        primary.is_idle().then(|| device.core.finish_covered(covered))
+    };
+    device.primary().and_then(|it| captures::without_any(device.ordinal, || finish(it))?).is_some()
+}
+
+/// Frees the cached blocks of `context`, unless a request for `len` bytes could not fit even then.
+/// A program that probes for the largest size that fits must not be made to wait.
+pub fn empty_cache(device: &'static Device, context: Context, len: u64) -> bool {
+    let kept = Kept::on(device);
+    let could_fit = || {
+        let free = context.free_bytes().unwrap_or(0).min(kept.holdings.left_by_limit());
+        let used = device.pool().map_or(0, DefaultPool::used);
+        free + kept.cached + kept.holdings.own.saturating_sub(used) >= len
+    };
+    kept.cached > 0 && could_fit() && evict(device, context, 0)
+}
+
+/// Gives back what is kept, for a call that lacks `len` bytes, or 0 if that is not known. Returns
+/// whether the call is worth another try.
+#[cold]
+pub fn relieve(len: u64) -> bool {
+    let pools = Device::all().filter(|it| it.core.held_bytes() > 0 && shrink_pool(it, 0).0).count();
+    let current = Context::current().and_then(|it| Some((Device::built(it.ordinal()?)?, it)));
+    current.is_some_and(|(device, context)| empty_cache(device, context, len)) || pools > 0
+}
+
+/// For a call in which the driver may take device memory. If it runs out, it gets what is kept, and
+/// tries once more.
+#[inline(always)]
+pub fn retrying(driver: impl Call) -> Result<Code> {
+    Ok(match driver() {
+        OUT_OF_MEMORY if relieve(0) && driver() == SUCCESS => SUCCESS,
+        code => code,
+    })
+}

@@ -1,0 +1,184 @@
+//! Memory that the driver serves to the program while the pool only counts it: for the limit, the
+//! statistics, the recording and the other debugging settings.
+
+use std::panic::Location;
+
+use super::core::Core;
+use super::guard::Guarded;
+use super::observer::Origin;
+use super::stock::{Stock, Take};
+use crate::driver::{Driver, Handle};
+use crate::error::{Error, Result};
+use crate::order::{Name, Reach};
+use crate::placement::{Span, align_up};
+use crate::space::{PAGE, TOO_LARGE};
+use crate::sync::{AtomicU64, Ordering};
+
+/// A request that the driver serves.
+#[derive(Clone, Copy)]
+pub struct Asked {
+    /// The driver's function. It is the block's label.
+    pub call: &'static str,
+    pub size: u64,
+    pub stream: Handle,
+}
+
+impl Asked {
+    /// What the driver takes for it. Small blocks share pages, and larger ones do not.
+    pub fn footprint(self) -> u64 {
+        align_up(self.size.min(TOO_LARGE), if self.size > PAGE / 2 { PAGE } else { 512 })
+    }
+
+    fn origin(self) -> Origin {
+        Origin { site: Location::caller(), label: Some(self.call.into()) }
+    }
+}
+
+/// The counts of all [`Live`] values. The space's ledger has those of the [`Held`] ones.
+#[derive(Default)]
+pub struct Outside {
+    pub live: AtomicU64,
+    pub peak_live: AtomicU64,
+    pub footprint: AtomicU64,
+    pub allocations: AtomicU64,
+}
+
+/// The figures that bound what may be kept for reuse.
+#[derive(Clone, Copy)]
+pub struct Holdings {
+    /// The pool's own pages or slabs.
+    pub own: u64,
+    pub outside: u64,
+    pub reserve: u64,
+    pub limit: Option<u64>,
+}
+
+impl Holdings {
+    pub fn left_by_limit(self) -> u64 {
+        self.limit.map_or(u64::MAX, |limit| limit.saturating_sub(self.own + self.outside))
+    }
+}
+
+/// One allocation of the driver. It counts as held until this is dropped.
+pub struct Held {
+    core: &'static Core,
+    len: u64,
+    is_confirmed: bool,
+}
+
+impl Held {
+    /// Sets a part of the limit aside, before the driver is asked. The pool gives finished pages back
+    /// for that if it must, but waits for nothing. `None` if the request does not fit.
+    pub fn admit(core: &'static Core, asked: Asked) -> Result<Option<Self>> {
+        let (stock, len) = (&mut *core.stock(), asked.footprint());
+        if let Some(limit) = stock.limit {
+            let Some(most) = (limit as u64).checked_sub(stock.space.ledger().outside + len) else {
+                return Ok(None);
+            };
+            if stock.held() > most {
+                core.collect_all(stock, Take::Finished, Reach::EVENTS)?;
+                stock.release_down_to(most)?;
+            }
+            if stock.held() > most {
+                return Ok(None);
+            }
+        }
+        core.change_outside(stock, |bytes| bytes + len);
+        Ok(Some(Self { core, len, is_confirmed: false }))
+    }
+
+    /// The driver has made the allocation.
+    pub fn confirm(&mut self) {
+        self.is_confirmed = true;
+        self.core.stock().space.count_outside_allocation();
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        let stock = &mut *self.core.stock();
+        self.core.change_outside(stock, |bytes| bytes - self.len);
+        if self.is_confirmed {
+            stock.space.count_outside_free();
+        }
+    }
+}
+
+/// The program's use of such an allocation. It counts as live until this is dropped.
+pub struct Live {
+    core: &'static Core,
+    address: u64,
+    /// The recording shows this stream for the free too, unless it is changed before the drop.
+    pub asked: Asked,
+}
+
+impl Live {
+    /// No other block may be live at `address`.
+    pub fn new(core: &'static Core, address: u64, asked: Asked) -> Self {
+        let counts = &core.outside;
+        let live = counts.live.fetch_add(asked.size, Ordering::Relaxed) + asked.size;
+        counts.peak_live.fetch_max(live, Ordering::Relaxed);
+        counts.footprint.fetch_add(asked.footprint(), Ordering::Relaxed);
+        counts.allocations.fetch_add(1, Ordering::Relaxed);
+        if let Some(observer) = &core.observer {
+            let stream = Name::new(&*core.driver, asked.stream);
+            observer.allocated(address, asked.size, stream, asked.origin());
+        }
+        Self { core, address, asked }
+    }
+}
+
+impl Drop for Live {
+    fn drop(&mut self) {
+        let Self { core, address, asked } = *self;
+        core.outside.live.fetch_sub(asked.size, Ordering::Relaxed);
+        core.outside.footprint.fetch_sub(asked.footprint(), Ordering::Relaxed);
+        if let Some(observer) = &core.observer {
+            observer.freed(address, asked.size, Name::new(&*core.driver, asked.stream));
+        }
+    }
+}
+
+/// The guard bytes around a block, in an allocation that is larger by [`Self::LEN`] at each end.
+pub struct Guards(Guarded);
+
+impl Guards {
+    /// It keeps the driver's alignment.
+    pub const LEN: u64 = 512;
+
+    pub fn paint(driver: &dyn Driver, start: u64, asked: Asked) -> Result<Self> {
+        let outer = Span::new(start, asked.size + 2 * Self::LEN);
+        let inner = Span::new(start + Self::LEN, asked.size);
+        let guarded = Guarded { outer, inner, origin: asked.origin() };
+        guarded.paint(driver).map(|()| Self(guarded))
+    }
+
+    /// No work may be using the block. An overrun is reported as one of the pool's is.
+    pub fn check(&self, core: &Core, driver: &dyn Driver) -> Result<()> {
+        self.0.check(driver, core.observer.as_deref())
+    }
+}
+
+impl Core {
+    fn change_outside(&self, stock: &mut Stock, change: impl FnOnce(u64) -> u64) {
+        stock.space.set_outside(change(stock.space.ledger().outside));
+        stock.most_held = self.most_held(stock, stock.limit);
+    }
+
+    pub fn holdings(&self) -> Holdings {
+        let stock = self.stock();
+        let (ledger, limit) = (stock.space.ledger(), stock.limit.map(|limit| limit as u64));
+        Holdings { own: ledger.held, outside: ledger.outside, reserve: stock.reserve, limit }
+    }
+
+    /// Counts and records a request that the limit or the driver had no room for.
+    pub fn refused(&self, asked: Asked) -> Error {
+        let error = self.out_of_memory(&mut self.stock(), asked.size, asked.footprint());
+        self.counts.failed_allocations.fetch_add(1, Ordering::Relaxed);
+        if let Some(observer) = &self.observer {
+            let stream = Name::new(&*self.driver, asked.stream);
+            observer.failed(&error, asked.size, stream, &asked.origin());
+        }
+        error
+    }
+}
