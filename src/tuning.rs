@@ -88,7 +88,7 @@ pub struct Tuning {
     /// Asking the driver what is free costs as much as several cached allocations. So the interposer
     /// uses the answer this often, and meanwhile corrects it by the allocations that it sees.
     pub uses_of_a_measure: u32,
-    /// A `cuMemAlloc` is worth caching if its size is among this many that were last freed.
+    /// It caches for a program once a `cuMemAlloc` has a size among this many that were last freed.
     pub remembered_sizes: usize,
     /// The driver makes one large allocation much faster than the pool maps its pages. So the
     /// interposer leaves a stream-ordered request to it if the pool would have to grow, and the request is

@@ -54,6 +54,20 @@ BUGS = [
         "--test driver interposed::",
     ),
     Bug(
+        "rule 4: a free queues nothing on the null stream",
+        "plug/interposer/ordered.rs",
+        "let _ = driver.record(marker, stream);",
+        "let _ = marker;",
+        "--test driver interposed::",
+    ),
+    Bug(
+        "rule 4: a block is cached without a wait",
+        "plug/interposer/plain.rs",
+        "unsafe { context.cu.synchronize() }",
+        "Result::Ok(())",
+        "--test driver interposed::",
+    ),
+    Bug(
         "rule 2: a fence from a poll counts as prompt",
         "order/stream.rs",
         "self.fence(ticket, Timing::Late, reach.names(self.serial))?;",

@@ -183,6 +183,7 @@ functions! {
     query_stream = cuStreamQuery(stream: usize);
     green_context = cuStreamGetGreenCtx(stream: usize, context: &mut usize);
     stream_id = cuStreamGetId(stream: usize, id: &mut u64);
+    stream_flags = cuStreamGetFlags(stream: usize, flags: &mut c_uint);
     stream_context = cuStreamGetCtx(stream: usize, context: &mut usize);
     stream_wait = cuStreamWaitEvent(stream: usize, event: usize, flags: c_uint);
     is_capturing = cuStreamIsCapturing(stream: usize, status: &mut c_uint);

@@ -382,6 +382,30 @@ static void calls_beside_a_capture() {
   }
 }
 
+// Nothing that cuslab does for one thread may race with another thread's captures.
+static void allocations_race_with_captures() {
+  std::atomic<bool> is_over = false;
+  auto allocate = [&](CUstream stream) {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    MUST(cuCtxSetCurrent(context) | cuThreadExchangeStreamCaptureMode(&mode));
+    for (size_t i = 0; !is_over; i++) {
+      if (stream == b) MUST(cuMemFree(plain((1 + i % 500) * KiB)));
+      MUST(cuMemFreeAsync(ordered((1 + i % 7) * MiB, stream), stream));
+      if (i % 16 == 0) MUST(cuStreamSynchronize(stream));
+    }
+  };
+  CUstream blocking;
+  CUdeviceptr block = plain(KiB);
+  MUST(cuStreamCreate(&blocking, 0));
+  std::thread workers[] = {std::thread(allocate, b), std::thread(allocate, CU_STREAM_PER_THREAD)};
+  for (auto end = std::chrono::steady_clock::now() + std::chrono::seconds(2); std::chrono::steady_clock::now() < end;) {
+    MUST(cuStreamBeginCapture(blocking, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) | cuMemsetD8Async(block, 1, 1, blocking));
+    MUST(end_and_destroy(blocking));
+  }
+  is_over = true;
+  for (auto& worker : workers) worker.join();
+}
+
 static void graphs() {
   CUgraph graph;
   CUgraphExec executable;
@@ -506,7 +530,7 @@ int main() {
   for (auto test : {arguments, frees, plain_blocks_are_finished, queries, repeated_plain_blocks,
                     order_through_the_null_stream, a_full_device_beside_a_capture, default_pool_figures, freed_memory_is_free,
                     a_probe_leaves_the_memory_usable, pools_of_the_program, streams, lookups, calls_beside_a_capture,
-                    graphs, reset, last_release}) {
+                    allocations_race_with_captures, graphs, reset, last_release}) {
     if (fork() == 0) {
       MUST(cuInit(0));
       before_a_context();

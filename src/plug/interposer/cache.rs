@@ -62,6 +62,7 @@ struct Lists {
     blocks: VecDeque<Cached>,
     /// The sizes of the last blocks that went back to the driver.
     freed_sizes: VecDeque<u64>,
+    has_repeated: bool,
 }
 
 impl Cache {
@@ -107,12 +108,14 @@ impl Cache {
     /// It remembers the last `most` sizes.
     pub fn note_freed(&self, size: u64, most: usize) {
         let sizes = &mut self.lists.lock().freed_sizes;
-        sizes.retain(|&known| known != size);
         sizes.push_back(size);
         sizes.drain(..sizes.len().saturating_sub(most));
     }
 
-    pub fn was_freed(&self, size: u64) -> bool {
-        self.lists.lock().freed_sizes.contains(&size)
+    /// Notes a request. Returns whether the program has ever asked again for a size that it had freed.
+    pub fn is_worth_using(&self, size: u64) -> bool {
+        let lists = &mut *self.lists.lock();
+        lists.has_repeated = lists.has_repeated || lists.freed_sizes.contains(&size);
+        lists.has_repeated
     }
 }

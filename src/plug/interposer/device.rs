@@ -30,6 +30,8 @@ pub struct Device {
     pool: OnceLock<DefaultPool>,
     /// The id of the primary context, from such a request until the context ends.
     serving: AtomicU64,
+    /// An event of that context, or 0. Nobody waits for it.
+    marker: AtomicUsize,
     /// It is held while that changes, and while the primary context may gain or lose a reference.
     life: Mutex<()>,
 }
@@ -78,6 +80,7 @@ impl Device {
             measure: Mutex::default(),
             pool: OnceLock::new(),
             serving: AtomicU64::new(INACTIVE),
+            marker: AtomicUsize::new(0),
             life: Mutex::default(),
         })))
     }
@@ -122,6 +125,11 @@ impl Device {
         self.pool.get()
     }
 
+    #[inline(always)]
+    pub fn marker(&self) -> Option<usize> {
+        Some(self.marker.load(Ordering::Relaxed)).filter(|&event| event != 0)
+    }
+
     /// The primary context, if the pool has been bound to it and it is active.
     pub fn primary(&self) -> Option<Context> {
         // SAFETY: it is null or a primary context.
@@ -151,6 +159,7 @@ impl Device {
             if self.serving.load(Ordering::Relaxed) != INACTIVE {
                 self.stop_serving();
             }
+            self.marker.store(self.core.driver.create_event().ok()?, Ordering::Relaxed);
             pool.read_settings(context, self.core);
             if pool.serves(None)
                 && let Err(error) = self.global.take_reserve()
@@ -185,6 +194,7 @@ impl Device {
     /// as the driver's stream-ordered blocks do, and the free ones go back.
     fn stop_serving(&self) {
         self.serving.store(INACTIVE, Ordering::Release);
+        self.marker.store(0, Ordering::Relaxed);
         self.core.driver.note_reset();
         self.core.finish_covered(self.core.cover_context());
         // This fails once the driver has shut down, when the process is about to end.

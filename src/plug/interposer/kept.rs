@@ -81,7 +81,6 @@ pub fn evict(device: &Device, context: Context, most: u64) -> bool {
     while device.cache.cost() > most
         && let Some(block) = device.cache.take_oldest(context)
     {
-        device.cache.note_freed(block.size, device.core.settings.tuning.remembered_sizes);
         block.free();
         has_freed = true;
     }
@@ -129,8 +128,9 @@ pub fn shrink_pool(device: &Device, keep: u64) -> (bool, bool) {
     (returned > 0, is_pending)
 }
 
-/// Frees that have no fence can still be known to have finished, if the whole context is idle.
-fn finish_if_idle(device: &Device) -> bool {
+/// Frees that have no fence can still be known to have finished, if the whole context is idle. Returns
+/// whether it is.
+pub fn finish_if_idle(device: &Device) -> bool {
     let finish = |primary: Context| {
         let covered = device.core.cover_context();
         primary.is_idle().then(|| device.core.finish_covered(covered))

@@ -11,7 +11,7 @@ use super::counted::{self, Block, Kind, blocks};
 use super::default_pool::DefaultPool;
 use super::device::Device;
 use super::{captures, guarded, kept};
-use crate::driver::{Handle, Peer, library};
+use crate::driver::{Driver, Handle, Library, Peer, library};
 use crate::error::{Error, Result};
 use crate::pool::Asked;
 
@@ -62,8 +62,9 @@ fn alloc_in_pool(server: Server, size: u64, stream: Handle) -> Result<Option<u64
         return Ok(None);
     }
     let relieve = || {
-        let (has_finished, _) = kept::shrink_pool(device, 0);
-        has_finished | pool.trim_driver(context) | kept::empty_cache(device, context, size)
+        kept::finish_if_idle(device)
+            | pool.trim_driver(context)
+            | kept::empty_cache(device, context, size)
     };
     device
         .core
@@ -133,14 +134,46 @@ unsafe fn alloc_in_driver(
 
 #[inline(always)]
 pub unsafe fn free(address: u64, stream: Handle, driver: impl Call) -> Result<Code> {
-    if let Some((device, pool)) = Context::current().and_then(Device::serving)
-        && let Some(size) = device.core.free_as_driver(address, stream, None)?
+    if let Some((device, pool)) =
+        Context::current().and_then(Device::serving).filter(|_| address != 0)
     {
-        pool.count_free(size);
-        return Ok(SUCCESS);
+        // SAFETY: the contract keeps the stream alive.
+        unsafe { take_part_in_order(device, stream) };
+        if let Some(size) = device.core.free_as_driver(address, stream, None)? {
+            pool.count_free(size);
+            return Ok(SUCCESS);
+        }
     }
     // SAFETY: the contract.
     unsafe { free_elsewhere(address, stream, &driver) }
+}
+
+/// The null stream and the blocking streams wait for each other, but only through what is queued on
+/// them. The driver's free is queued, and programs rely on the order that it makes. The pool's often
+/// queues nothing, so on those streams an event takes its place.
+///
+/// # Safety
+/// `stream` must be alive.
+#[inline(always)]
+unsafe fn take_part_in_order(device: &Device, stream: Handle) {
+    let driver = &*device.global.driver;
+    let is_blocking_here = |cu: &Library| {
+        let (mut flags, mut context) = (0, 0);
+        // SAFETY: the caller's promise, and the calls only write their outputs.
+        unsafe {
+            cu.stream_flags(stream.0, &mut flags).is_ok()
+                && flags == 0
+                && cu.stream_context(stream.0, &mut context).is_ok()
+                && context == driver.context()
+        }
+    };
+    if let Some(marker) = device.marker()
+        && driver.is_outside_capture(stream)
+        && (stream.is_default() || library().is_ok_and(is_blocking_here))
+    {
+        // This fails only in a broken context, which runs no more work.
+        let _ = driver.record(marker, stream);
+    }
 }
 
 /// For an address that is not a live block of the current context's pool.
@@ -163,6 +196,10 @@ unsafe fn free_elsewhere(address: u64, stream: Handle, driver: &dyn Fn() -> Code
     }
     let peer = other.and_then(|it| Some(Peer { context: it.handle, ordinal: it.ordinal()? }));
     primary.and_then(|primary| device.serve(primary));
+    if peer.is_none() {
+        // SAFETY: the contract keeps the stream alive.
+        unsafe { take_part_in_order(device, stream) };
+    }
     let size = device.core.free_as_driver(address, stream, peer)?;
     Ok(count_free(device, size))
 }

@@ -1,8 +1,8 @@
 //! `cuMemAlloc` and `cuMemFree`.
 //!
-//! Every block is a whole allocation of the driver, so nothing about it has to be imitated. One whose
-//! size the program has freed before goes to the cache when it is freed, after the wait that the
-//! driver's own free makes.
+//! Every block is a whole allocation of the driver, so nothing about it has to be imitated. Once the
+//! program has asked again for a size that it had freed, its new blocks go to the cache when they are
+//! freed, after the wait that the driver's own free makes.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -50,8 +50,11 @@ pub unsafe fn alloc(address: *mut u64, len: usize, driver: impl Call) -> Result<
         let held = counted::allocate(device, asked, driver)?;
         // SAFETY: the driver has just written it.
         let start = unsafe { address.read() };
-        let repeats = device.cache.was_freed(asked.size) && !settings.pass_through;
-        let id = (repeats && !context.is_green()).then(|| buffer_id(context.cu, start)).flatten();
+        // The question about a green context names the null stream, so it must not meet a capture.
+        let may_cache = device.cache.is_worth_using(asked.size)
+            && !settings.pass_through
+            && captures::without_any(device.ordinal, || context.is_green()) == Some(false);
+        let id = may_cache.then(|| buffer_id(context.cu, start)).flatten();
         add(start, Kind::Plain(id), held);
         kept::tend_cache(device, context, false);
     }

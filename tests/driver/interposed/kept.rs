@@ -14,6 +14,7 @@ tests! {
         the_threshold_and_the_reserve_are_kept_too,
         what_is_kept_counts_as_free_and_any_allocation_can_have_it,
         the_end_of_a_stream_fences_its_frees,
+        a_hopeless_request_changes_nothing,
         waits_stay_cheap_while_there_is_nothing_to_give_back,
     ],
 }
@@ -142,6 +143,15 @@ fn the_end_of_a_stream_fences_its_frees(rig: &Rig) -> Outcome {
     rig.stall(&busy)?;
     next.alloc(16 * MIB)?;
     assert_eq!(stats().held_bytes, 16 * MIB);
+    Ok(())
+}
+
+fn a_hopeless_request_changes_nothing(rig: &Rig) -> Outcome {
+    let stream = Seen::new(&rig.ctx)?;
+    churn_plain(4).and_then(|()| churn_on(&stream, 4))?;
+    stream.wait()?;
+    let before = taken();
+    assert_eq!((stream.alloc(TOTAL + GIB), taken()), (Err(Code(2)), before));
     Ok(())
 }
 

@@ -10,6 +10,7 @@ tests! {
         a_stream_for_each_request_holds_what_one_request_needs,
         the_default_pool_shows_and_trims_the_global_one,
         queries_answer_for_the_block,
+        a_free_takes_part_in_the_order_of_the_null_stream,
         blocks_are_aligned_for_textures_and_have_ids_of_their_own,
         cu_mem_free_of_a_stream_ordered_block_does_not_wait,
         cu_mem_free_leaves_a_block_to_the_work_of_its_earlier_owner,
@@ -97,6 +98,23 @@ fn blocks_are_aligned_for_textures_and_have_ids_of_their_own(rig: &Rig) -> Outco
         free(&stream, block)?;
     }
     Ok(())
+}
+
+fn a_free_takes_part_in_the_order_of_the_null_stream(rig: &Rig) -> Outcome {
+    let blocking = || {
+        let handle = result::stream::create(result::stream::StreamKind::Default)?;
+        // SAFETY: the stream is never destroyed.
+        Outcome::Ok(unsafe { rig.ctx.wrap_borrowed_stream(handle) })
+    };
+    let (null, first, second) = (rig.ctx.default_stream(), blocking()?, blocking()?);
+    (0..1000).try_for_each(|_| free(&null, alloc(&null, 4 * MIB)?))?;
+    let block = alloc(&null, 4 * MIB)?;
+    rig.stall(&first)?;
+    rig.fill_raw(&first, block, KIB, 1)?;
+    free(&null, block)?;
+    assert_eq!(alloc(&null, 4 * MIB)?, block);
+    rig.fill_raw(&second, block, KIB, 2)?;
+    Ok(rig.check_raw(&null, block, KIB, 2)?)
 }
 
 fn cu_mem_free_of_a_stream_ordered_block_does_not_wait(rig: &Rig) -> Outcome {

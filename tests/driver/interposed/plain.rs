@@ -5,7 +5,7 @@ use super::*;
 tests! {
     anywhere: [
         a_free_waits_for_the_device_whoever_gets_the_block,
-        only_a_size_that_is_asked_for_again_is_kept,
+        blocks_are_kept_for_their_own_size_once_one_is_asked_for_again,
         a_cached_block_answers_as_a_freed_one,
         guards_find_an_overrun_of_a_plain_block,
         pass_through_keeps_nothing,
@@ -33,7 +33,7 @@ fn a_free_waits_for_the_device_whoever_gets_the_block(rig: &Rig) -> Outcome {
     Ok(free(&b, block)?)
 }
 
-fn only_a_size_that_is_asked_for_again_is_kept(_: &Rig) -> Outcome {
+fn blocks_are_kept_for_their_own_size_once_one_is_asked_for_again(_: &Rig) -> Outcome {
     let blocks = [plain(4 * MIB)?, plain(4 * MIB)?, plain(6 * MIB)?];
     blocks.into_iter().try_for_each(give)?;
     assert_eq!(stats().held_bytes, 0);

@@ -14,6 +14,8 @@ pub struct Streams {
     /// The context of each stream that was created, and of each event.
     created: HashMap<usize, usize>,
     events: HashMap<usize, usize>,
+    /// The flags that each stream was created with.
+    flags: HashMap<usize, u32>,
     /// The events that were recorded on a busy context. They never complete.
     of_busy_contexts: HashSet<usize>,
     /// What stands for the null stream (thread 0) or a per-thread stream of a context but the first.
@@ -80,6 +82,7 @@ export! {
         let blocking = flags & NON_BLOCKING == 0 && context == FIRST;
         let handle = cu.model.create_stream(cu.contexts.device(context), blocking);
         cu.streams.created.insert(handle, context);
+        cu.streams.flags.insert(handle, flags);
         stream.set(handle);
     };
     cuStreamDestroy_v2(stream: usize) |cu| {
@@ -91,6 +94,7 @@ export! {
         let on = cu.on(stream)?;
         id.set(cu.model.stream_id(on)?);
     };
+    cuStreamGetFlags(stream: usize, flags: Out<u32>) |cu| flags.set(cu.streams.flags.get(&stream).copied().unwrap_or(0));
     cuStreamGetCtx(stream: usize, context: Out<usize>) |cu| context.set(cu.context_of(stream)?);
     cuStreamSynchronize(stream: usize) |cu| {
         let on = cu.on(stream)?;
