@@ -1,5 +1,5 @@
 //! Who may still touch freed bytes. This layer knows streams, fences and the budget, and nothing of
-//! offsets or pages. `docs/design.md` states the three rules that it serves.
+//! offsets or pages. `docs/design.md` states the rules that it serves.
 //!
 //! # The protocol
 //!
