@@ -184,8 +184,8 @@ BUGS = [
     Bug(
         "users: a recycled arena keeps its counts",
         "pool/arena.rs",
-        "(key, name, Tally::default(), 0)",
-        "(key, name, self.tally, 0)",
+        "(key, name, Tally::default())",
+        "(key, name, self.tally)",
         USERS,
     ),
     Bug(

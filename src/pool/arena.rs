@@ -4,7 +4,7 @@ use crossbeam::utils::CachePadded;
 
 use super::raw_blocks::RawBlocks;
 use super::shelf::Shelf;
-use crate::order::{Key, Name, Stream, Ticket};
+use crate::order::{Key, Name, Stream};
 use crate::placement::{Block, Strategy};
 use crate::space::Zone;
 use crate::sync::{Arc, SpinGuard, SpinLock, Weak};
@@ -103,8 +103,6 @@ pub struct ArenaState {
     pub tally: Tally,
     pins: usize,
     shelves: [Shelf; 2],
-    /// The ticket that covers the earlier owners of the interposer's blocks that missed the arena.
-    pub inherited: u64,
 }
 
 impl ArenaState {
@@ -167,11 +165,6 @@ impl ArenaState {
         self.shelves.iter().map(Shelf::ticket).fold(0, u64::max)
     }
 
-    /// A ticket that covers the earlier owners of its free memory and of the interposer's live blocks.
-    pub fn earlier_owners(&self) -> Ticket {
-        Ticket { stream: self.stream.clone(), number: self.last_free().max(self.inherited) }
-    }
-
     /// Whether a handle, or a request in progress, refers to it.
     pub fn is_pinned(&self) -> bool {
         self.pins > 0
@@ -186,7 +179,7 @@ impl ArenaState {
     /// driver and so must wait until the arena is unlocked.
     #[must_use]
     pub fn reassign(&mut self, stream: &Arc<Stream>, key: Key, name: Name) -> Arc<Stream> {
-        (self.key, self.name, self.tally, self.inherited) = (key, name, Tally::default(), 0);
+        (self.key, self.name, self.tally) = (key, name, Tally::default());
         self.shelves.iter_mut().for_each(Shelf::reset);
         std::mem::replace(&mut self.stream, stream.clone())
     }
@@ -206,7 +199,6 @@ impl Arena {
             raw_blocks: RawBlocks::default(),
             tally: Tally::default(),
             pins: 0,
-            inherited: 0,
             shelves: Zone::BOTH.map(|_| Shelf::new(strategy, stream.key)),
         };
         let state = CachePadded::new(SpinLock::new(state));

@@ -72,9 +72,7 @@ impl Core {
         let needs = Needs::AsDriver;
         let request = Request { size, align: ALIGN, arena, stream: stream.name, needs, origin };
         let (block, ticket) = self.alloc_or(request, relieve)?;
-        let state = &mut *arena.lock();
-        state.inherited = state.inherited.max(ticket);
-        Ok(Some(state.raw_blocks.insert(block, size)))
+        Ok(Some(arena.lock().raw_blocks.insert_after(block, size, ticket)))
     }
 
     /// Frees behind the work on the live stream `handle`. If that is the null or the per-thread stream
@@ -118,9 +116,12 @@ impl Core {
     /// for its earlier owners, whose work may be ahead of its allocation in the stream. Returns its size.
     pub fn free_unused(&self, address: u64) -> Result<u64> {
         let host = &self.streams.host;
-        let (home, _, RawBlock { block, size, mut users }) =
-            self.with_raw_block(address, host, |blocks| blocks.remove(address))?;
-        let earlier = home.lock().earlier_owners();
+        let (home, _, (mark, RawBlock { block, size, mut users })) =
+            self.with_raw_block(address, host, |blocks| {
+                blocks.mark_of(address).zip(blocks.remove(address))
+            })?;
+        let stream = home.lock().stream.clone();
+        let earlier = Ticket { number: mark.ticket(stream.now()), stream };
         earlier.stream.ask_for_fence(earlier.number);
         users.add_ticket(earlier);
         self.free(Release {
@@ -174,21 +175,23 @@ impl Core {
     pub fn before_stream_ends(&self, handle: Handle) -> Result<()> {
         let arena = self.known_stream(handle).and_then(|stream| self.arenas.find(&stream));
         let Some(arena) = arena else { return Ok(()) };
-        let last = arena.lock().earlier_owners();
-        last.fence(Timing::Late, Some(&arena.stream))?;
+        let state = arena.lock();
+        // The earlier owners of its live blocks may matter to a later `free_unused`.
+        let last = if state.tally.live > 0 { arena.stream.now() } else { state.last_free() };
+        drop(state);
+        arena.stream.fence(last, Timing::Late, true)?;
         self.list_for_polls(&arena);
         Ok(())
     }
 
-    /// Gives finished pages back, down to `keep` bytes. It touches no stream. Returns how many bytes
-    /// that was, and whether any freed memory is still waiting for work.
-    pub fn give_back(&self, keep: u64) -> Result<(u64, bool)> {
+    /// Gives finished pages back, down to `keep` bytes. It touches no stream. Returns whether any
+    /// freed memory is still waiting for work.
+    pub fn give_back(&self, keep: u64) -> Result<bool> {
         let stock = &mut *self.stock();
-        let before = stock.held();
         self.collect_all(stock, Take::Finished, Reach::EVENTS)?;
         stock.release_finished(keep)?;
         let is_in_arenas = self.arenas.all().0.iter().any(|arena| arena.lock().cached() > 0);
-        Ok((before - stock.held(), is_in_arenas || !stock.backlog.is_empty()))
+        Ok(is_in_arenas || !stock.backlog.is_empty())
     }
 
     /// The most that [`Self::give_back`] could return now.

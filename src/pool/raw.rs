@@ -53,8 +53,8 @@ impl Core {
         handle: Handle,
     ) -> Option<u64> {
         let (_, mut state) = self.lock_warm(handle).filter(|(_, it)| !it.stream.owes_fence())?;
-        let (block, _) = state.take(size, len, align)?;
-        Some(state.raw_blocks.insert(block, size))
+        let (block, ticket) = state.take(size, len, align)?;
+        Some(state.raw_blocks.insert_after(block, size, ticket))
     }
 
     /// Locks the arena of the live stream `handle`, if that is remembered and the stream is not capturing.
@@ -85,9 +85,9 @@ impl Core {
         let arena = &self.raw_arena(&stream, key)?;
         let needs = if key.is_some() { Needs::Ordered } else { Needs::Captured };
         let origin = Origin { site, label: None };
-        let (block, _) =
+        let (block, ticket) =
             self.alloc(Request { size, align, arena, stream: stream.name, needs, origin })?;
-        Ok(arena.lock().raw_blocks.insert(block, size))
+        Ok(arena.lock().raw_blocks.insert_after(block, size, ticket))
     }
 
     /// The arena for a request that names `stream`, which has no key if it is capturing.

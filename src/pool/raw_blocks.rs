@@ -22,12 +22,24 @@ pub struct RawBlock {
     pub users: Users,
 }
 
+/// The low bits of the ticket that covers a block's earlier owners. A slot has no room for more.
+#[derive(Clone, Copy, Default)]
+pub struct Mark(u16);
+
+impl Mark {
+    /// The latest ticket with these bits up to `now`. The true one is no later.
+    pub fn ticket(self, now: u64) -> u64 {
+        now.saturating_sub((now as u16).wrapping_sub(self.0).into())
+    }
+}
+
 /// An unused one has address 0.
 #[derive(Clone, Copy, Default)]
 struct Slot {
     span: Span,
     size: u64,
     node: u32,
+    mark: Mark,
     /// Whether it has other users, a label or an id.
     has_more: bool,
 }
@@ -127,12 +139,18 @@ impl RawBlocks {
 
     /// Adds a block that has no other user, and returns its address.
     #[inline(always)]
-    pub fn insert(&mut self, Block { span, node }: Block, size: u64) -> u64 {
+    pub fn insert(&mut self, block: Block, size: u64) -> u64 {
+        self.insert_after(block, size, 0)
+    }
+
+    /// The same, where `ticket` covers the block's earlier owners.
+    #[inline(always)]
+    pub fn insert_after(&mut self, Block { span, node }: Block, size: u64, ticket: u64) -> u64 {
         if self.spare == 0 {
             self.grow();
         }
         self.spare -= 1;
-        self.place(Slot { span, size, node, has_more: false });
+        self.place(Slot { span, size, node, mark: Mark(ticket as u16), has_more: false });
         address(span.start)
     }
 
@@ -148,6 +166,10 @@ impl RawBlocks {
 
     pub fn contains(&self, address: u64) -> bool {
         self.find(address).is_some()
+    }
+
+    pub fn mark_of(&self, address: u64) -> Option<Mark> {
+        self.find(address).map(|at| self.slots[at].mark)
     }
 
     /// The offset and the requested size of each block.
@@ -207,7 +229,7 @@ impl RawBlocks {
         is_wanted: impl FnOnce(Block) -> bool,
     ) -> Option<(Block, u64)> {
         let at = self.find(address)?;
-        let Slot { span, size, node, has_more } = self.slots[at];
+        let Slot { span, size, node, has_more, .. } = self.slots[at];
         if has_more || !is_wanted(Block { span, node }) {
             return None;
         }
@@ -235,6 +257,12 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_mark_never_gives_an_earlier_ticket(ticket in 0..1u64 << 20, later in 0..1u64 << 17) {
+            let found = Mark(ticket as u16).ticket(ticket + later);
+            assert!(found == ticket || (later > 65_535 && (ticket..=ticket + later).contains(&found)));
+        }
 
         #[test]
         fn the_table_agrees_with_a_map(picks in prop::collection::vec(1..200u64, 0..600)) {

@@ -202,6 +202,37 @@ fn a_signal_reaches_the_program_once_however_it_was_sent() {
 }
 
 #[test]
+fn the_program_inherits_what_it_would_alone() {
+    for flags in [&[][..], &["--quiet"]] {
+        let ours = run(flags, &["grep", "SigIgn", "/proc/self/status"]);
+        let mut ignoring = Command::new("sh");
+        ignoring.args(["-c", "trap '' PIPE; grep SigIgn /proc/self/status; exec \"$@\"", "sh"]);
+        let out = Ran::new(ignoring.arg(ours.get_program()).args(ours.get_args())).succeeded().out;
+        assert_eq!(out[..out.len() / 2], out[out.len() / 2..]);
+        Ran::new(shell(flags, "true").env("TMPDIR", "/no/such")).succeeded();
+    }
+    // The program closes its output, and then waits for its input to end.
+    let mut command = shell(&[], "exec >&-; read line");
+    let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    assert_eq!(BufReader::new(child.stdout.take().unwrap()).lines().count(), 0);
+    assert_eq!(child.wait().unwrap().code(), Some(1));
+}
+
+#[test]
+fn a_stopped_job_goes_on_when_the_command_is_told_to() {
+    let mut command = shell(&[], "echo ready; read line; exit 5");
+    command.process_group(0).stdin(Stdio::piped()).stdout(Stdio::piped());
+    let mut child = command.spawn().unwrap();
+    BufReader::new(child.stdout.take().unwrap()).read_line(&mut String::new()).unwrap();
+    // SAFETY: the child has not been reaped, so the id is its own and that of its group.
+    unsafe {
+        libc::kill(-(child.id() as i32), libc::SIGSTOP);
+        libc::kill(child.id() as i32, libc::SIGCONT);
+    }
+    assert_eq!(child.wait().unwrap().code(), Some(5));
+}
+
+#[test]
 fn flags_follow_the_inherited_settings_and_pytorch_keeps_its_allocator() {
     let script = "echo $CUSLAB $PYTORCH_CUDA_ALLOC_CONF";
     let mut command = shell(&["--limit", "2GiB", "--guards"], script);

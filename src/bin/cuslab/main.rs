@@ -1,5 +1,7 @@
 //! The `cuslab` command.
 
+#[cfg(target_os = "linux")]
+mod inherited;
 mod output;
 mod progress;
 mod replay;

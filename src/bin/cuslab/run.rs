@@ -111,7 +111,7 @@ fn pair(key: &str, value: &str) -> Result<String, Failure> {
 }
 
 /// The path for `LD_PRELOAD`, which has no way to quote a space or a colon.
-fn preload_path(given: Option<&Path>, folder: &Path) -> Result<PathBuf, Failure> {
+fn preload_path(given: Option<&Path>, folder: Result<&Path, Failure>) -> Result<PathBuf, Failure> {
     let path = given.map_or_else(
         || env::current_exe().map(|it| it.with_file_name(LIBRARY)),
         std::path::absolute,
@@ -127,16 +127,22 @@ fn preload_path(given: Option<&Path>, folder: &Path) -> Result<PathBuf, Failure>
     if !path.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte)) {
         return Ok(path);
     }
-    std::os::unix::fs::symlink(path, folder.join(LIBRARY))?;
-    Ok(folder.join(LIBRARY))
+    let link = folder?.join(LIBRARY);
+    std::os::unix::fs::symlink(path, &link)?;
+    Ok(link)
 }
 
 pub fn run(options: &Options) -> Result<ExitStatus, Failure> {
-    let folder = tempfile::Builder::new().prefix("cuslab-").tempdir()?;
+    let made = tempfile::Builder::new().prefix("cuslab-").tempdir();
+    let folder = || {
+        let path = made.as_ref().map(|folder| folder.path());
+        path.map_err(|error| Failure::from(format!("cannot make a temporary folder: {error}")))
+    };
     let inherited = env::var_os("CUSLAB").unwrap_or_default();
     let mut pairs = options.settings.pairs(inherited.to_str().ok_or("CUSLAB is not UTF-8")?)?;
     let asked = shared::record_setting(&pairs.join(",").parse()?);
-    let for_report = options.report.as_ref().map(|_| folder.path().join("recording.csv"));
+    let for_report =
+        options.report.as_ref().map(|_| folder()).transpose()?.map(|it| it.join("recording.csv"));
     let recording = asked.or(for_report).map(std::path::absolute).transpose()?;
     if let Some(path) = &recording {
         // The program may change its folder. It would learn of a bad path only from a failed request.
@@ -148,27 +154,28 @@ pub fn run(options: &Options) -> Result<ExitStatus, Failure> {
         }
     }
 
-    let mut preload = preload_path(options.library.as_deref(), folder.path())?.into_os_string();
+    let mut preload = preload_path(options.library.as_deref(), folder())?.into_os_string();
     if let Some(others) = env::var_os("LD_PRELOAD").filter(|others| !others.is_empty()) {
         // A sanitizer's runtime has to come first.
         preload = [others, preload].join(":".as_ref());
     }
     let mut command = Command::new(&options.program[0]);
     command.args(&options.program[1..]).env("LD_PRELOAD", preload);
-    command
-        .env("CUSLAB", pairs.join(",").trim_start_matches(','))
-        .env(shared::FOLDER, folder.path());
+    command.env("CUSLAB", pairs.join(",").trim_start_matches(','));
     if options.quiet {
         command.env(shared::QUIET, "1");
     }
+    crate::inherited::pass_on_ignored_signals(&mut command);
 
-    let is_folder_used = recording.is_some() || folder.path().join(LIBRARY).exists();
-    let ended = if options.quiet && !options.summary && !is_folder_used {
+    let has_link = folder().is_ok_and(|folder| folder.join(LIBRARY).exists());
+    let needs_folder = recording.is_some() || options.summary || has_link;
+    let ended = if !needs_folder && (options.quiet || made.is_err()) {
         // Nothing is left to do afterwards, so the program can take this process's place.
-        fs::remove_dir(folder.path())?;
+        folder().map_or(Ok(()), fs::remove_dir)?;
         Err(command.env_remove(shared::FOLDER).exec())
     } else {
-        supervise(&mut command)
+        // The path of a report may name one of the descriptors, as /dev/stdout does.
+        supervise(command.env(shared::FOLDER, folder()?), options.report.is_none())
     };
     let status = match ended {
         Ok(status) => status,
@@ -178,7 +185,7 @@ pub fn run(options: &Options) -> Result<ExitStatus, Failure> {
             return Ok(ExitStatus::from_raw(as_in_a_shell << 8));
         }
     };
-    match conclude(options, folder.path(), recording.as_deref()) {
+    match conclude(options, folder()?, recording.as_deref()) {
         Err(error) if status.success() => return Err(error),
         Err(error) => note(format_args!("error: {error}")),
         Ok(()) => {}

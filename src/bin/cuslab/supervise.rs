@@ -17,8 +17,9 @@ fn forwarded() -> impl Iterator<Item = c_int> {
     ends.into_iter().chain(notices).chain(libc::SIGRTMIN()..=libc::SIGRTMAX())
 }
 
-/// This process must have no other thread, which could take the signals.
-pub fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
+/// This process must have no other thread, which could take the signals. With `may_close`, it lets go
+/// of the descriptors that the child inherits.
+pub fn supervise(command: &mut Command, may_close: bool) -> io::Result<ExitStatus> {
     let (awaited, mut before) = (set_of(forwarded().chain([SIGCHLD])), set_of([]));
     // SAFETY: the sets are initialised, and the child makes only system calls before it executes.
     unsafe {
@@ -33,7 +34,12 @@ pub fn supervise(command: &mut Command) -> io::Result<ExitStatus> {
         });
     }
     let witness = Witness::start().ok();
-    let status = command.spawn().and_then(|child| forward(child, witness, &awaited));
+    let status = command.spawn().and_then(|child| {
+        if may_close {
+            crate::inherited::close_descriptors();
+        }
+        forward(child, witness, &awaited)
+    });
     // SAFETY: the set is initialised.
     unsafe { libc::sigprocmask(libc::SIG_SETMASK, &before, std::ptr::null_mut()) };
     status

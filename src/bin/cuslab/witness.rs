@@ -49,6 +49,7 @@ impl Witness {
             // not pass for a signal to the group.
             0 => unsafe {
                 drop(socket);
+                crate::inherited::close_descriptors();
                 libc::prctl(libc::PR_SET_NAME, c"signal-witness".as_ptr());
                 let _ = answer(theirs);
                 libc::_exit(0)
@@ -57,8 +58,13 @@ impl Witness {
         }
     }
 
-    /// Whether the group has been sent `signal` since this was last asked.
+    /// Whether the group has been sent `signal` since this was last asked. It cannot tell for `SIGCONT`.
     pub fn has_seen(&mut self, signal: c_int) -> bool {
+        if signal == libc::SIGCONT {
+            // SAFETY: the child has not been reaped. It may have been stopped with the group.
+            unsafe { libc::kill(self.id, signal) };
+            return false;
+        }
         let mut byte = [signal as u8];
         let asked = self.socket.write_all(&byte).and_then(|()| self.socket.read_exact(&mut byte));
         asked.is_ok() && byte == [1]

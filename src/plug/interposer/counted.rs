@@ -18,27 +18,18 @@ pub fn allocate(device: &'static Device, asked: Asked, driver: impl Call) -> Res
         device.find_primary();
         device.core.refused(asked)
     };
-    let mut held = Held::admit(device.core, asked)?;
-    if held.is_none() && kept::relieve(asked.size) {
-        held = Held::admit(device.core, asked)?;
-    }
-    let mut held = held.ok_or_else(refused)?;
-    let code = match driver() {
-        // The relief goes by what is held, and this request holds nothing.
-        OUT_OF_MEMORY => {
-            drop(held);
-            let again = kept::relieve(asked.size).then(|| Held::admit(device.core, asked));
-            match again.transpose()?.flatten().filter(|_| driver() == SUCCESS) {
-                Some(admitted) => held = admitted,
-                None => return Err(refused()),
-            }
-            SUCCESS
-        }
-        code => code,
+    // The relief goes by what is held, so a request that has failed holds nothing.
+    let attempt = || match Held::admit(device.core, asked)?.map(|held| (held, driver())) {
+        Some((held, SUCCESS)) => Ok(Some(held)),
+        None | Some((_, OUT_OF_MEMORY)) => Ok(None),
+        Some((_, code)) => Err(Error::driver(asked.call, code)),
     };
-    if code != SUCCESS {
-        return Err(Error::driver(asked.call, code));
-    }
+    let again = || {
+        kept::relieve(asked.size);
+        // A failure can have spoilt a capture, and the second try would then only report that.
+        attempt().ok().flatten()
+    };
+    let mut held = attempt()?.or_else(again).ok_or_else(refused)?;
     held.confirm();
     Ok(held)
 }

@@ -31,8 +31,9 @@ pub struct DefaultPool {
     used: CachePadded<(AtomicU64, AtomicU64)>,
     has_freed: AtomicBool,
     has_reused: AtomicBool,
-    /// Whether the global pool has nothing left to give back until the next free.
-    is_bare: AtomicBool,
+    /// See [`Self::begin_shrinking`].
+    is_shrunk: AtomicBool,
+    shrunk_to: AtomicU64,
 }
 
 /// Writes only a change, so that threads can share the flag's cache line.
@@ -130,12 +131,20 @@ impl DefaultPool {
         self.has_reused.load(Relaxed)
     }
 
-    pub fn is_bare(&self) -> bool {
-        self.is_bare.load(Relaxed)
+    /// False if the global pool has given back all that it could for a bound as low as `most`, and
+    /// nothing has been freed since.
+    pub fn begin_shrinking(&self, most: u64) -> bool {
+        let was_shrunk = self.is_shrunk.load(Relaxed) && self.shrunk_to.load(Relaxed) <= most;
+        if !was_shrunk {
+            self.shrunk_to.store(most, Relaxed);
+            self.is_shrunk.store(true, Relaxed);
+        }
+        !was_shrunk
     }
 
-    pub fn set_bare(&self, is_bare: bool) {
-        set(&self.is_bare, is_bare);
+    #[inline(always)]
+    pub fn forget_shrinking(&self) {
+        set(&self.is_shrunk, false);
     }
 
     #[inline(always)]
@@ -155,6 +164,6 @@ impl DefaultPool {
     pub fn count_free(&self, len: u64) {
         let _ = self.used.0.fetch_update(Relaxed, Relaxed, |used| Some(used.saturating_sub(len)));
         set(&self.has_freed, true);
-        self.set_bare(false);
+        self.forget_shrinking();
     }
 }

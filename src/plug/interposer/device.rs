@@ -1,7 +1,7 @@
 //! What the interposer has for each device, and how a call finds the right one.
 
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-use std::sync::{Once, OnceLock};
+use std::sync::{Once, OnceLock, RwLock};
 
 use super::cache::Cache;
 use super::codes::note;
@@ -32,8 +32,8 @@ pub struct Device {
     serving: AtomicU64,
     /// An event of that context, or 0. Nobody waits for it.
     marker: AtomicUsize,
-    /// It is held while that changes, and while the primary context may gain or lose a reference.
-    life: Mutex<()>,
+    /// It is held for writing while that changes, and while the primary context may gain or lose a reference.
+    life: RwLock<()>,
 }
 
 /// The driver's last answer about the device's free memory.
@@ -81,7 +81,7 @@ impl Device {
             pool: OnceLock::new(),
             serving: AtomicU64::new(INACTIVE),
             marker: AtomicUsize::new(0),
-            life: Mutex::default(),
+            life: RwLock::default(),
         })))
     }
 
@@ -139,7 +139,7 @@ impl Device {
     /// The same, and it binds the pool if the context is active.
     pub fn find_primary(&self) -> Option<Context> {
         if self.global.driver.context() == 0 {
-            let _life = self.life.lock();
+            let _life = self.life.write();
             let handle = library().ok()?.primary_context(self.ordinal as i32)?;
             // SAFETY: it is the device's primary context.
             unsafe { self.global.driver.bind(handle) };
@@ -152,7 +152,10 @@ impl Device {
     pub fn serve(&self, context: Context) -> Option<&DefaultPool> {
         static NOTE: Once = Once::new();
         self.find_primary().filter(|&primary| primary == context)?;
-        let _life = self.life.lock();
+        if self.serves(context) {
+            return self.pool();
+        }
+        let _life = self.life.write();
         let pool = self.pool.get_or_init(|| DefaultPool::new(context, self.core));
         if !self.serves(context) {
             // The context may have been reset in a way that the interposer has not seen.
@@ -172,16 +175,22 @@ impl Device {
     }
 
     pub fn read_pool_settings(&self) {
-        let _life = self.life.lock();
+        let _life = self.life.write();
         if let Some((pool, primary)) = self.pool().zip(self.primary()) {
             pool.read_settings(primary, self.core);
         }
     }
 
+    /// Runs `body`, which may use the pool's events, unless the driver may be destroying those. The
+    /// program need not keep a call in one context apart from the end of another.
+    pub fn unless_ending<T>(&self, body: impl FnOnce() -> T) -> Option<T> {
+        self.life.try_read().ok().map(|_life| body())
+    }
+
     /// Runs a call that may end the primary context. Also returns that context if it has ended.
     pub fn may_end_primary<T>(&self, call: impl FnOnce() -> T) -> (T, Option<Context>) {
         self.find_primary();
-        let _life = self.life.lock();
+        let _life = self.life.write();
         let (before, result) = (self.primary(), call());
         let ended = before.filter(|&before| self.primary() != Some(before));
         if ended.is_some() {

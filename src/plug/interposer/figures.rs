@@ -69,7 +69,9 @@ pub unsafe fn memory_info(free: *mut u64, driver: impl Call) -> Result<Code> {
     let Some((device, context)) = Device::of(context)? else { return Ok(code) };
     let in_pool = match Kept::on(device).pool_surplus() {
         0 => 0,
-        surplus => surplus.min(device.core.returnable_bytes().unwrap_or(0)),
+        surplus => surplus.min(
+            device.unless_ending(|| device.core.returnable_bytes().ok()).flatten().unwrap_or(0),
+        ),
     };
     let spare = in_pool + device.cache.returnable_bytes(context);
     // SAFETY: the driver has just written it.

@@ -101,31 +101,29 @@ pub fn tend_cache(device: &'static Device, context: Context, is_after_wait: bool
 
 /// Brings the pool down to its bound, after a wait of the program.
 pub fn tend_pool(device: &'static Device) {
-    let Some(pool) = device.pool().filter(|pool| !pool.is_bare()) else { return };
-    let kept = Kept::on(device);
-    let is_worth_it = kept.pool_surplus() > 0 || device.core.settings.guards;
+    let Some(pool) = device.pool() else { return };
+    let (kept, settings) = (Kept::on(device), &device.core.settings);
+    let is_worth_it = kept.pool_surplus() > 0 || settings.guards;
     let Some(primary) = is_worth_it.then(|| device.primary()).flatten() else { return };
     let most = kept.most_in_pool(pool, primary);
-    if kept.holdings.own > most || device.core.settings.guards {
-        // A free from now on clears this again.
-        pool.set_bare(true);
-        let (_, is_pending) = shrink_pool(device, most);
-        if is_pending || device.core.held_bytes() <= most {
-            pool.set_bare(false);
+    if (kept.holdings.own > most || settings.guards) && pool.begin_shrinking(most) {
+        // A page goes back only whole.
+        let keep = most.saturating_sub(settings.tuning.largest_page).max(kept.wanted);
+        if shrink_pool(device, keep) {
+            pool.forget_shrinking();
         }
     }
 }
 
-/// Makes the pool give back what it can beyond `keep` bytes, without a wait. Returns whether it has
-/// found more memory to be finished, and whether any is still pending.
-pub fn shrink_pool(device: &Device, keep: u64) -> (bool, bool) {
+/// Makes the pool give back what it can beyond `keep` bytes, without a wait. Returns whether more may
+/// follow, once the work on it has finished.
+pub fn shrink_pool(device: &Device, keep: u64) -> bool {
     // The program meets the error of a broken context in a call of its own.
-    let give_back = || device.core.give_back(keep).unwrap_or_default();
-    let (returned, is_pending) = give_back();
-    if is_pending && device.core.held_bytes() > keep && finish_if_idle(device) {
-        return (true, give_back().1);
-    }
-    (returned > 0, is_pending)
+    let give_back = || device.core.give_back(keep).unwrap_or(false);
+    let shrink = || {
+        give_back() && (device.core.held_bytes() <= keep || !finish_if_idle(device) || give_back())
+    };
+    device.unless_ending(shrink).unwrap_or(true)
 }
 
 /// Frees that have no fence can still be known to have finished, if the whole context is idle. Returns
@@ -150,21 +148,23 @@ pub fn empty_cache(device: &'static Device, context: Context, len: u64) -> bool 
     kept.cached > 0 && could_fit() && evict(device, context, 0)
 }
 
-/// Gives back what is kept, for a call that lacks `len` bytes, or 0 if that is not known. Returns
-/// whether the call is worth another try.
+/// Gives back what is kept, for a call that lacks `len` bytes, or 0 if that is not known. The call is
+/// worth another try even if nothing is left, because another thread may just have given it all back.
 #[cold]
-pub fn relieve(len: u64) -> bool {
-    let pools = Device::all().filter(|it| it.core.held_bytes() > 0 && shrink_pool(it, 0).0).count();
+pub fn relieve(len: u64) {
+    Device::all().for_each(|device| _ = shrink_pool(device, 0));
     let current = Context::current().and_then(|it| Some((Device::built(it.ordinal()?)?, it)));
-    current.is_some_and(|(device, context)| empty_cache(device, context, len)) || pools > 0
+    current.inspect(|&(device, context)| _ = empty_cache(device, context, len));
 }
 
 /// For a call in which the driver may take device memory. If it runs out, it gets what is kept, and
 /// tries once more.
 #[inline(always)]
 pub fn retrying(driver: impl Call) -> Result<Code> {
-    Ok(match driver() {
-        OUT_OF_MEMORY if relieve(0) && driver() == SUCCESS => SUCCESS,
-        code => code,
-    })
+    let code = driver();
+    if code != OUT_OF_MEMORY {
+        return Ok(code);
+    }
+    relieve(0);
+    Ok(if driver() == SUCCESS { SUCCESS } else { code })
 }

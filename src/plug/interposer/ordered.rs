@@ -194,6 +194,14 @@ unsafe fn free_elsewhere(address: u64, stream: Handle, driver: &dyn Fn() -> Code
     if other.is_some() && unsafe { captures::is_capturing(stream) } {
         return Ok(INVALID_VALUE);
     }
+    if primary.is_none() {
+        // The block has outlived its context, so the pool has nowhere to record a fence.
+        if other.is_some() || !stream.is_default() {
+            // SAFETY: the contract keeps the stream alive.
+            unsafe { library()?.synchronize_stream(stream.0) }?;
+        }
+        return free_now(device, address);
+    }
     let peer = other.and_then(|it| Some(Peer { context: it.handle, ordinal: it.ordinal()? }));
     primary.and_then(|primary| device.serve(primary));
     if peer.is_none() {

@@ -139,6 +139,27 @@ macro_rules! __with_replacements {
                 function: usize, x: u32, y: u32, z: u32, block_x: u32, block_y: u32, block_z: u32, shared: u32,
                 stream: usize, arguments: usize, extra: usize
             ) |driver| retrying(driver);
+            cuModuleGetGlobal_v2(address: usize, len: usize, module: usize, name: usize) |driver| retrying(driver);
+            cuLibraryLoadData(
+                library: usize, image: usize, options: usize, values: usize, count: u32, more_options: usize,
+                more_values: usize, more: u32
+            ) |driver| retrying(driver);
+            cuLibraryLoadFromFile(
+                library: usize, path: usize, options: usize, values: usize, count: u32, more_options: usize,
+                more_values: usize, more: u32
+            ) |driver| retrying(driver);
+            cuLibraryGetModule(module: usize, library: usize) |driver| retrying(driver);
+            cuLibraryGetGlobal(address: usize, len: usize, library: usize, name: usize) |driver| retrying(driver);
+            cuKernelGetFunction(function: usize, kernel: usize) |driver| retrying(driver);
+            cuFuncLoad(function: usize) |driver| retrying(driver);
+            cuFuncGetAttribute(value: usize, attribute: u32, function: usize) |driver| retrying(driver);
+            cuFuncSetAttribute(function: usize, attribute: u32, value: i32) |driver| retrying(driver);
+            cuStreamCreate(stream: usize, flags: u32) |driver| retrying(driver);
+            cuStreamCreateWithPriority(stream: usize, flags: u32, priority: i32) |driver| retrying(driver);
+            cuGreenCtxCreate(context: usize, resources: usize, device: i32, flags: u32) |driver| retrying(driver);
+            cuGraphInstantiate_v2(executable: usize, graph: usize, node: usize, log: usize, len: usize) |driver| retrying(driver);
+            cuGraphInstantiateWithParams(executable: usize, graph: usize, parameters: usize) |driver| retrying(driver);
+            cuGraphInstantiateWithParams_ptsz(executable: usize, graph: usize, parameters: usize) |driver| retrying(driver);
             cuGraphUpload(graph: usize, stream: usize) |driver| retrying(driver);
             cuGraphUpload_ptsz(graph: usize, stream: usize) |driver| retrying(driver);
             cuGraphLaunch(graph: usize, stream: usize) |driver| retrying(driver);

@@ -8,6 +8,7 @@ tests! {
     stand_in: [
         the_end_of_a_primary_context_frees_all_but_live_stream_ordered_blocks,
         a_reset_that_was_not_seen_leaves_the_pool_usable,
+        a_stream_ordered_block_can_be_freed_after_its_context_has_ended,
         each_context_has_a_cache_that_ends_with_it,
         a_free_on_another_devices_null_stream_does_not_wait,
     ],
@@ -49,6 +50,18 @@ fn a_reset_that_was_not_seen_leaves_the_pool_usable(_: &Rig) -> Outcome {
         // SAFETY: nothing of the context is used again.
         unsafe { cudarc::driver::sys::cuDevicePrimaryCtxReset_v2(1) }.result()?;
     }
+    Ok(())
+}
+
+fn a_stream_ordered_block_can_be_freed_after_its_context_has_ended(rig: &Rig) -> Outcome {
+    let null = open()?.default_stream();
+    let blocks = [alloc(&null, KIB)?, alloc(&null, KIB)?, alloc(&null, KIB)?];
+    call!(cuDevicePrimaryCtxRelease_v2(1))?;
+    let [stream] = rig.streams();
+    free(&stream, blocks[0])
+        .and(free(&rig.ctx.default_stream(), blocks[1]))
+        .and(give(blocks[2]))?;
+    assert_eq!(cuslab::global(1)?.stats().live_bytes, 0);
     Ok(())
 }
 

@@ -15,6 +15,9 @@ tests! {
         what_is_kept_counts_as_free_and_any_allocation_can_have_it,
         the_end_of_a_stream_fences_its_frees,
         a_hopeless_request_changes_nothing,
+        a_lower_threshold_takes_effect_at_the_next_wait,
+        threads_that_run_short_together_all_get_what_is_kept,
+        cu_mem_free_gives_memory_back_whatever_was_freed_later,
         waits_stay_cheap_while_there_is_nothing_to_give_back,
     ],
 }
@@ -152,6 +155,46 @@ fn a_hopeless_request_changes_nothing(rig: &Rig) -> Outcome {
     stream.wait()?;
     let before = taken();
     assert_eq!((stream.alloc(TOTAL + GIB), taken()), (Err(Code(2)), before));
+    Ok(())
+}
+
+fn a_lower_threshold_takes_effect_at_the_next_wait(rig: &Rig) -> Outcome {
+    let stream = Seen::new(&rig.ctx)?;
+    set(THRESHOLD, 1_000_000_000)?;
+    churn_on(&stream, 200)?;
+    stream.wait().and(set(THRESHOLD, 0)).and(stream.wait())?;
+    assert!(stats().held_bytes <= TOTAL / 64);
+    Ok(())
+}
+
+fn threads_that_run_short_together_all_get_what_is_kept(rig: &Rig) -> Outcome {
+    let stream = Seen::new(&rig.ctx)?;
+    set(THRESHOLD, u64::MAX)?;
+    for _ in 0..5 {
+        let blocks: Result<Vec<u64>, Code> = (0..15).map(|_| stream.alloc(GIB)).collect();
+        blocks?.into_iter().try_for_each(|block| stream.free(block)).and(stream.wait())?;
+        let start = std::sync::Barrier::new(3);
+        let ask = || {
+            rig.ctx.bind_to_thread().unwrap();
+            start.wait();
+            plain(2 * GIB)
+        };
+        let blocks =
+            std::thread::scope(|it| [(); 3].map(|()| it.spawn(ask)).map(|it| it.join().unwrap()));
+        blocks.into_iter().try_for_each(|block| give(block?))?;
+    }
+    Ok(())
+}
+
+fn cu_mem_free_gives_memory_back_whatever_was_freed_later(rig: &Rig) -> Outcome {
+    let stream = Seen::new(&rig.ctx)?;
+    let blocks: Result<Vec<u64>, Code> = (0..12).map(|_| stream.alloc(GIB)).collect();
+    stream.wait()?;
+    rig.stall(&stream)?;
+    churn_on(&stream, 1)?;
+    blocks?.into_iter().try_for_each(give)?;
+    plain(12 * GIB)?;
+    assert!(rig.is_busy(&stream));
     Ok(())
 }
 
