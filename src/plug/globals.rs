@@ -8,7 +8,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Once, OnceLock};
 
 use super::run;
-use crate::driver::{Cuda, Memory, forked, keeping_context, open_context, refuse_if_forked};
+use crate::driver::{
+    Cuda, Memory, forked, keeping_context, library, open_context, refuse_if_forked,
+};
 use crate::error::{Error, Result};
 use crate::pool::Core;
 use crate::sync::Mutex;
@@ -103,6 +105,8 @@ impl Global {
         refuse_if_forked()?;
         // A mistake in the settings is named even where there is no driver.
         let _ = settings()?;
+        // Only a driver that is loaded can say which context to put back.
+        library()?;
         keeping_context(|| {
             let context = open_context(ordinal)?;
             let global = Self::build(ordinal)?;

@@ -34,10 +34,6 @@ impl Core {
         most - most % stock.space.granularity().unwrap_or(GRAIN)
     }
 
-    pub fn limit(&self) -> Option<usize> {
-        self.stock().limit
-    }
-
     /// Once this has succeeded, the pool holds no more than `limit`. To get there it may wait as a
     /// request does, and in the same order.
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {

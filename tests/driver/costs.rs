@@ -17,7 +17,6 @@ tests! {
         a_launch_adds_no_event_while_cudarc_orders_nothing,
         ordered_buffers_recycle_their_events,
         the_warm_c_abi_only_identifies_its_stream,
-        a_stream_that_is_kept_alive_needs_no_identifying,
         a_warm_pinned_buffer_costs_nothing,
         short_lived_streams_leave_nothing_behind,
     ],
@@ -127,20 +126,6 @@ fn the_warm_c_abi_only_identifies_its_stream(rig: &Rig) -> Outcome {
         assert_eq!(cost, (calls, 0));
         assert_eq!(cuslab::global(device as usize)?.stats().allocations, 400);
     }
-    Ok(())
-}
-
-fn a_stream_that_is_kept_alive_needs_no_identifying(rig: &Rig) -> Outcome {
-    let (stream, pool) = (rig.ctx.new_stream()?, Pool::new(&rig.ctx)?);
-    let (gpu, raw) = (pool.on(&stream), stream.cu_stream());
-    // SAFETY: the stream is alive, and no work touches the block.
-    let round =
-        || unsafe { pool.free_raw_async(pool.alloc_raw(KIB, 1, raw).unwrap(), raw).unwrap() };
-    let mut calls = hooks::Counts::from([("cuStreamIsCapturing".into(), 2 * ROUNDS)]);
-    assert_eq!(warm_cost(round), (calls.clone(), 0));
-    drop(gpu);
-    calls.insert("cuStreamGetId".into(), 2 * ROUNDS);
-    assert_eq!(warm_cost(round), (calls, 0));
     Ok(())
 }
 

@@ -150,7 +150,8 @@ pub unsafe fn free(address: u64, stream: Handle, driver: impl Call) -> Result<Co
 
 /// The null stream and the blocking streams wait for each other, but only through what is queued on
 /// them. The driver's free is queued, and programs rely on the order that it makes. The pool's often
-/// queues nothing, so on those streams an event takes its place.
+/// queues nothing, so on those streams an event takes its place. A blocking stream must also wait for
+/// that event, or a later synchronise of the stream would not cover the null stream's work.
 ///
 /// # Safety
 /// `stream` must be alive.
@@ -172,7 +173,15 @@ unsafe fn take_part_in_order(device: &Device, stream: Handle) {
         && (stream.is_default() || library().is_ok_and(is_blocking_here))
     {
         // This fails only in a broken context, which runs no more work.
-        let _ = driver.record(marker, stream);
+        let _ = match stream {
+            Handle::NULL => driver.record(marker, stream),
+            // Another thread could record the shared marker between the two calls.
+            _ => driver.create_event().and_then(|event| {
+                let recorded = driver.record(event, stream);
+                let waited = recorded.and_then(|()| driver.stream_wait(stream, event));
+                waited.and(driver.destroy_event(event))
+            }),
+        };
     }
 }
 

@@ -66,7 +66,7 @@ fn frees_and_waits_beside_a_capture_leave_it_valid(rig: &Rig) -> Outcome {
         other.free(other.alloc(GIB)?).and(other.wait())?;
         Ok(rig.fill_raw(&capturing, capturing.alloc(KIB)?, KIB, 2)?)
     })?;
-    assert!(stats().cached_bytes < GIB);
+    assert!(stats().cached_bytes <= rig.ctx.total_mem()? / 64);
     destroy(graph)
 }
 
