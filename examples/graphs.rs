@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use common::{Result, ensure, medians, milliseconds_since, report_target};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaFunction, CudaGraph, LaunchConfig, PushKernelArg};
+use cudarc::driver::{CudaFunction, LaunchConfig, PushKernelArg};
 use cuslab::{Buffer, Pool, StreamPool};
 
 const LAYERS: usize = 24;
@@ -150,10 +150,11 @@ impl Operations {
         work()?;
         let private =
             stream.end_capture(CUgraphInstantiate_flags(0))?.ok_or("there is no graph")?;
-        let graphs = [self.gpu.capture(work)?.0, private];
+        let (shared, ()) = self.gpu.capture(work)?;
+        let launch = |way| if way == 0 { shared.launch() } else { Ok(private.launch()?) };
         medians(9, |way| {
             let start = Instant::now();
-            (0..LAUNCHES).try_for_each(|_| graphs[way].launch())?;
+            (0..LAUNCHES).try_for_each(|_| launch(way))?;
             stream.synchronize()?;
             Ok(milliseconds_since(start) * 1e3 / f64::from(LAUNCHES))
         })
@@ -196,7 +197,7 @@ fn main() -> Result {
     let (held, start) = (pool.stats().held_bytes, Instant::now());
 
     let capture = |&batch: &usize| ops.gpu.capture(|| step(batch));
-    let graphs = batches.iter().map(capture).collect::<Result<Vec<(CudaGraph, _)>>>()?;
+    let graphs = batches.iter().map(capture).collect::<Result<Vec<_>>>()?;
     let (in_graphs, capture_time) = (pool.stats().held_bytes - held, milliseconds_since(start));
     let outputs: usize = graphs.iter().map(|(_, output)| output.num_bytes()).sum();
     // All run before any is read, in an order that is neither that of their sizes nor its reverse.

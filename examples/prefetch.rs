@@ -45,7 +45,8 @@ fn main() -> Result {
         value += 1;
         buffer.prefetch_to_host()?;
         stream.synchronize()?;
-        buffer.as_mut_slice()?.fill(value);
+        // SAFETY: no copy gets the slice.
+        unsafe { buffer.as_mut_slice() }?.fill(value);
 
         let start = Instant::now();
         match way {

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use common::{Result, ensure, milliseconds_since, report_target};
-use cudarc::driver::{CudaContext, CudaGraph};
+use cudarc::driver::CudaContext;
 use cuslab::{Buffer, Pool, StreamPool};
 
 const ROUNDS: usize = 10;
@@ -57,7 +57,7 @@ struct Model {
     gpu: StreamPool,
     layers: Vec<Buffer<u32>>,
     input: Buffer<u32>,
-    graph: CudaGraph,
+    graph: cuslab::Graph,
     output: Buffer<u32>,
 }
 

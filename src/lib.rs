@@ -44,7 +44,7 @@ pub mod trace;
 pub mod model;
 
 pub use api::{
-    Buffer, DeviceHeap, ManagedBuffer, ManagedPool, PinnedBuffer, PinnedPool, PinnedView,
+    Buffer, DeviceHeap, Graph, ManagedBuffer, ManagedPool, PinnedBuffer, PinnedPool, PinnedView,
     PinnedViewMut, Pool, StreamPool, View, ViewMut,
 };
 pub use error::{Error, Holder, Holders, OutOfMemory, Result, Shortage};

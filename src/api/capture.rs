@@ -1,11 +1,13 @@
-//! Capturing CUDA graphs that share their scratch.
+//! Capturing CUDA graphs.
 
-use cudarc::driver::CudaGraph;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 
-use super::StreamPool;
-use crate::driver::Handle;
+use super::{Graph, StreamPool};
+use crate::bridge::{Footprint, Launcher};
+use crate::driver::{Handle, forked};
 use crate::error::{Error, Result};
+use crate::order::capture_lock::begin_or_end;
+use crate::sync::Arc;
 
 impl StreamPool {
     /// Captures the work that `body` queues on this stream as a graph, and returns it with the result
@@ -14,8 +16,8 @@ impl StreamPool {
     /// The capture's mode is thread-local, so other threads go on as usual. It can reuse all memory that this
     /// stream has freed, if the work on that memory has finished.
     ///
-    /// The pool protects the blocks that `body` allocates for as long as the graph lives. You must keep
-    /// older buffers alive yourself, and order each launch against the other streams that use them.
+    /// The [`Graph`] keeps the block of every buffer that `body` uses. A buffer that `body` allocates holds
+    /// zeros until the first launch.
     ///
     /// ```no_run
     /// # fn main() -> Result<(), cuslab::Error> {
@@ -39,8 +41,8 @@ impl StreamPool {
     pub fn capture<T, E: From<Error>>(
         &self,
         body: impl FnOnce() -> std::result::Result<T, E>,
-    ) -> std::result::Result<(CudaGraph, T), E> {
-        self.begin_capture()?;
+    ) -> std::result::Result<(Graph, T), E> {
+        self.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         let unfinished = Abandon(self);
         let output = body()?;
         std::mem::forget(unfinished);
@@ -51,19 +53,35 @@ impl StreamPool {
         ))
     }
 
-    fn begin_capture(&self) -> Result<()> {
-        self.0.before_capture()?;
-        if self.handle() == Handle::NULL || self.0.is_capturing()? {
-            return Err(Error::InvalidArgument(
+    /// Begins a capture on this stream as cudarc's `begin_capture` does. End it with [`Self::end_capture`].
+    ///
+    /// Unlike cudarc's, it cannot race with what other threads do through cuslab, such as dropping this stream's
+    /// buffers. The capture can also reuse the stream's most recent frees.
+    ///
+    /// # Errors
+    /// It fails if the stream is the null stream or is already capturing, and if a driver call fails.
+    pub fn begin_capture(&self, mode: CUstreamCaptureMode) -> Result<()> {
+        self.0.check()?;
+        let refusal = || {
+            Error::InvalidArgument(
                 "a capture needs a stream that is not the null stream and is not capturing already"
                     .into(),
-            ));
+            )
+        };
+        if self.handle() == Handle::NULL {
+            return Err(refusal());
         }
-        Ok(self.stream().begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?)
+        self.begin_or_end(|| {
+            if self.0.is_capturing()? {
+                return Err(refusal());
+            }
+            self.0.before_capture()?;
+            Ok(self.stream().begin_capture(mode)?)
+        })
     }
 
-    /// Ends this stream's capture as cudarc's `end_capture` does, and lets the graph share its scratch
-    /// with the others that were ended this way on this stream.
+    /// Ends this stream's capture, which this type or cudarc has begun. The graph shares its scratch with the
+    /// others that were ended this way on this stream.
     ///
     /// Scratch is the memory that the capture has both allocated and freed. Buffers that are still alive
     /// are not shared. Graphs that share scratch run one at a time, even on different streams, so capture
@@ -73,19 +91,39 @@ impl StreamPool {
     /// # Errors
     /// It fails if the stream is not capturing, if the capture has been invalidated, or if the driver
     /// fails. The capture is ended in those cases too, and there is no graph.
-    pub fn end_capture(&self, flags: CUgraphInstantiate_flags) -> Result<Option<CudaGraph>> {
+    pub fn end_capture(&self, flags: CUgraphInstantiate_flags) -> Result<Option<Graph>> {
         self.0.check()?;
-        let unfinished = Abandon(self);
-        // cudarc returns an error that it has kept in place of ending the capture.
-        self.stream().context().bind_to_thread()?;
-        self.0.core.share_scratch(self.handle())?;
-        let graph = self.stream().end_capture(flags)?;
-        drop(unfinished);
-        Ok(graph)
+        let (core, handle, stream) = (&self.0.core, self.handle(), self.stream());
+        let end = || {
+            // cudarc returns an error that it has kept in place of ending the capture.
+            stream.context().bind_to_thread()?;
+            core.share_scratch(handle)?;
+            let id = if handle == Handle::NULL { None } else { core.driver.capture_id(handle)? };
+            let footprint = id.map(Footprint::of);
+            Ok::<_, Error>(stream.end_capture(flags)?.zip(footprint))
+        };
+        let ended = self.begin_or_end(|| {
+            let ended = end();
+            core.abandon_capture(handle);
+            ended
+        });
+        let Some((graph, footprint)) = ended? else { return Ok(None) };
+        Ok(Some(Graph::new(Launcher::new(footprint, &core.driver, handle)?, graph, stream)))
     }
 
     fn handle(&self) -> Handle {
         Handle::new(self.stream().cu_stream())
+    }
+
+    fn begin_or_end<T>(&self, step: impl FnOnce() -> T) -> T {
+        let (stream, driver) = (Arc::downgrade(self.stream()), Arc::downgrade(&self.0.core.driver));
+        // On any thread, the null stream says whether a per-thread stream is capturing.
+        let handle = if self.handle().is_default() { Handle::NULL } else { self.handle() };
+        let is_capturing = Box::new(move || {
+            let alive = stream.upgrade().zip(driver.upgrade());
+            alive.is_some_and(|(_stream, driver)| matches!(driver.is_capturing(handle), Ok(true)))
+        });
+        begin_or_end(&*self.0.core.driver, (self.handle(), is_capturing), step)
     }
 }
 
@@ -94,6 +132,9 @@ struct Abandon<'a>(&'a StreamPool);
 
 impl Drop for Abandon<'_> {
     fn drop(&mut self) {
-        self.0.0.core.abandon_capture(self.0.handle());
+        let (gpu, handle) = (self.0, self.0.handle());
+        if !forked() {
+            gpu.begin_or_end(|| gpu.0.core.abandon_capture(handle));
+        }
     }
 }

@@ -6,14 +6,14 @@ use cudarc::driver::sys::CUdeviceptr;
 use cudarc::driver::{CudaContext, DeviceRepr};
 
 use super::view::{readable, writable};
-use super::{StreamPool, View, ViewMut};
+use super::{View, ViewMut};
 use crate::bridge::{Memory, Slot};
 use crate::error::{Error, Result};
 use crate::sync::{Arc, OnceLock};
 
 /// Device memory from a [`Pool`](crate::Pool): cuslab's `CudaSlice`.
 ///
-/// Allocate one from a [`StreamPool`]. It works as a kernel argument, and wherever cudarc takes a
+/// Allocate one from a [`StreamPool`](crate::StreamPool). It works as a kernel argument, and wherever cudarc takes a
 /// `DevicePtr` or `DevicePtrMut`. Dropping it does not wait for the device: the pool orders the block's next
 /// owner after the work that used it. Kernels on other streams may need [`record_stream`](Self::record_stream).
 ///
@@ -30,8 +30,8 @@ use crate::sync::{Arc, OnceLock};
 /// }
 /// ```
 ///
-/// A buffer from before a graph capture must outlive the graph that uses it. While cudarc orders
-/// streams, using it in a capture makes the host wait for its work from before the capture.
+/// A [`Graph`](crate::Graph) keeps the blocks that it uses, so a buffer may be dropped before its graph. Using a
+/// buffer in a capture makes the host wait for its work from before the capture.
 ///
 /// # Mistakes that do not compile
 ///
@@ -107,20 +107,8 @@ impl<T> Buffer<T> {
         self.context().ordinal()
     }
 
-    /// Allocates a copy from the same pool, on the same stream. The copy is neither growable nor exportable.
-    ///
-    /// # Errors
-    /// It fails as [`StreamPool::clone_dtod`] does.
-    #[track_caller]
-    pub fn try_clone(&self) -> Result<Self>
-    where
-        T: DeviceRepr,
-    {
-        StreamPool(self.memory.hold().clone()).clone_dtod(self)
-    }
-
     /// Turns the buffer into a raw block, and returns its address. Free the block with
-    /// [`Pool::free_raw`](crate::Pool::free_raw), or turn it back with [`StreamPool::from_raw`]. Never pass it
+    /// [`Pool::free_raw`](crate::Pool::free_raw), or turn it back with [`StreamPool::from_raw`](crate::StreamPool::from_raw). Never pass it
     /// to the driver's free.
     ///
     /// The buffer's stream first waits for the work that cudarc has ordered on the buffer. If that stream cannot
@@ -170,12 +158,12 @@ impl<T: DeviceRepr> Clone for Buffer<T> {
     }
 }
 
-/// Downloads the elements on the buffer's stream.
+/// See [`Buffer::to_vec`].
 impl<T: DeviceRepr> TryFrom<Buffer<T>> for Vec<T> {
     type Error = Error;
 
     fn try_from(buffer: Buffer<T>) -> Result<Self> {
-        Ok(buffer.stream().clone_dtoh(&buffer)?)
+        buffer.to_vec()
     }
 }
 

@@ -10,8 +10,8 @@ impl StreamPool {
     /// An empty buffer that can grow to `max_len` elements with no copy and no change of address.
     ///
     /// It reserves only addresses, so `max_len` may exceed the limit and the device's memory. The buffer
-    /// takes the pool's memory as it grows, in pages of 2 MiB. A graph that uses it stays valid for as
-    /// long as the buffer has the elements that the graph touches.
+    /// takes the pool's memory as it grows, in pages of 2 MiB. A graph that uses it stays valid, and
+    /// keeps the pages that the buffer gives up.
     ///
     /// ```no_run
     /// # fn main() -> cuslab::Result<()> {
@@ -59,13 +59,19 @@ impl<T> Buffer<T> {
     where
         T: DeviceRepr + ValidAsZeroBits,
     {
-        let (before, gpu) = (self.len(), StreamPool(self.memory.hold().clone()));
+        let (before, gpu, (_call, is_aside)) = (self.len(), self.gpu(), self.memory.call()?);
+        let _on_stream = (!is_aside).then(|| gpu.call()).transpose()?;
         // SAFETY: the new elements are zeroed below, or else cut off again.
         unsafe { self.resize(len) }?;
         if len <= before {
             return Ok(());
         }
-        gpu.zero_from(self, before * size_of::<T>()).inspect_err(|_| {
+        let first = before * size_of::<T>();
+        let zeroed = match is_aside {
+            true => self.memory.zero_aside(first as u64, (self.num_bytes() - first) as u64),
+            false => gpu.zero_from(self, first),
+        };
+        zeroed.inspect_err(|_| {
             // If the pages cannot go now, they go with the next change or the drop.
             let _ = self.truncate(before);
             self.len = before;

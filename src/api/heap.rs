@@ -44,7 +44,7 @@ impl DeviceHeap {
     /// Allocates a heap for `bytes` of blocks, rounded up to chunks of 64 KiB. Its bookkeeping takes 1% more.
     ///
     /// # Errors
-    /// It fails with [`Error::InvalidArgument`] if `bytes` is zero or above 1 TiB, and otherwise as
+    /// It fails with [`Error::InvalidArgument`] if `bytes` is zero or above 1 TiB or the stream is capturing, and otherwise as
     /// [`StreamPool::alloc_zeros`] does.
     #[track_caller]
     pub fn new(gpu: &StreamPool, bytes: usize) -> Result<Self> {
@@ -55,6 +55,7 @@ impl DeviceHeap {
             )));
         }
         let books = (HEADER * 8 + chunks * CHUNK_RECORD).next_multiple_of(LARGEST_BLOCK);
+        let _call = gpu.call_outside_capture()?;
         // SAFETY: the books are written here, and the rest is handed to kernels as uninitialised.
         let mut region = unsafe { gpu.alloc_aligned((books + chunks * CHUNK) / 8, LARGEST_BLOCK) }?;
         gpu.stream().memset_zeros(&mut region.slice_mut(..books / 8))?;
@@ -92,9 +93,8 @@ impl DeviceHeap {
     }
 
     fn header(&self) -> Result<Vec<u64>> {
-        let header = self.0.stream().clone_dtoh(&self.0.slice(..HEADER))?;
-        self.0.stream().synchronize()?;
-        Ok(header)
+        let (gpu, mut header) = (self.0.gpu(), vec![0; HEADER]);
+        gpu.download(&self.0.slice(..HEADER), &mut header).map(|()| header)
     }
 }
 

@@ -4,11 +4,11 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ptr::NonNull;
 
-use cudarc::driver::{CudaContext, CudaStream, DeviceRepr, ValidAsZeroBits};
+use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DeviceRepr, ValidAsZeroBits};
 
 use super::view::{readable, writable};
-use super::{AnyPool, Buffer, StreamPool, View, ViewMut};
-use crate::bridge::{Memory, Slot};
+use super::{AnyPool, Buffer, StreamPool, View, ViewMut, check_same_len};
+use crate::bridge::{Access, Call, Memory, Slot};
 use crate::driver::{self, Handle, Scope, library, refuse_if_forked};
 use crate::error::Result;
 use crate::pool::{Builder, Snapshot, Stats};
@@ -25,7 +25,7 @@ use crate::sync::{Arc, AtomicBool, Ordering};
 /// let mut x = cuslab::ManagedPool::new(&ctx)?.clone_from_slice(&stream, &[1.0f32; 1024])?;
 /// x.prefetch_to_device()?;
 /// stream.memset_zeros(&mut x)?;
-/// assert_eq!(x.as_slice()?, [0.0; 1024]); // waits for the memset
+/// assert_eq!(x.to_vec()?, [0.0; 1024]); // waits for the memset
 /// # Ok(()) }
 /// ```
 #[derive(Clone)]
@@ -131,14 +131,15 @@ impl fmt::Debug for ManagedPool {
 
 /// Managed memory from a [`ManagedPool`]. On the device it works like a [`Buffer`].
 ///
-/// Host access waits only if conflicting device work may have been queued. It then waits for everything on
-/// the streams that used the buffer. It cannot see the launch of a graph, so synchronise after one.
+/// Host access waits only if conflicting device work may have been queued, and covers the launches of a
+/// [`Graph`](crate::Graph). The safe methods copy the elements. Borrowing them takes `unsafe`, because cudarc does
+/// not wait for its copy of a plain slice.
 ///
 /// While the host has the elements, no kernel can be given them to write:
 /// ```compile_fail,E0502
 /// fn race(mut buffer: cuslab::ManagedBuffer<f32>) -> Result<f32, cuslab::Error> {
 ///     let stream = buffer.stream().clone();
-///     let elements = buffer.as_slice()?;
+///     let elements = unsafe { buffer.as_slice() }?;
 ///     stream.memset_zeros(&mut buffer)?;
 ///     Ok(elements[0])
 /// }
@@ -186,9 +187,15 @@ impl<T> ManagedBuffer<T> {
         if self.num_bytes() == 0 {
             return Ok(());
         }
-        // On another thread, the per-thread handle is another stream.
-        self.record_stream(self.stream())?;
         let (cu, stream) = (library()?, Handle::new(self.stream().cu_stream()).0);
+        // A prefetch is only a hint, so it stays out of another thread's capture.
+        let (_call, is_aside) = self.buffer.memory.call()?;
+        if is_aside {
+            return Ok(());
+        }
+        // This tells a graph, and another thread's per-thread stream, that they use the block.
+        let _use = self.buffer.device_ptr(self.stream());
+        self.buffer.context().check_err()?;
         // SAFETY: the buffer keeps its context, stream and range alive, and its free waits for the stream.
         unsafe {
             let _scope = Scope::enter(cu, self.buffer.context().cu_ctx() as usize)?;
@@ -219,40 +226,124 @@ impl<T> ManagedBuffer<T> {
 }
 
 impl<T: DeviceRepr> ManagedBuffer<T> {
-    /// The elements, once the device work that may write them has finished.
-    ///
-    /// # Errors
-    /// It fails with [`Error::Driver`](crate::Error::Driver) if the wait fails, as after a kernel has faulted, and
-    /// with [`Error::Unsupported`](crate::Error::Unsupported) if it has to wait for a stream that is capturing.
-    pub fn as_slice(&self) -> Result<&[T]>
-    where
-        T: Sync,
-    {
+    /// Blocks until the device work that may write the elements has finished.
+    fn finish_writes(&self) -> Result<*const T> {
         refuse_if_forked()?;
         if self.written.load(Ordering::Acquire) {
             self.buffer.memory.finish()?;
             self.written.store(false, Ordering::Release);
         }
-        // SAFETY: the elements are initialised, every write has finished, and another needs `&mut self`.
-        Ok(unsafe { std::slice::from_raw_parts(self.host_pointer(), self.len()) })
+        self.buffer.memory.finish_launches(Access::Read).map(|()| self.host_pointer().cast_const())
     }
 
-    /// The elements, once all device work on them has finished.
-    ///
-    /// # Errors
-    /// It fails as [`Self::as_slice`] does.
-    pub fn as_mut_slice(&mut self) -> Result<&mut [T]>
-    where
-        T: Send,
-    {
+    /// Blocks until all device work on the elements has finished.
+    fn finish_all(&mut self) -> Result<*mut T> {
         refuse_if_forked()?;
         if self.read.load(Ordering::Relaxed) {
             self.buffer.memory.finish()?;
             self.read.store(false, Ordering::Relaxed);
             self.written.store(false, Ordering::Relaxed);
         }
+        self.buffer.memory.finish_launches(Access::Write).map(|()| self.host_pointer())
+    }
+
+    /// Runs `read` on the elements, while no graph can write them.
+    fn read_on_host<R>(&self, read: impl FnOnce(&[T]) -> R) -> Result<R> {
+        let _call = Call::on_host()?;
+        // SAFETY: the elements are initialised, and every write has finished. Another needs `&mut self`
+        // or a launch, which waits for the call.
+        Ok(read(unsafe { std::slice::from_raw_parts(self.finish_writes()?, self.len()) }))
+    }
+
+    /// A copy of the elements, once the device work that may write them has finished.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`](crate::Error::Driver) if the wait fails, as after a kernel has faulted, and
+    /// with [`Error::Unsupported`](crate::Error::Unsupported) if it has to wait for a stream that is capturing.
+    pub fn to_vec(&self) -> Result<Vec<T>>
+    where
+        T: Copy + Sync,
+    {
+        self.read_on_host(<[T]>::to_vec)
+    }
+
+    /// Copies the elements to `dst`, once the device work that may write them has finished.
+    ///
+    /// # Errors
+    /// It fails if `dst` has another length, and as [`Self::to_vec`] does.
+    pub fn copy_to_slice(&self, dst: &mut [T]) -> Result<()>
+    where
+        T: Copy + Sync,
+    {
+        check_same_len(self.len(), dst.len())?;
+        self.read_on_host(|elements| dst.copy_from_slice(elements))
+    }
+
+    /// Replaces the elements with those of `src`, once all device work on them has finished.
+    ///
+    /// # Errors
+    /// It fails if `src` has another length, and as [`Self::to_vec`] does.
+    pub fn copy_from_slice(&mut self, src: &[T]) -> Result<()>
+    where
+        T: Copy + Send,
+    {
+        check_same_len(self.len(), src.len())?;
+        let _call = Call::on_host()?;
+        // SAFETY: both have that many elements, and all work has finished. More needs a borrow of `self`
+        // or a launch, which waits for the call.
+        unsafe { self.finish_all()?.copy_from_nonoverlapping(src.as_ptr(), src.len()) };
+        Ok(())
+    }
+
+    /// The address of the elements, once the device work that may write them has finished.
+    ///
+    /// # Errors
+    /// It fails as [`Self::to_vec`] does.
+    pub fn as_ptr(&self) -> Result<*const T> {
+        self.finish_writes()
+    }
+
+    /// The address of the elements, once all device work on them has finished.
+    ///
+    /// # Errors
+    /// It fails as [`Self::to_vec`] does.
+    pub fn as_mut_ptr(&mut self) -> Result<*mut T> {
+        self.finish_all()
+    }
+
+    /// The elements, once the device work that may write them has finished.
+    ///
+    /// # Errors
+    /// It fails while a graph that writes the buffer is alive, and as [`Self::to_vec`] does.
+    ///
+    /// # Safety
+    /// If you pass the slice to a copy of cudarc's, that copy must have finished before the borrow ends.
+    pub unsafe fn as_slice(&self) -> Result<&[T]>
+    where
+        T: Sync,
+    {
+        refuse_if_forked()?;
+        self.buffer.memory.refuse_slice(Access::Read)?;
+        // SAFETY: the elements are initialised, every write has finished, and another needs `&mut self`.
+        Ok(unsafe { std::slice::from_raw_parts(self.finish_writes()?, self.len()) })
+    }
+
+    /// The elements, once all device work on them has finished.
+    ///
+    /// # Errors
+    /// It fails while a graph that uses the buffer is alive, and as [`Self::to_vec`] does.
+    ///
+    /// # Safety
+    /// If you pass the slice to a copy of cudarc's, that copy must have finished before you use the slice
+    /// again, and before the borrow ends.
+    pub unsafe fn as_mut_slice(&mut self) -> Result<&mut [T]>
+    where
+        T: Send,
+    {
+        refuse_if_forked()?;
+        self.buffer.memory.refuse_slice(Access::Write)?;
         // SAFETY: the elements are initialised, all work has finished, and more needs a borrow of `self`.
-        Ok(unsafe { std::slice::from_raw_parts_mut(self.host_pointer(), self.len()) })
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.finish_all()?, self.len()) })
     }
 }
 

@@ -1,7 +1,9 @@
 //! The public pools, and typed buffers that implement cudarc's traits.
 
 mod capture;
+mod copies;
 mod device;
+mod graph;
 mod growable;
 mod heap;
 mod managed;
@@ -14,6 +16,7 @@ mod stream_pool;
 mod view;
 
 pub use device::Buffer;
+pub use graph::Graph;
 pub use heap::DeviceHeap;
 pub use managed::{ManagedBuffer, ManagedPool};
 pub use pinned::{PinnedBuffer, PinnedPool};
@@ -65,6 +68,16 @@ impl AnyPool {
         }
         Hold::new(&self.core, Handle::new(stream.cu_stream()), home, None)
     }
+}
+
+/// The error for a copy between a buffer and a slice of another length.
+fn check_same_len(buffer: usize, slice: usize) -> Result<()> {
+    if buffer != slice {
+        return Err(Error::InvalidArgument(format!(
+            "the buffer has {buffer} elements, but the slice has {slice}"
+        )));
+    }
+    Ok(())
 }
 
 /// The size of `len` elements.

@@ -10,6 +10,7 @@ use cudarc::driver::{
 };
 
 use super::managed::host_pointer;
+use super::pinned_view::plain_slice;
 use super::view::{OUT_OF_BOUNDS, within};
 use super::{AnyPool, PinnedView, PinnedViewMut, byte_count};
 use crate::bridge::{Home, HostMemory};
@@ -102,8 +103,8 @@ impl PinnedPool {
     /// Copies `src` into a pinned block and queues an upload from there, so it does not wait for the stream.
     ///
     /// # Errors
-    /// It fails with [`Error::InvalidArgument`] inside a graph capture, because the pinned block would not
-    /// outlive the graph. The other errors are those of [`Self::alloc`] and [`PinnedBuffer::copy_to_device`].
+    /// It fails with [`Error::InvalidArgument`] inside a graph capture, because each launch would upload
+    /// the same bytes. The other errors are those of [`Self::alloc`] and [`PinnedBuffer::copy_to_device`].
     #[track_caller]
     pub fn upload<T: DeviceRepr + Copy>(
         &self,
@@ -112,7 +113,8 @@ impl PinnedPool {
         dst: &mut impl DevicePtrMut<T>,
     ) -> Result<()> {
         let staged = self.clone_from_slice(src)?;
-        if staged.memory.key_of(stream)?.is_none() {
+        let _call = staged.memory.call_on(stream)?;
+        if staged.memory.is_capturing(stream)? {
             return Err(Error::InvalidArgument(
                 "an upload cannot be staged inside a graph capture".into(),
             ));
@@ -151,12 +153,13 @@ impl fmt::Debug for PinnedPool {
 /// wait, unless it is the last thing that keeps its pool alive. cudarc's copies accept it as a `HostSlice`,
 /// but they then wait for their stream.
 ///
-/// Give cudarc's copies the buffer itself, or a [`slice`](Self::slice) of it. If you give them the Rust slice from
-/// [`as_slice`](Self::as_slice) or [`as_mut_slice`](Self::as_mut_slice), neither the pool nor cudarc waits for the
-/// copy, as with cudarc's own `PinnedHostSlice`. Synchronise the stream after such a copy.
+/// To the driver, the Rust slice from [`as_slice`](Self::as_slice) or [`as_mut_slice`](Self::as_mut_slice) is pageable
+/// memory, so cudarc's copies of it are safe but slow. [`as_ptr`](Self::as_ptr) gives the pinned address. On
+/// other systems than Linux, those two slices take `unsafe`.
 ///
-/// The pool does not track a copy inside a graph capture. Keep the buffer while the graph lives, and
-/// synchronise after a launch before the host touches it.
+/// A [`Graph`](crate::Graph) that copies the buffer keeps its block. While that graph lives, use
+/// [`to_vec`](Self::to_vec), [`copy_to_slice`](Self::copy_to_slice) and [`copy_from_slice`](Self::copy_from_slice), which
+/// wait for its launches.
 ///
 /// While the host has the elements, no copy can write them:
 /// ```compile_fail,E0502
@@ -188,20 +191,76 @@ impl<T> PinnedBuffer<T> {
         self.len * size_of::<T>()
     }
 
-    /// The elements, once the copies that write them have finished.
-    ///
-    /// # Errors
-    /// It fails with [`Error::Driver`] if the wait for those copies fails, as after a kernel has faulted.
-    pub fn as_slice(&self) -> Result<&[T]> {
-        self.slice(..).as_slice()
+    plain_slice! {
+        /// The elements, once the copies that write them have finished.
+        ///
+        /// # Errors
+        /// It fails with [`Error::Unsupported`] while a graph that writes the buffer is alive, and with
+        /// [`Error::Driver`] if the wait for the copies fails, as after a kernel has faulted.
+        pub fn as_slice(&self) -> Result<&[T]> {
+            self.slice(..).elements()
+        }
     }
 
-    /// The elements, once all copies have finished.
+    plain_slice! {
+        /// The elements, once all copies have finished.
+        ///
+        /// # Errors
+        /// It fails with [`Error::Unsupported`] while a graph that uses the buffer is alive, and with
+        /// [`Error::Driver`] if the wait for the copies fails, as after a kernel has faulted.
+        pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+            self.slice_mut(..).into_mut_slice()
+        }
+    }
+
+    /// The address to give to the driver or to a kernel, once the copies that write the buffer have finished.
+    /// The pool does not see what you do with it.
     ///
     /// # Errors
     /// It fails with [`Error::Driver`] if the wait for those copies fails, as after a kernel has faulted.
-    pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
-        self.slice_mut(..).into_mut_slice()
+    pub fn as_ptr(&self) -> Result<*const T> {
+        self.slice(..).as_ptr()
+    }
+
+    /// The same for writing, once all copies have finished.
+    ///
+    /// # Errors
+    /// It fails as [`Self::as_ptr`] does.
+    pub fn as_mut_ptr(&mut self) -> Result<*mut T> {
+        self.slice_mut(..).as_mut_ptr()
+    }
+
+    /// A copy of the elements, once the copies and launches that write them have finished.
+    ///
+    /// # Errors
+    /// It fails as [`Self::as_ptr`] does.
+    pub fn to_vec(&self) -> Result<Vec<T>>
+    where
+        T: Copy,
+    {
+        self.slice(..).to_vec()
+    }
+
+    /// Copies the elements to `dst`, once the copies and launches that write them have finished.
+    ///
+    /// # Errors
+    /// It fails if `dst` has another length, and as [`Self::as_ptr`] does.
+    pub fn copy_to_slice(&self, dst: &mut [T]) -> Result<()>
+    where
+        T: Copy,
+    {
+        self.slice(..).copy_to_slice(dst)
+    }
+
+    /// Replaces the elements with those of `src`, once all copies and launches that use them have finished.
+    ///
+    /// # Errors
+    /// It fails if `src` has another length, and as [`Self::as_ptr`] does.
+    pub fn copy_from_slice(&mut self, src: &[T]) -> Result<()>
+    where
+        T: Copy,
+    {
+        self.slice_mut(..).copy_from_slice(src)
     }
 
     /// Queues a copy of all elements to the start of `dst`, and returns at once.

@@ -9,10 +9,30 @@ use std::ops::Range;
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, HostSlice, SyncOnDrop};
 
+use super::check_same_len;
 use super::managed::host_pointer;
-use crate::bridge::{Access, HostMemory};
+use crate::bridge::{Access, Call, HostMemory};
+use crate::driver::pageable_twin;
 use crate::error::{Error, Result};
 use crate::sync::Arc;
+
+/// Declares a method that lends a plain slice. It is safe only where pinned memory has a pageable twin.
+macro_rules! plain_slice {
+    ($(#[$doc:meta])* pub fn $($rest:tt)*) => {
+        $(#[$doc])*
+        #[cfg(target_os = "linux")]
+        pub fn $($rest)*
+
+        $(#[$doc])*
+        ///
+        /// # Safety
+        /// If you pass the slice to a copy of cudarc's, that copy must have finished before you use the
+        /// slice again, and before the borrow ends.
+        #[cfg(not(target_os = "linux"))]
+        pub unsafe fn $($rest)*
+    };
+}
+pub(super) use plain_slice;
 
 /// A part of a [`PinnedBuffer`](crate::PinnedBuffer) that copies may read. Its copies are ordered
 /// against those of the whole buffer.
@@ -56,14 +76,61 @@ impl<'a, T> PinnedView<'a, T> {
         self.len == 0
     }
 
-    /// The elements, once the copies that write the buffer have finished.
+    plain_slice! {
+        /// The elements, once the copies that write the buffer have finished.
+        ///
+        /// # Errors
+        /// It fails as [`PinnedBuffer::as_slice`](crate::PinnedBuffer::as_slice) does.
+        pub fn as_slice(&self) -> Result<&'a [T]> {
+            self.elements()
+        }
+    }
+
+    pub(super) fn elements(&self) -> Result<&'a [T]> {
+        self.memory.finish_for_slice(Access::Read)?;
+        // SAFETY: the elements are initialised, every write has finished, and no other can start.
+        Ok(unsafe {
+            std::slice::from_raw_parts(host_pointer(pageable_twin(self.address)), self.len)
+        })
+    }
+
+    /// The address that the driver knows as pinned, once the copies that write the buffer have finished.
     ///
     /// # Errors
     /// It fails with [`Error::Driver`] if the wait for those copies fails, as after a kernel has faulted.
-    pub fn as_slice(&self) -> Result<&'a [T]> {
-        self.memory.finish(Access::Read)?;
-        // SAFETY: the elements are initialised, every write has finished, and no other can start.
-        Ok(unsafe { std::slice::from_raw_parts(host_pointer(self.address), self.len) })
+    pub fn as_ptr(&self) -> Result<*const T> {
+        self.memory.finish(Access::Read).map(|()| host_pointer::<T>(self.address).cast_const())
+    }
+
+    /// Runs `read` on the elements, while no graph can write them.
+    fn read_on_host<R>(&self, read: impl FnOnce(&[T]) -> R) -> Result<R> {
+        let _call = Call::on_host()?;
+        // SAFETY: the elements are initialised, and every write has finished. Only a launch could start
+        // another, and that waits for the call.
+        Ok(read(unsafe { std::slice::from_raw_parts(self.as_ptr()?, self.len) }))
+    }
+
+    /// A copy of the elements, once the copies and launches that write the buffer have finished.
+    ///
+    /// # Errors
+    /// It fails as [`Self::as_ptr`] does.
+    pub fn to_vec(&self) -> Result<Vec<T>>
+    where
+        T: Copy,
+    {
+        self.read_on_host(<[T]>::to_vec)
+    }
+
+    /// Copies the elements to `dst`, once the copies and launches that write the buffer have finished.
+    ///
+    /// # Errors
+    /// It fails if `dst` has another length, and as [`Self::as_ptr`] does.
+    pub fn copy_to_slice(&self, dst: &mut [T]) -> Result<()>
+    where
+        T: Copy,
+    {
+        check_same_len(self.len, dst.len())?;
+        self.read_on_host(|elements| dst.copy_from_slice(elements))
     }
 
     /// Queues a copy of all elements to the start of `dst`, and returns at once.
@@ -77,14 +144,18 @@ impl<'a, T> PinnedView<'a, T> {
         dst: &mut impl DevicePtrMut<T>,
     ) -> Result<()> {
         check_fit(self.len, dst.len())?;
+        let call = self.memory.call_on(stream)?;
         let ((to, _record), bytes) = (dst.device_ptr_mut(stream), self.len * size_of::<T>());
         // SAFETY: both sides hold `bytes`, and `dst` has ordered the stream.
-        unsafe { self.memory.copy(stream, Access::Read, (self.address, to), bytes) }
+        unsafe { self.memory.copy((stream, &call), Access::Read, (self.address, to), bytes) }
     }
 
     /// The elements for a copy of cudarc's, and the guard that waits for that copy.
     pub(super) fn lend(&self, stream: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
-        (or_nothing(self.as_slice(), stream), self.memory.guard(stream))
+        // SAFETY: the elements are initialised, and only the copy uses the slice. That is ordered.
+        let elements =
+            || unsafe { std::slice::from_raw_parts(host_pointer(self.address), self.len) };
+        or_nothing(self.memory.lend(stream, Access::Read), elements, stream)
     }
 }
 
@@ -112,12 +183,38 @@ impl<'a, T> PinnedViewMut<'a, T> {
         self.view.clone()
     }
 
-    /// The elements, once all copies of the buffer have finished.
+    plain_slice! {
+        /// The elements, once all copies of the buffer have finished.
+        ///
+        /// # Errors
+        /// It fails as [`PinnedBuffer::as_mut_slice`](crate::PinnedBuffer::as_mut_slice) does.
+        pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
+            self.reborrow().into_mut_slice()
+        }
+    }
+
+    /// The address that the driver knows as pinned, once all copies of the buffer have finished.
     ///
     /// # Errors
     /// It fails with [`Error::Driver`] if the wait for those copies fails, as after a kernel has faulted.
-    pub fn as_mut_slice(&mut self) -> Result<&mut [T]> {
-        self.reborrow().into_mut_slice()
+    pub fn as_mut_ptr(&mut self) -> Result<*mut T> {
+        self.view.memory.finish(Access::Write).map(|()| host_pointer(self.view.address))
+    }
+
+    /// Replaces the elements with those of `src`, once all copies and launches that use the buffer have finished.
+    ///
+    /// # Errors
+    /// It fails if `src` has another length, and as [`Self::as_mut_ptr`] does.
+    pub fn copy_from_slice(&mut self, src: &[T]) -> Result<()>
+    where
+        T: Copy,
+    {
+        check_same_len(self.len(), src.len())?;
+        let _call = Call::on_host()?;
+        // SAFETY: both have that many elements, and all copies have finished. Only a launch could start
+        // another, and that waits for the call.
+        unsafe { self.as_mut_ptr()?.copy_from_nonoverlapping(src.as_ptr(), src.len()) };
+        Ok(())
     }
 
     /// Queues a copy of `src` to the first elements, and returns at once.
@@ -132,9 +229,10 @@ impl<'a, T> PinnedViewMut<'a, T> {
     ) -> Result<()> {
         let PinnedView { memory, address, len, .. } = self.view;
         check_fit(src.len(), len)?;
+        let call = memory.call_on(stream)?;
         let (from, _record) = src.device_ptr(stream);
         // SAFETY: both sides hold `src`'s elements, it has ordered the stream, and `self` has the whole block.
-        unsafe { memory.copy(stream, Access::Write, (address, from), src.num_bytes()) }
+        unsafe { memory.copy((stream, &call), Access::Write, (address, from), src.num_bytes()) }
     }
 
     fn reborrow(&mut self) -> PinnedViewMut<'_, T> {
@@ -143,22 +241,30 @@ impl<'a, T> PinnedViewMut<'a, T> {
 
     pub(super) fn into_mut_slice(self) -> Result<&'a mut [T]> {
         let PinnedView { memory, address, len, .. } = self.view;
-        memory.finish(Access::Write)?;
+        memory.finish_for_slice(Access::Write)?;
         // SAFETY: the elements are initialised, all copies have finished, and no other can start during `'a`.
-        Ok(unsafe { std::slice::from_raw_parts_mut(host_pointer(address), len) })
+        Ok(unsafe { std::slice::from_raw_parts_mut(host_pointer(pageable_twin(address)), len) })
     }
 
     /// As [`PinnedView::lend`]. The guard does not touch the elements.
     pub(super) fn lend_mut(self, stream: &'a CudaStream) -> (&'a mut [T], SyncOnDrop<'a>) {
-        let memory = self.view.memory;
-        (or_nothing(self.into_mut_slice(), stream), memory.guard(stream))
+        let PinnedView { memory, address, len, .. } = self.view;
+        // SAFETY: as there.
+        let elements = || unsafe { std::slice::from_raw_parts_mut(host_pointer(address), len) };
+        or_nothing(memory.lend(stream, Access::Write), elements, stream)
     }
 }
 
 /// cudarc's copies cannot be refused. After an error they copy nothing, and cudarc's next call fails.
-fn or_nothing<S: Default>(elements: Result<S>, stream: &CudaStream) -> S {
-    let keep = |error: Error| stream.context().record_err::<()>(Err(error.into()));
-    elements.map_err(keep).unwrap_or_default()
+fn or_nothing<'a, S: Default>(
+    guard: Result<SyncOnDrop<'a>>,
+    elements: impl FnOnce() -> S,
+    stream: &CudaStream,
+) -> (S, SyncOnDrop<'a>) {
+    guard.map(|guard| (elements(), guard)).unwrap_or_else(|error| {
+        stream.context().record_err::<()>(Err(error.into()));
+        (S::default(), SyncOnDrop::Sync(None))
+    })
 }
 
 fn check_fit(source: usize, destination: usize) -> Result<()> {

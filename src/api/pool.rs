@@ -127,9 +127,8 @@ impl Pool {
     /// # Ok(()) }
     /// ```
     ///
-    /// It can block in two cases. The driver waits for running kernels when it frees a fixed slab. And while
-    /// [`Stats::tied_bytes`] is above zero, which takes raw calls or a failure of the driver, the pool waits for
-    /// the whole context. [`Builder::fence_every_free`] rules that out.
+    /// It leaves every graph capture valid, and so it does not bring back [tied](Stats::tied_bytes) blocks. It
+    /// blocks only if it frees a fixed slab, for which the driver waits for running kernels.
     ///
     /// If the pool is awake, this also frees the host memory that the last [sleep](Self::sleep) left.
     ///

@@ -41,6 +41,7 @@ impl<T> Buffer<T> {
     /// The importer can read and write the buffer. It must write only values that are valid for `T`, and
     /// the two processes must order all later uses between themselves.
     pub unsafe fn export(&self, socket: &UnixStream) -> Result<()> {
+        let _call = self.memory.call()?;
         self.memory.hold().check_outside_capture()?;
         drop(self.device_ptr(self.stream()));
         self.context().check_err()?;

@@ -136,6 +136,7 @@ impl StreamPool {
     /// It fails [as any allocation does](StreamPool#errors), and if the zeroing cannot be queued.
     #[track_caller]
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Buffer<T>> {
+        let _call = self.call()?;
         // SAFETY: every byte is written below.
         let mut buffer = unsafe { self.alloc::<T>(len) }?;
         self.zero_from(&mut buffer, 0).map(|()| buffer)
@@ -179,6 +180,7 @@ impl StreamPool {
     fn checked<T, B: Borrow<Buffer<T>>>(&self, buffer: B) -> Result<B> {
         if buffer.borrow().num_bytes() > 0 {
             self.stream().context().check_err()?;
+            buffer.borrow().memory.check_guards()?;
         }
         Ok(buffer)
     }
@@ -197,12 +199,14 @@ impl StreamPool {
     /// ```
     ///
     /// # Errors
-    /// It fails [as any allocation does](StreamPool#errors), and if the copy cannot be queued.
+    /// It fails [as any allocation does](StreamPool#errors), and if the copy cannot be queued. It also
+    /// fails while the stream is capturing, because the graph would outlive the borrow of `src`.
     #[track_caller]
     pub fn clone_htod<T: DeviceRepr, Src: HostSlice<T> + ?Sized>(
         &self,
         src: &Src,
     ) -> Result<Buffer<T>> {
+        let _call = self.call_outside_capture()?;
         // SAFETY: the copy writes every element.
         let mut buffer = unsafe { self.alloc(src.len()) }?;
         if buffer.num_bytes() > 0 {
@@ -217,6 +221,7 @@ impl StreamPool {
     /// It fails [as any allocation does](StreamPool#errors), and if the copy cannot be queued.
     #[track_caller]
     pub fn clone_dtod<T: DeviceRepr, Src: DevicePtr<T>>(&self, src: &Src) -> Result<Buffer<T>> {
+        let _call = self.call()?;
         // SAFETY: the copy writes every element.
         let mut buffer = unsafe { self.alloc(src.len()) }?;
         match buffer.num_bytes() {

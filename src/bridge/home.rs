@@ -55,7 +55,13 @@ impl Home {
         Self { spares: Spares::default(), stream, common: common.clone() }
     }
 
-    /// Whether cudarc orders streams.
+    /// Whether the program leaves the order of streams to cudarc, which it can refuse only with `unsafe`.
+    #[inline(always)]
+    pub(super) fn is_tracking(&self) -> bool {
+        self.stream.context().is_event_tracking()
+    }
+
+    /// Whether cudarc orders streams, which it does only while it tracks events and has an extra stream.
     #[inline(always)]
     pub(super) fn is_ordered(&self) -> bool {
         self.stream.context().is_managing_stream_synchronization()

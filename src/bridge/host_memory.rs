@@ -1,17 +1,23 @@
 //! A block of pinned memory, and the copies of it that may be in flight.
 //!
 //! cudarc records no event for a program on the null or per-thread stream, so none of this rests on
-//! its events. The pool's own copies are fenced, and cudarc's are waited for.
+//! its events. The pool's own copies are fenced, and cudarc's are waited for. A copy in a capture makes the
+//! block one of that graph's.
 
 use cudarc::driver::{CudaContext, CudaStream, SyncOnDrop};
 
+use super::call::Call;
+use super::footprint::After;
+use super::graphs::{Capturing, Graphs};
+use super::history::User;
 use super::home::Home;
 use super::shadow::{Witnesses, lend};
-use super::tracker::Access;
+use super::signal::Signal;
+use super::tracker::{Access, wait_for};
 use crate::driver::{Handle, forked, library, refuse_if_forked};
-use crate::error::Result;
-use crate::order::{Effort, Key, Reach, Ticket, Timing, Users, foreign_stream};
-use crate::pool::{Hold, Owned, Payload};
+use crate::error::{Error, Result};
+use crate::order::{Effort, Key, Reach, Ticket, Timing, Users, foreign_stream, lost_fence};
+use crate::pool::{Capture, Hold, Owned, Payload};
 use crate::sync::{Arc, Mutex};
 
 pub struct HostMemory {
@@ -26,6 +32,7 @@ struct Copies {
     /// How many tickets were left when they were last polled.
     survivors: usize,
     witnesses: Witnesses,
+    graphs: Graphs,
 }
 
 impl HostMemory {
@@ -38,14 +45,19 @@ impl HostMemory {
         self.owned.address()
     }
 
-    /// `None` while the stream is capturing.
-    pub fn key_of(&self, stream: &CudaStream) -> Result<Option<Key>> {
+    /// The pool's own calls on `stream` go on under this value.
+    pub fn call_on(&self, stream: &CudaStream) -> Result<Call> {
         refuse_if_forked()?;
-        let hold = self.owned.hold();
-        if stream.context() != hold.payload.stream.context() {
-            return Err(foreign_stream());
-        }
-        Key::of(&*hold.core.driver, Handle::new(stream.cu_stream()))
+        Call::on(&*self.owned.hold().core.driver, self.handle_of(stream)?)
+    }
+
+    fn handle_of(&self, stream: &CudaStream) -> Result<Handle> {
+        let is_own = stream.context() == self.owned.hold().payload.stream.context();
+        is_own.then(|| Handle::new(stream.cu_stream())).ok_or_else(foreign_stream)
+    }
+
+    pub fn is_capturing(&self, stream: &CudaStream) -> Result<bool> {
+        self.owned.hold().core.driver.is_capturing(self.handle_of(stream)?)
     }
 
     /// The copies that `access` must come after.
@@ -63,10 +75,43 @@ impl HostMemory {
         (Access::Write, Ticket::now(&hold.core.streams.lost(hold.payload.common.peer(context))))
     }
 
+    fn finish_copies(&self, access: Access) -> Result<()> {
+        self.conflicts(access).iter().try_for_each(|ticket| self.owned.hold().core.finish(ticket))
+    }
+
+    /// Makes `stream`, or else the host, wait for the launches that `access` must come after.
+    fn wait_for_launches(&self, stream: Option<Handle>, access: Access) -> Result<()> {
+        Call::hold_up(|| self.copies.lock().graphs.footprints(access));
+        self.copies.lock().graphs.wait_for_launches(&*self.owned.hold().core.driver, stream, access)
+    }
+
     /// Blocks until the host may make `access`.
     pub fn finish(&self, access: Access) -> Result<()> {
         refuse_if_forked()?;
-        self.conflicts(access).iter().try_for_each(|ticket| self.owned.hold().core.finish(ticket))
+        self.finish_copies(access).and_then(|()| self.wait_for_launches(None, access))
+    }
+
+    /// The same for a plain slice, which no launch may conflict with for as long as it is borrowed.
+    pub fn finish_for_slice(&self, access: Access) -> Result<()> {
+        refuse_if_forked()?;
+        self.copies.lock().graphs.refuse_slice(&self.owned.hold().core, access)?;
+        self.finish(access)
+    }
+
+    /// Orders a copy on `stream` after the earlier ones, and returns the event to record after it.
+    fn order_in_capture(
+        &self,
+        stream: Handle,
+        capture: &Arc<Capture>,
+        access: Access,
+    ) -> Result<Signal> {
+        self.finish_copies(access)?;
+        let (hold, graphs) = (self.owned.hold(), &mut self.copies.lock().graphs);
+        let tools = (&*hold.core.driver, hold.payload.common.shadow);
+        graphs.touch(capture, access);
+        let history = &mut graphs.events(tools, capture, stream)?.history;
+        wait_for(tools.0, Some(stream), history.before(access, None))?;
+        history.signal(tools, User::Unknown(stream), access, access == Access::Write)
     }
 
     /// Queues a copy between `host`, which lies in the block, and `device`. `access` is what it does to
@@ -77,39 +122,36 @@ impl HostMemory {
     /// the caller must have the whole block to itself.
     pub unsafe fn copy(
         &self,
-        stream: &CudaStream,
+        (stream, _call): (&CudaStream, &Call),
         access: Access,
         (host, device): (u64, u64),
         bytes: usize,
     ) -> Result<()> {
-        let (core, handle) = (&self.owned.hold().core, Handle::new(stream.cu_stream()));
-        // A copy in a capture is not tracked.
-        let tracked =
-            self.key_of(stream)?.map(|key| core.streams.find(handle, Some(key))).transpose()?;
+        let (core, handle) = (&self.owned.hold().core, self.handle_of(stream)?);
+        let queue = || {
+            // This also returns the error of a wait for `device` that has failed.
+            stream.context().bind_to_thread()?;
+            let (to, from) = if access == Access::Read { (device, host) } else { (host, device) };
+            // SAFETY: the caller's promise, and a ticket or a graph guards the block.
+            if bytes > 0 { unsafe { library()?.copy(to, from, bytes, handle.0) } } else { Ok(()) }
+        };
+        match Capturing::on(core, handle)? {
+            Capturing::No => {}
+            Capturing::Failed => return queue(),
+            Capturing::Yes(capture) => {
+                let signal = self.order_in_capture(handle, &capture, access)?;
+                return queue().and_then(|()| core.driver.record(signal.raw(), handle));
+            }
+        }
+        let key = Key::of(&*core.driver, handle)?.ok_or_else(lost_fence)?;
+        let tracked = core.streams.find(handle, Some(key))?;
         for earlier in self.conflicts(access) {
-            let is_ordered = match &tracked {
-                Some(tracked) => {
-                    earlier.is_on(tracked) || earlier.stream_wait(handle, Timing::Late)?
-                }
-                None => false,
-            };
-            if !is_ordered {
+            if !earlier.is_on(&tracked) && !earlier.stream_wait(handle, Timing::Late)? {
                 core.finish(&earlier)?;
             }
         }
-        // This also returns the error of a wait for `device` that has failed.
-        stream.context().bind_to_thread()?;
-        if bytes > 0 {
-            let (to, from) = match access {
-                Access::Read => (device, host),
-                Access::Write => (host, device),
-            };
-            // SAFETY: the caller's promise, and the ticket below guards the block.
-            unsafe { library()?.copy(to, from, bytes, handle.0) }?;
-        }
-        let Some(tracked) = tracked else {
-            return Ok(());
-        };
+        self.wait_for_launches(Some(handle), access)?;
+        queue()?;
         // The ticket is drawn under the lock, so that it is no earlier than any that it replaces.
         let copies = &mut *self.copies.lock();
         let ticket = Ticket::now(&tracked);
@@ -118,23 +160,33 @@ impl HostMemory {
         };
         copies.tickets.retain(|copy| !is_covered(copy));
         copies.tickets.push((access, ticket.clone()));
+        copies.graphs.note(&core.driver, handle, access, &After::Ticket(ticket.clone()));
         ticket.fence(Timing::Prompt, Some(&tracked))?;
         copies.poll_if_crowded(core.settings.tuning.sweep_after)
     }
 
-    /// The guard for a copy of cudarc's, which lends the stream only for the call. It waits for the
-    /// stream, except in a capture, which that would destroy.
-    pub fn guard<'a>(&'a self, stream: &'a CudaStream) -> SyncOnDrop<'a> {
-        if forked() || matches!(self.key_of(stream), Ok(None)) {
-            return SyncOnDrop::Sync(None);
+    /// Orders a copy of cudarc's, which lends the stream only for the call, and returns its guard. That
+    /// waits for the stream, except in a capture.
+    pub fn lend<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Result<SyncOnDrop<'a>> {
+        refuse_if_forked()?;
+        // The guard's wait destroys a capture in another context, whose graph could not keep the block.
+        let on = |handle| Ok::<_, Error>((handle, Capturing::on(&self.owned.hold().core, handle)?));
+        match self.handle_of(stream).ok().map(on).transpose()? {
+            None | Some((_, Capturing::No)) => self.finish(access)?,
+            Some((_, Capturing::Failed)) => return Ok(SyncOnDrop::Sync(None)),
+            Some((handle, Capturing::Yes(capture))) => {
+                let signal = self.order_in_capture(handle, &capture, access)?;
+                // SAFETY: the events and the witnesses last until the block is dropped, which the borrow prevents.
+                return unsafe { self.copies.lock().witnesses.guard(signal.lend(), stream, true) };
+            }
         }
         let Copies { tickets, witnesses, .. } = &mut *self.copies.lock();
-        // SAFETY: the witnesses last until the block is dropped, which the borrow prevents.
+        // SAFETY: as above.
         let witnessed = witnesses.stream(stream).map(|stream| unsafe { lend(stream) });
-        SyncOnDrop::Sync(Some(witnessed.unwrap_or_else(|_| {
+        Ok(SyncOnDrop::Sync(Some(witnessed.unwrap_or_else(|_| {
             tickets.push(self.lost_copy(stream.context()));
             stream
-        })))
+        }))))
     }
 }
 
@@ -159,6 +211,7 @@ impl Drop for HostMemory {
         }
         let mut users = Users::default();
         self.conflicts(Access::Write).into_iter().for_each(|ticket| users.add_ticket(ticket));
+        self.copies.lock().graphs.add_gates(&mut users, None);
         if !users.is_empty()
             && let Err(error) = self.owned.free(users)
         {

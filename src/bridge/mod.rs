@@ -10,17 +10,22 @@
 //! - A `CudaStream` destroys its handle only if it owns it. See [`keeper`].
 //! - The `Debug` text of a launch begins with its stream. See [`launch`].
 
-mod captured;
+mod call;
+mod footprint;
+mod graphs;
+mod history;
 mod home;
 mod host_memory;
 mod keeper;
 mod launch;
-mod marks;
 mod memory;
 mod shadow;
 mod sharing;
+mod signal;
 mod tracker;
 
+pub use call::Call;
+pub use footprint::{Footprint, Launcher};
 pub use home::{Common, Home};
 pub use host_memory::HostMemory;
 pub use memory::{Memory, Slot};

@@ -10,9 +10,9 @@
 use std::mem::{ManuallyDrop, forget};
 use std::sync::{Mutex, PoisonError};
 
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, result};
+use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop, result};
 
-use crate::driver::{Quiet, keeping_context};
+use crate::driver::{Handle, Quiet, keeping_context};
 use crate::error::Result;
 use crate::sync::Arc;
 
@@ -123,6 +123,25 @@ impl Witnesses {
             streams.len() - 1
         });
         Ok(&streams[at])
+    }
+
+    /// The guard that records `event` on `stream`. A failure on the buffer's own stream, which the free
+    /// covers anyway, needs no witness. But the stream's own value must surely order streams then.
+    ///
+    /// # Safety
+    /// `self` must last for `'a`.
+    pub unsafe fn guard<'a>(
+        &mut self,
+        event: &'a CudaEvent,
+        stream: &'a CudaStream,
+        is_home: bool,
+    ) -> Result<SyncOnDrop<'a>> {
+        let is_recorded = !Handle::new(stream.cu_stream()).is_default()
+            && stream.context().is_managing_stream_synchronization();
+        // SAFETY: the caller's promise.
+        let stream =
+            if is_home && is_recorded { stream } else { unsafe { lend(self.stream(stream)?) } };
+        Ok(SyncOnDrop::Record(Some((event, stream))))
     }
 
     /// The contexts in which a guard has failed since the last call, each with the error.

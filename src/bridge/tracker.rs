@@ -16,7 +16,7 @@ use cudarc::driver::{
 use super::shadow::Shadow;
 use crate::driver::{Driver, Handle, keeping_context};
 use crate::error::{Error, Result};
-use crate::sync::Mutex;
+use crate::sync::{Arc, Mutex};
 
 /// Two accesses conflict if the greater of them is a write.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -74,12 +74,6 @@ impl Tracker {
         unsafe { self.events[access as usize].as_ref() }
     }
 
-    /// The events that `access` must come after.
-    pub fn before(&self, access: Access) -> impl Iterator<Item = &CudaEvent> {
-        let read = (access == Access::Write).then(|| self.event(Access::Read));
-        std::iter::once(self.event(Access::Write)).chain(read)
-    }
-
     /// # Safety
     /// The view must not be used after the tracker is dropped.
     pub unsafe fn view(&self, address: u64) -> CudaView<'static, u8> {
@@ -121,17 +115,18 @@ impl Drop for Tracker {
 /// Trackers whose events one stream has waited for. On another they would stand for foreign work,
 /// so a clone starts empty.
 #[derive(Default)]
-pub struct Spares(Mutex<Vec<Tracker>>);
+pub struct Spares(Mutex<Vec<Arc<Tracker>>>);
 
 impl Spares {
-    pub fn take(&self) -> Option<Tracker> {
+    pub fn take(&self) -> Option<Arc<Tracker>> {
         self.0.lock().pop()
     }
 
-    pub fn keep(&self, tracker: Tracker) {
+    /// It drops a tracker that a graph still has to wait for.
+    pub fn keep(&self, tracker: Arc<Tracker>) {
         const MOST: usize = 64;
         let mut spares = self.0.lock();
-        if spares.len() < MOST {
+        if spares.len() < MOST && Arc::strong_count(&tracker) == 1 {
             spares.push(tracker);
         }
     }

@@ -3,7 +3,6 @@
 //! "The trait's contract" in the safety comments is that of [`Driver`]: streams, events, pages and
 //! ranges are alive.
 
-use std::ffi::c_void;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
 use cudarc::driver::CudaContext;
@@ -15,7 +14,7 @@ use super::library::{
 };
 use super::transfers::Side;
 use super::{
-    CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, Transfer, graphs,
+    CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, Transfer, graphs, pinned,
     refuse_if_forked,
 };
 use crate::error::{Error, Result};
@@ -189,18 +188,12 @@ impl Driver for Cuda {
 
     fn alloc(&self, memory: Memory, len: u64) -> Result<u64> {
         const ATTACH_GLOBAL: u32 = 1;
-        const PORTABLE: u32 = 1;
         // SAFETY: each call only writes its output.
         self.call(|cu, address| unsafe {
             match memory {
                 Memory::Device => cu.alloc(address, len as usize),
                 Memory::Managed => cu.alloc_managed(address, len as usize, ATTACH_GLOBAL),
-                Memory::Pinned => {
-                    let mut pointer = std::ptr::null_mut();
-                    cu.alloc_pinned(&mut pointer, len as usize, PORTABLE)?;
-                    *address = pointer.expose_provenance() as u64;
-                    Ok(())
-                }
+                Memory::Pinned => pinned::alloc(cu, len as usize).map(|start| *address = start),
             }
         })
     }
@@ -210,7 +203,7 @@ impl Driver for Cuda {
         self.call(|cu, ()| unsafe {
             match memory {
                 Memory::Device | Memory::Managed => cu.free(address),
-                Memory::Pinned => cu.free_pinned(address as *mut c_void),
+                Memory::Pinned => pinned::free(cu, address),
             }
         })
     }
@@ -388,6 +381,11 @@ impl Driver for Cuda {
         self.on(stream, |cu| unsafe { cu.stream_wait(stream.0, event, 0) })
     }
 
+    fn synchronize_stream(&self, stream: Handle) -> Result<()> {
+        // SAFETY: the trait's contract.
+        self.call(|cu, ()| unsafe { cu.synchronize_stream(stream.0) })
+    }
+
     /// An event can only be recorded in its own context. So a new stream of this context waits for
     /// an event of the peer's, and nothing is left in a context that may end before the pool does.
     fn record_on_peer(&self, event: usize, stream: Handle, peer: Peer) -> Result<bool> {
@@ -429,9 +427,9 @@ impl Driver for Cuda {
         self.on(stream, |cu| unsafe { graphs::capture(cu, stream, true) })
     }
 
-    fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
+    fn capture_without_frontier(&self, stream: Handle) -> Result<Option<CaptureInfo>> {
         // SAFETY: the trait's contract.
-        Ok(self.on(stream, |cu| unsafe { graphs::capture(cu, stream, false) })?.map(|info| info.id))
+        self.on(stream, |cu| unsafe { graphs::capture(cu, stream, false) })
     }
 
     fn abandon_capture(&self, stream: Handle) -> Result<()> {

@@ -4,6 +4,7 @@ mod cuda;
 mod ending;
 mod graphs;
 mod library;
+mod pinned;
 #[cfg(feature = "model")]
 pub mod sim;
 mod transfers;
@@ -13,6 +14,7 @@ pub use ending::Ending;
 pub use library::{
     EventName, Library, Location, Quiet, Scope, is_looking_up, keeping_context, library,
 };
+pub use pinned::pageable_twin;
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -66,6 +68,8 @@ pub enum Transfer<'a> {
     Read(u64, &'a mut [u8]),
     Write(u64, &'a [u8]),
     Fill(u64, u64, u8),
+    /// To the first device address from the second, with the number of bytes.
+    Copy(u64, u64, u64),
 }
 
 /// Another context than the pool's.
@@ -168,6 +172,7 @@ pub trait Driver: Send + Sync {
     fn is_complete(&self, event: usize) -> Result<bool>;
     fn host_wait(&self, event: usize) -> Result<()>;
     fn stream_wait(&self, stream: Handle, event: usize) -> Result<()>;
+    fn synchronize_stream(&self, stream: Handle) -> Result<()>;
     /// Makes `event`, which is this context's, complete after the work on a stream of `peer`.
     /// Returns false if that stream is capturing.
     fn record_on_peer(&self, event: usize, stream: Handle, peer: Peer) -> Result<bool>;
@@ -177,8 +182,13 @@ pub trait Driver: Send + Sync {
 
     /// No other thread may be adding to the capture, since the driver lends its own list of nodes.
     fn capture(&self, stream: Handle) -> Result<Option<CaptureInfo>>;
-    /// The id alone, which any thread may ask for.
-    fn capture_id(&self, stream: Handle) -> Result<Option<u64>>;
+    /// The same with an empty frontier, which any thread may ask for.
+    fn capture_without_frontier(&self, stream: Handle) -> Result<Option<CaptureInfo>>;
+
+    fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
+        Ok(self.capture_without_frontier(stream)?.map(|info| info.id))
+    }
+
     /// Ends the stream's capture if it has one, and destroys the graph.
     fn abandon_capture(&self, stream: Handle) -> Result<()>;
     fn graph_nodes(&self, graph: usize) -> Result<Vec<usize>>;

@@ -63,6 +63,7 @@ impl Side {
                 Transfer::Write(to, from) => {
                     cu.copy(*to, exposed(from.as_ptr()), from.len(), stream)
                 }
+                Transfer::Copy(to, from, len) => cu.copy(*to, *from, *len as usize, stream),
                 Transfer::Fill(at, len, byte) => cu.fill(*at, *byte, *len as usize, stream),
             });
             queued.and_then(|()| meanwhile()).and(self.finish(stream))

@@ -45,7 +45,7 @@ impl Event {
         self.resets == self.driver.resets()
     }
 
-    fn is_complete(&self) -> Result<bool> {
+    pub fn is_complete(&self) -> Result<bool> {
         if self.exists() { self.driver.is_complete(self.raw) } else { Ok(true) }
     }
 

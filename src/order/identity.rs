@@ -1,6 +1,7 @@
 //! Telling streams apart. A handle is not enough: the driver gives a destroyed stream's handle to
 //! the next new stream, and the per-thread handle means another stream on each thread.
 
+use super::capture_lock::{Need, outside_capture};
 use crate::driver::{Driver, Handle, Peer};
 use crate::error::Result;
 
@@ -63,9 +64,10 @@ impl Key {
     pub fn of(driver: &dyn Driver, handle: Handle) -> Result<Option<Self>> {
         Ok(match handle {
             Handle::NULL => Some(Self::Null),
-            _ if driver.is_capturing(handle)? => None,
-            Handle::PER_THREAD => Some(Self::Thread(driver.thread())),
-            _ => Some(Self::Created(driver.stream_id(handle)?)),
+            _ => outside_capture(driver, (handle, Need::Required), || match handle {
+                Handle::PER_THREAD => Ok(Self::Thread(driver.thread())),
+                _ => driver.stream_id(handle).map(Self::Created),
+            })?,
         })
     }
 

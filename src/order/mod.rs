@@ -25,12 +25,14 @@
 
 mod backlog;
 mod budget;
+pub mod capture_lock;
 mod fences;
 mod identity;
 mod nodes;
 mod reach;
 mod stream;
 mod streams;
+mod turnstile;
 mod users;
 mod waits;
 
@@ -42,5 +44,6 @@ pub use nodes::{Nodes, Progress, take_turns};
 pub use reach::Reach;
 pub use stream::{Lease, Stream};
 pub use streams::{Streams, foreign_stream};
+pub use turnstile::Turnstile;
 pub use users::{Keeper, Users};
 pub use waits::{Gate, Ticket, Waits, lost_fence};

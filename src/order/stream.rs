@@ -1,5 +1,6 @@
 //! What the pool knows of one stream: how far its work has come, and whether it may be fenced.
 
+use super::capture_lock::{Need, outside_capture, unless_barred};
 use super::fences::{Effort, Fence, Fences, Timing};
 use super::identity::{Key, Name};
 use super::reach::Reach;
@@ -151,6 +152,10 @@ impl Stream {
     ///
     /// Returns false if the stream cannot be used now. It then owes the fence.
     pub fn fence(&self, ticket: u64, timing: Timing, named: bool) -> Result<bool> {
+        self.fence_for(if named { Need::Required } else { Need::Optional }, ticket, timing, named)
+    }
+
+    fn fence_for(&self, need: Need, ticket: u64, timing: Timing, named: bool) -> Result<bool> {
         let timeline = &mut *self.timeline.lock();
         if self.is_covered(timeline, ticket, timing) {
             return Ok(true);
@@ -162,7 +167,7 @@ impl Stream {
         };
         // A successful record clears this again.
         self.owes_fence.store(true, Ordering::Relaxed);
-        let is_fenced = is_usable && self.record(timeline, self.name.handle, timing)?;
+        let is_fenced = is_usable && self.record(timeline, (self.name.handle, need), timing)?;
         if !is_fenced && self.is_implicit() {
             self.learn_from_queries(timeline);
             let number = self.take_number(timeline);
@@ -199,11 +204,11 @@ impl Stream {
     /// As [`Self::fence`], but it reaches another thread's per-thread stream through the null stream.
     /// That makes all per-thread streams wait for each other, so it is a last resort.
     pub fn force_fence(&self, ticket: u64, named: bool) -> Result<bool> {
-        if self.fence(ticket, Timing::Late, named)? {
+        if self.fence_for(Need::Required, ticket, Timing::Late, named)? {
             return Ok(true);
         }
-        Ok(self.is_implicit()
-            && self.record(&mut self.timeline.lock(), Handle::NULL, Timing::Late)?)
+        let null = (Handle::NULL, Need::Required);
+        Ok(self.is_implicit() && self.record(&mut self.timeline.lock(), null, Timing::Late)?)
     }
 
     fn is_covered(&self, timeline: &Timeline, ticket: u64, timing: Timing) -> bool {
@@ -212,24 +217,26 @@ impl Stream {
     }
 
     /// Returns false if `handle` is capturing. An event in a capture is no fence.
-    fn record(&self, timeline: &mut Timeline, handle: Handle, timing: Timing) -> Result<bool> {
-        let driver = self.driver();
-        if self.peer.is_none() && driver.is_capturing(handle)? {
-            return Ok(false);
-        }
-        let event = timeline.fences.unused_event(&self.common.driver)?;
-        let number = self.take_number(timeline);
-        let is_fence = match self.peer {
-            Some(peer) => driver.record_on_peer(event.raw, handle, peer)?,
-            // Another thread may have begun to capture the stream since the first look.
-            None => {
-                driver.record(event.raw, handle)?;
-                handle == Handle::NULL || !driver.is_capturing(handle)?
-            }
+    fn record(&self, timeline: &mut Timeline, on: (Handle, Need), timing: Timing) -> Result<bool> {
+        let (driver, handle) = (self.driver(), on.0);
+        let mut record = || {
+            let event = timeline.fences.unused_event(&self.common.driver)?;
+            let number = self.take_number(timeline);
+            let is_fence = match self.peer {
+                Some(peer) => driver.record_on_peer(event.raw, handle, peer)?,
+                // A capture that cuslab does not begin may have begun since the first look.
+                None => {
+                    driver.record(event.raw, handle)?;
+                    handle == Handle::NULL || !driver.is_capturing(handle)?
+                }
+            };
+            Ok(is_fence.then_some((number, event)))
         };
-        if !is_fence {
-            return Ok(false);
-        }
+        let recorded = match self.peer {
+            Some(_) => unless_barred(on, record)?,
+            None => outside_capture(driver, on, &mut record)?,
+        };
+        let Some((number, event)) = recorded.flatten() else { return Ok(false) };
         let serial = self.common.fences.fetch_add(1, Ordering::Relaxed);
         timeline.fences.push(Fence { number, serial, timing, event });
         timeline.recorded += 1;
@@ -270,16 +277,17 @@ impl Stream {
         }
         let timeline = &mut *self.timeline.lock();
         self.learn_from_queries(timeline);
-        if by_query
-            && !self.is_covered(timeline, ticket, Timing::Late)
-            && !self.driver().is_capturing(Handle::NULL)?
-        {
-            let number = self.take_number(timeline);
-            let query = self.common.queries.fetch_add(1, Ordering::SeqCst) + 1;
-            if self.driver().are_blocking_streams_idle()? {
-                self.common.idle_at.fetch_max(query, Ordering::SeqCst);
-                self.finish_locked(timeline, number);
-            }
+        if by_query && !self.is_covered(timeline, ticket, Timing::Late) {
+            let need = if reach.names(self.serial) { Need::Required } else { Need::Optional };
+            outside_capture(self.driver(), (Handle::NULL, need), || {
+                let number = self.take_number(timeline);
+                let query = self.common.queries.fetch_add(1, Ordering::SeqCst) + 1;
+                if self.driver().are_blocking_streams_idle()? {
+                    self.common.idle_at.fetch_max(query, Ordering::SeqCst);
+                    self.finish_locked(timeline, number);
+                }
+                Ok(())
+            })?;
         }
         self.poll_fences(timeline, effort)?;
         Ok(self.has_finished(ticket))
@@ -351,7 +359,7 @@ impl Lease {
             stream.owes_fence.store(true, Ordering::Relaxed);
         }
         if is_last && stream.is_created() && stream.owes_fence() {
-            stream.record(timeline, stream.name.handle, Timing::Late)?;
+            stream.record(timeline, (stream.name.handle, Need::Required), Timing::Late)?;
         }
         Ok(())
     }

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use super::capture_lock::without_captures;
 use super::identity::{Key, Name};
 use super::stream::{Common, Stream};
 use super::users::{Keeper, Kept, Users};
@@ -226,17 +227,19 @@ impl Streams {
     }
 
     /// Waits for the whole context of each ticket's stream, which finishes the tickets. It destroys
-    /// every capture that is in progress there.
-    pub fn wait_for_contexts(&self, tickets: &[Ticket]) -> Result<()> {
+    /// every capture that is in progress there, so it returns false instead if cuslab has begun one.
+    pub fn wait_for_contexts(&self, tickets: &[Ticket]) -> Result<bool> {
         // A free that races with the wait draws a higher ticket than these, and so does not finish.
         let mut waits: Vec<_> =
             tickets.iter().map(|ticket| (&ticket.stream, ticket.stream.begin_wait())).collect();
         while let Some(peer) = waits.first().map(|(stream, _)| stream.peer) {
-            self.driver().synchronize(peer)?;
+            if without_captures(|| self.driver().synchronize(peer)).transpose()?.is_none() {
+                return Ok(false);
+            }
             let covered = waits.extract_if(.., |(stream, _)| stream.peer == peer);
             covered.for_each(|(stream, number)| stream.finish(number));
         }
-        Ok(())
+        Ok(true)
     }
 }
 

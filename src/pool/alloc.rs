@@ -24,6 +24,14 @@ pub enum Needs {
     Finished,
     /// Memory for the graph that the stream is capturing.
     Captured,
+    /// The same, and it shows nothing of its earlier owners before the graph's first launch.
+    CapturedZeros,
+}
+
+impl Needs {
+    fn is_captured(self) -> bool {
+        matches!(self, Self::Captured | Self::CapturedZeros)
+    }
 }
 
 pub struct Request<'a> {
@@ -85,7 +93,8 @@ impl Core {
             return Err(self.out_of_memory(&mut self.stock(), size, TOO_LARGE));
         };
         let len = if request.needs == Needs::AsDriver { align_up(len, request.align) } else { len };
-        let is_detached = matches!(request.needs, Needs::Finished | Needs::Captured)
+        let is_detached = request.needs == Needs::Finished
+            || request.needs.is_captured()
             || self.is_for_host(arena.stream.key)
             || self.settings.isolates_blocks();
         let found = if is_detached {
@@ -107,10 +116,10 @@ impl Core {
     fn place_detached(&self, request: &Request, len: u64, align: u64) -> Result<(Span, u64)> {
         let len = if self.memory == Memory::Managed { align_up(len, self.align) } else { len };
         let (mut ticket, pass_through) = (0, self.settings.pass_through);
-        let (span, detail) = if request.needs == Needs::Captured {
+        let (span, detail) = if request.needs.is_captured() {
             let (span, detail);
-            (span, ticket, detail) =
-                self.place_captured(request.stream, (request.size, len, align))?;
+            let (shape, is_zeroed) = ((request.size, len, align), request.needs != Needs::Captured);
+            (span, ticket, detail) = self.place_captured(request.stream, shape, is_zeroed)?;
             (span, Some(detail))
         } else if self.settings.guards && !pass_through {
             let guarded = self.place_guarded(request, len, align)?;

@@ -163,8 +163,7 @@ impl Core {
     }
 
     /// Returns every slab or page that is known to be wholly finished to the driver, and says how
-    /// many bytes that was. It only polls, unless a caller has tied blocks to a raw stream. It also frees
-    /// the host memory that the last sleep has left.
+    /// many bytes that was. It only polls. It also frees the host memory that the last sleep has left.
     pub fn trim(&self) -> Result<u64> {
         let returned = self.trim_to(0)?;
         self.free_saved();
@@ -174,7 +173,6 @@ impl Core {
     /// The same for device memory alone, as long as `keep` bytes stay held.
     pub fn trim_to(&self, keep: u64) -> Result<u64> {
         refuse_if_forked()?;
-        self.wait_for_tied_blocks()?;
         let mut stock = self.stock();
         let before = stock.space.ledger().held;
         self.collect_all(&mut stock, Take::Finished, Reach::ALL)?;

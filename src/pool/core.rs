@@ -17,7 +17,7 @@ use crate::error::Result;
 use crate::order::{Budget, Effort, Key, Name, Parked, Reach, Streams};
 use crate::placement::{Block, GRAIN, align_up};
 use crate::space::{AliasUser, TOO_LARGE, Zone};
-use crate::sync::{Arc, AtomicU64, Mutex, MutexGuard, Queue};
+use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, MutexGuard, Queue};
 use crate::tuning::Tuning;
 
 pub struct Core {
@@ -38,6 +38,8 @@ pub struct Core {
     /// may be mapping pages.
     pub(super) inbox: Queue<Parked<Freed>>,
     pub(super) captures: Captures,
+    /// See [`Self::return_shared_pages`].
+    pub(super) returning: AtomicBool,
     /// By offset.
     pub(super) detached: Mutex<HashMap<u64, Detached>>,
     pub(super) observer: Option<Arc<Observer>>,

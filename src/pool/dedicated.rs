@@ -15,10 +15,12 @@ use super::search::{Supply, Target, search_for_target};
 use super::stock::Freed;
 use crate::driver::{Memory, Transfer};
 use crate::error::{Error, Result};
-use crate::order::{Effort, Parked, Reach, Ticket, Users, Waits};
+use crate::order::capture_lock::Pass;
+use crate::order::{Effort, Parked, Reach, Ticket, Timing, Users, Waits};
 use crate::placement::{Block, Span, align_up};
 use crate::size::Bytes;
 use crate::space::{DedicatedRange, TOO_LARGE, address};
+use crate::sync::Ordering;
 
 #[derive(Clone)]
 pub struct Dedicated {
@@ -48,6 +50,29 @@ impl Dedicated {
 }
 
 impl Core {
+    #[inline(always)]
+    pub(super) fn has_pages_to_return(&self) -> bool {
+        self.returning.load(Ordering::Relaxed)
+    }
+
+    /// No request needs the page of a shared block, so none would look for it. Instead its free polls it,
+    /// and so does each allocation of a buffer until the page has gone back to the driver.
+    pub(super) fn return_shared_pages(&self) -> Result<()> {
+        if !self.has_pages_to_return() || !self.returning.swap(false, Ordering::Acquire) {
+            return Ok(());
+        }
+        let stock = &mut *self.stock();
+        let polled = stock.poll_backlog(usize::MAX, Effort::Exact, Reach::EVENTS);
+        // A graph or a stream that cannot be fenced may keep it for a long time.
+        let ends_soon = |waits: &Waits| {
+            !waits.has_graph() && waits.tickets.iter().all(|it| it.rank(Timing::Late).is_some())
+        };
+        if stock.backlog.iter().any(|it| it.item.goes_to_driver() && ends_soon(&it.waits)) {
+            self.returning.store(true, Ordering::Relaxed);
+        }
+        polled
+    }
+
     fn dedicated(&self, block: Block) -> Option<Dedicated> {
         match (block.node == DETACHED).then(|| self.detached.lock())?.get(&block.span.start)? {
             Detached::Dedicated(dedicated) => Some(dedicated.clone()),
@@ -90,6 +115,8 @@ impl<P: Payload> Hold<P> {
     }
 
     fn alloc_dedicated(&self, most: u64, supply: Supply) -> Result<Owned<P>> {
+        self.check()?;
+        let _pass = Pass::new(self.name.handle);
         self.check_outside_capture()?;
         let core = &*self.core;
         let page = core.driver.properties().granularity.filter(|_| core.memory == Memory::Device);

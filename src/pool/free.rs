@@ -95,7 +95,12 @@ impl Core {
             }
         }
         result = result.and(release.fence_into(&mut parked.waits, &home_stream));
+        let is_shared = parked.item.goes_to_driver();
         self.inbox.push(parked);
+        if is_shared {
+            self.returning.store(true, Ordering::Release);
+            result = result.and(self.return_shared_pages());
+        }
         result
     }
 

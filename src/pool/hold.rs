@@ -11,12 +11,13 @@ use super::core::Core;
 use super::labels::Label;
 use crate::driver::{Handle, forked, refuse_if_forked};
 use crate::error::{Error, Result};
+use crate::order::capture_lock::{after_a_capture, is_any_open, is_captured_elsewhere};
 use crate::order::{Key, Lease, Name, Stream, foreign_stream};
 use crate::space::Zone;
 use crate::sync::{Arc, AtomicUsize, Ordering, SpinGuard};
 
 /// What the layer above keeps in a binding. It keeps the stream alive.
-pub trait Payload: Clone + Send + Sync {
+pub trait Payload: Clone + Send + Sync + 'static {
     /// Takes an error from a drop.
     fn report(&self, error: Error);
 }
@@ -179,14 +180,30 @@ impl<P: Payload> Hold<P> {
             drop(state);
             // SAFETY: `leak` leaked this box. Everybody else gave up their reference under the lock,
             // and did not touch the binding after unlocking.
-            unsafe { Box::from_raw(binding.as_ptr()) }.end();
+            unsafe { Box::from_raw(binding.as_ptr()) }.end_outside_captures();
         }
     }
 }
 
 impl<P: Payload> Binding<P> {
-    /// Ends the lease while the payload still keeps the stream alive.
+    /// A stream that is capturing cannot get its last fence, and a pool cannot make its last waits beside
+    /// a capture. In those cases the binding lasts until the capture has ended.
     #[cold]
+    fn end_outside_captures(mut self: Box<Self>) {
+        let is_in_the_way = || {
+            let handle = self.name.handle;
+            Arc::strong_count(&self.core) == 1
+                || is_captured_elsewhere(handle)
+                || (!handle.is_default() && !self.core.driver.is_outside_capture(handle))
+        };
+        if self.lease.is_some() && is_any_open() && is_in_the_way() {
+            after_a_capture(Box::new(move || self.end_outside_captures()));
+        } else {
+            self.end();
+        }
+    }
+
+    /// Ends the lease while the payload still keeps the stream alive.
     fn end(&mut self) {
         let mut state = self.arena.lock();
         let last_free = state.last_free();

@@ -50,6 +50,7 @@ pub use builder::{Backing, Builder, Zeroing};
 pub use core::Core;
 #[cfg(feature = "ipc")]
 pub use exports::Export;
+pub use graphs::Capture;
 pub use hold::{Hold, Payload};
 pub use outside::{Asked, Guards, Held, Holdings, Live};
 pub use owned::{EarlierOwners, Owned};

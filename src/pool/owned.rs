@@ -6,13 +6,15 @@ use std::panic::Location;
 use super::alloc::{Needs, Request};
 use super::arena::{ArenaState, DETACHED, is_in_heap};
 use super::builder::check_align;
+use super::core::Detached;
 use super::free::Release;
-use super::graphs::REUSED_IN_CAPTURE;
+use super::graphs::{Capture, REUSED_IN_CAPTURE};
 use super::hold::{Hold, Payload};
 use super::observer::Origin;
 use super::raw_blocks::RawBlock;
 use crate::driver::{Handle, forked};
 use crate::error::{Error, Result};
+use crate::order::capture_lock::Pass;
 use crate::order::{Ticket, Users};
 use crate::placement::{Block, Span};
 use crate::space::address;
@@ -36,8 +38,8 @@ impl<P: Payload> Hold<P> {
 
     #[inline(always)]
     fn alloc_warm(&self, size: u64, align: u64) -> Option<Grant<P>> {
-        let (len, align) =
-            self.core.shape(size, align).filter(|_| self.plain && !forked() && self.is_here())?;
+        let is_usual = self.plain && !forked() && !self.core.has_pages_to_return();
+        let (len, align) = self.core.shape(size, align).filter(|_| is_usual && self.is_here())?;
         if self.name.handle != Handle::NULL
             && !self.core.driver.is_outside_capture(self.name.handle)
         {
@@ -57,11 +59,14 @@ impl<P: Payload> Hold<P> {
     ) -> Result<Grant<P>> {
         self.check()?;
         check_align(align)?;
+        self.core.return_shared_pages()?;
         if !self.is_here() {
             return self.renew(self.label_name()).alloc_slowly(size, align, site);
         }
-        let needs =
-            || Ok::<_, Error>(if self.is_capturing()? { Needs::Captured } else { Needs::Ordered });
+        let _pass = Pass::new(self.name.handle);
+        let needs = || {
+            Ok::<_, Error>(if self.is_capturing()? { Needs::CapturedZeros } else { Needs::Ordered })
+        };
         let (block, ticket) = match size {
             0 => (NOTHING, 0),
             _ => self.core.alloc(self.request(size, align, needs()?, site))?,
@@ -169,14 +174,24 @@ impl<P: Payload> Owned<P> {
         }
     }
 
-    /// True for every block of a capture.
-    pub fn is_detached(&self) -> bool {
-        self.block.node == DETACHED
+    /// The capture that it was allocated in, and whether this thread did that.
+    pub fn capture(&self) -> Option<(Arc<Capture>, bool)> {
+        let core = &self.hold.core;
+        match (self.block.node == DETACHED)
+            .then(|| core.detached.lock())?
+            .get(&self.block.span.start)?
+        {
+            Detached::Captured { capture, thread, .. } => {
+                Some((capture.clone(), *thread == core.driver.thread()))
+            }
+            _ => None,
+        }
     }
 
     /// Another block of the same size and at least the same alignment, which has no earlier owner at work.
+    /// It touches no stream.
     #[track_caller]
-    pub fn replacement(&self, align: u64) -> Result<Self> {
+    pub fn finished_twin(&self, align: u64) -> Result<Self> {
         let request = self.hold.request(self.size, align, Needs::Finished, Location::caller());
         let (block, ticket) = self.hold.core.alloc(request)?;
         Ok(Self::new(ManuallyDrop::new((*self.hold).clone()), block, self.size, ticket))
@@ -232,7 +247,7 @@ impl<P: Payload> Owned<P> {
     #[cold]
     fn drop_with_fence(&mut self, state: SpinGuard<ArenaState>) {
         let hold = &*self.hold;
-        if let Err(error) = hold.core.fence_arena(&hold.arena, state, self.block, |_| Ok(true)) {
+        if let Err(error) = hold.core.fence_arena(&hold.arena, state, self.block, |_| Ok(false)) {
             hold.payload.report(error);
         }
         // SAFETY: only `drop` calls this, once, and does not touch `hold` afterwards.

@@ -201,17 +201,13 @@ impl Core {
         (key, stream): (Option<Key>, Arc<Stream>),
         after: After,
     ) -> Result<u64> {
-        let capture = if key.is_none() {
-            self.captures.on(&*self.driver, self.tuning(), stream.name)?
-        } else {
-            None
-        };
+        let capture = if key.is_none() { self.capture_on(stream.name.handle)? } else { None };
         let (home, at_home, RawBlock { block, size, mut users }) =
             self.with_raw_block(address, &stream, |blocks| blocks.remove(address))?;
 
         let captured_users =
             (block.node == DETACHED && users.is_empty()).then(|| vec![stream.name]);
-        if let Some((capture, _)) = capture {
+        if let Some(capture) = capture {
             users.add_gate(capture);
         }
         let named = key.map(|_| &*stream);

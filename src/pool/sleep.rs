@@ -26,7 +26,7 @@ impl Core {
             ));
         }
         if self.streams.outside_captures(None)?.is_none() {
-            return Err(Error::Unsupported("a pool cannot sleep during a graph capture".into()));
+            return Err(beside_a_capture());
         }
         self.arenas.set_closed(true);
         let discarded = self.prepare_sleep(stock, discard);
@@ -65,7 +65,9 @@ impl Core {
         let pending = stock.backlog.iter().flat_map(|parked| &parked.waits.tickets);
         let mut tickets: Vec<Ticket> = contexts.chain(own).map(|it| Ticket::now(&it)).collect();
         tickets.extend(pending.filter(|ticket| !ticket.has_finished()).cloned());
-        self.streams.wait_for_contexts(&tickets)?;
+        if !self.streams.wait_for_contexts(&tickets)? {
+            return Err(beside_a_capture());
+        }
         self.captures.note_ended(|_| true);
         Ok(())
     }
@@ -118,6 +120,10 @@ impl Core {
             drop(saved);
         }
     }
+}
+
+fn beside_a_capture() -> Error {
+    Error::Unsupported("a pool cannot sleep during a graph capture".into())
 }
 
 /// The runs of pages that can sleep, at the addresses where blocks may use them.

@@ -33,6 +33,11 @@ impl Freed {
         !matches!(self, Self::AliasUse(_))
     }
 
+    /// Whether another process may have it, so that the pool cannot reuse it.
+    pub fn goes_to_driver(&self) -> bool {
+        matches!(self, Self::Dedicated { is_reusable: false, .. })
+    }
+
     /// The memory that comes back with it.
     pub fn span(&self) -> Option<Span> {
         match self {

@@ -41,6 +41,7 @@ impl Core {
             stock: Mutex::new(Stock::new(driver.clone(), observer.clone(), space)),
             inbox: Queue::new(),
             captures: Captures::default(),
+            returning: Default::default(),
             outside: Default::default(),
             detached: Mutex::default(),
             labels: Default::default(),

@@ -74,7 +74,7 @@ impl Core {
                     stream.key != Key::Host && left.iter().any(|it| it.stream.peer == stream.peer)
                 };
                 left.extend(Vec::from_iter(streams.filter(is_covered).map(|it| Ticket::now(&it))));
-                self.streams.wait_for_contexts(&left).map(|()| true)
+                self.streams.wait_for_contexts(&left)
             }
         }
     }
@@ -161,15 +161,6 @@ impl Core {
             self.host_wait(&HostWait::Contexts(vec![ticket.clone()]), None)?;
         }
         if ticket.has_finished() { Ok(()) } else { Err(lost_fence()) }
-    }
-
-    /// Waits for the whole context if a block waits for a raw stream that could not be fenced.
-    pub(super) fn wait_for_tied_blocks(&self) -> Result<()> {
-        let tickets = unsettled(&self.stock());
-        if tickets.iter().any(Ticket::is_tied) {
-            self.counted_wait(&HostWait::Contexts(tickets), None)?;
-        }
-        Ok(())
     }
 
     /// Blocks until all freed memory that can finish has finished.

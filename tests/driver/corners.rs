@@ -99,7 +99,7 @@ fn the_host_waits_for_a_stream_of_a_second_cuda_context_value(rig: &Rig) -> Outc
     let ([home], other) = (rig.streams(), CudaContext::new(0)?.default_stream());
     let mut buffer = ManagedPool::new(&rig.ctx)?.clone_from_slice(&home, &[1u8; KIB])?;
     other.memset_zeros(&mut buffer)?;
-    rig.host_check(buffer.as_slice()?, 0);
+    rig.host_check(buffer.elements()?, 0);
     Ok(())
 }
 

@@ -92,7 +92,8 @@ fn a_launch_adds_no_event_while_cudarc_orders_nothing(rig: &Rig) -> Outcome {
     let gpu = pool.on(&stream);
     let with_buffer = warm_cost(|| rig.fill(&stream, &mut uninit(&gpu, KIB).unwrap(), 1).unwrap());
     let buffer = uninit(&gpu, KIB)?;
-    assert_eq!(with_buffer, warm_cost(|| rig.fill_raw(&stream, address(&buffer), KIB, 1).unwrap()));
+    let address = address(&buffer);
+    assert_eq!(with_buffer, warm_cost(|| rig.fill_raw(&stream, address, KIB, 1).unwrap()));
     Ok(())
 }
 

@@ -44,7 +44,7 @@ fn guards_watch_pinned_and_managed_memory_quietly(rig: &Rig) -> Outcome {
     for byte in 1..4 {
         let mut buffer = managed.alloc_zeros::<u8>(&stream, 1000)?;
         pinned.upload(&stream, &[byte; 1000], &mut buffer)?;
-        rig.host_check(buffer.as_slice()?, byte);
+        rig.host_check(buffer.elements()?, byte);
     }
     Ok(())
 }

@@ -210,7 +210,7 @@ fn another_thread_is_capturing_a_graph(rig: &Rig) -> Outcome {
             rig.fill(&b, &mut buffer, 2)?;
             let mut shared = managed.alloc_zeros::<u8>(stream, KIB)?;
             rig.fill(stream, &mut shared, 3)?;
-            rig.host_check(shared.as_slice()?, 3);
+            rig.host_check(shared.elements()?, 3);
         }
         Ok(pool.trim().map(drop)?)
     })?;
@@ -264,7 +264,7 @@ fn size_zero_and_a_zero_sized_element_type(rig: &Rig) -> Outcome {
     assert_eq!(pinned.alloc_zeros::<[u32; 0]>(7)?.as_slice()?.len(), 7);
     let mut shared = managed.alloc_zeros::<u64>(&a, 0)?;
     shared.prefetch_to_device()?;
-    assert!(shared.as_mut_slice()?.is_empty());
+    assert!(shared.elements_mut()?.is_empty());
     assert_eq!(
         [pool.stats(), pinned.stats(), managed.stats()].map(|stats| stats.peak_held_bytes),
         [0; 3]
@@ -353,7 +353,7 @@ fn a_forked_child_drops_its_buffers(rig: &Rig) -> Outcome {
         let refused = uninit(&gpu, KIB).is_err()
             && uninit(&pool.on(&b), KIB).is_err()
             && host.as_slice().is_err()
-            && shared.as_slice().is_err()
+            && shared.elements().is_err()
             && pinned.alloc_zeros::<u8>(1).is_err()
             && pool.trim().is_err()
             && Pool::new(&rig.ctx).is_err()

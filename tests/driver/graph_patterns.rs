@@ -39,17 +39,15 @@ fn a_capture_uses_the_memory_of_its_warm_up(rig: &Rig) -> Outcome {
             use_scratch(rig, &gpu, 60 * MIB, 1)?;
             stream.synchronize()?;
             let warm = pool.stats().held_bytes;
-            let graph = match by_closure {
-                true => with_scratch(rig, &gpu, 60 * MIB, 2)?,
+            match by_closure {
+                true => with_scratch(rig, &gpu, 60 * MIB, 2)?.launch()?,
                 false => {
                     begin(&stream)?;
                     use_scratch(rig, &gpu, 60 * MIB, 2)?;
-                    end(&stream)?
+                    end(&stream)?.launch()?;
                 }
-            };
-            graph.launch()?;
+            }
             assert_eq!(pool.stats().peak_held_bytes, warm, "{rounds} rounds, limit {limit}");
-            drop(graph);
             assert_all_returns(rig, &pool)?;
         }
         Ok(())

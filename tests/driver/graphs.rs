@@ -228,11 +228,11 @@ fn pinned_copies_and_zeroing_are_captured(rig: &Rig) -> Outcome {
     output.copy_from_device(&stream, &device)?;
     let graph = end(&stream)?;
     for byte in 1..3 {
-        rig.host_fill(input.as_mut_slice()?, byte);
+        input.copy_from_slice(&[byte; KIB])?;
         graph.launch()?;
         stream.synchronize()?;
-        rig.host_check(&output.as_slice()?[..KIB], byte);
-        rig.host_check(&output.as_slice()?[KIB..], 0);
+        assert_eq!(output.slice(..KIB).to_vec()?, [byte; KIB]);
+        assert_eq!(output.slice(KIB..).to_vec()?, [0; 7 * KIB]);
     }
     drop((device, graph));
     assert_all_returns(rig, &pool)

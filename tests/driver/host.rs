@@ -104,13 +104,13 @@ fn a_managed_buffer_works_on_the_host_and_in_kernels(rig: &Rig) -> Outcome {
     let mut buffer = managed.clone_from_slice(&stream, &[1u8; KIB])?;
     rig.stall(&stream)?;
     rig.check(&stream, &buffer, 1)?;
-    rig.host_check(buffer.as_slice()?, 1);
+    rig.host_check(buffer.elements()?, 1);
     assert!(rig.is_busy(&stream), "a read has waited for a reader");
-    rig.host_fill(buffer.as_mut_slice()?, 2);
+    rig.host_fill(buffer.elements_mut()?, 2);
     rig.stall(&stream)?;
     rig.check(&stream, &buffer.slice(1..), 2)?;
     rig.fill(&stream, &mut buffer.slice_mut(..), 3)?;
-    rig.host_check(buffer.as_slice()?, 3);
+    rig.host_check(buffer.elements()?, 3);
     Ok(())
 }
 
@@ -122,14 +122,14 @@ fn the_host_waits_for_a_managed_buffers_other_streams(rig: &Rig) -> Outcome {
     rig.stall(&other)?;
     rig.fill(&other, &mut buffer, 1)?;
     drop(other);
-    rig.host_check(buffer.as_slice()?, 1);
+    rig.host_check(buffer.elements()?, 1);
 
     rig.order_by_hand();
     let [other] = rig.streams();
     rig.stall(&other)?;
     other.memset_zeros(&mut buffer)?;
     drop(other);
-    rig.host_check(buffer.as_slice()?, 0);
+    rig.host_check(buffer.elements()?, 0);
     Ok(())
 }
 
@@ -138,7 +138,7 @@ fn a_freed_managed_block_waits_for_its_kernels(rig: &Rig) -> Outcome {
         (rig.streams(), Pool::builder().limit(100 * KIB).build_managed(&rig.ctx)?);
     for byte in 1..4 {
         let mut buffer = managed.alloc_zeros::<u8>(&stream, 64 * KIB)?;
-        rig.host_fill(buffer.as_mut_slice()?, byte);
+        rig.host_fill(buffer.elements_mut()?, byte);
         rig.stall(&stream)?;
         rig.check(&stream, &buffer, byte)?;
     }
@@ -151,7 +151,7 @@ fn managed_blocks_share_no_page_and_prefetch_at_once(rig: &Rig) -> Outcome {
         [1, 5000, 1].map(|len| managed.clone_from_slice(&stream, &vec![1u8; len]).unwrap());
     rig.stall(&stream)?;
     for buffer in &buffers {
-        assert_eq!(buffer.as_slice()?.as_ptr() as usize % 4096, 0);
+        assert_eq!(buffer.elements()?.as_ptr() as usize % 4096, 0);
         buffer.prefetch_to_device()?;
         rig.check(&stream, buffer, 1)?;
         on_another_thread(|| Ok(buffer.prefetch_to_host()?))?;

@@ -1,21 +1,13 @@
-//! Plain slices in cudarc's copies. cudarc waits for none of them, and a copy of one that points into
-//! a pinned buffer goes on after the call has returned.
+//! Plain slices in copies. cudarc waits for none of them, which is safe only if the driver takes them for
+//! pageable memory.
 
 use cudarc::driver::{DevicePtr, DevicePtrMut};
-use cuslab::{PinnedBuffer, PinnedPool, Pool};
+use cuslab::{DeviceHeap, Error, ManagedPool, PinnedBuffer, PinnedPool, Pool};
 
 use crate::rig::*;
 
-/// These fail. `docs/guarantees.md` tells users how to avoid both faults.
-mod beyond_reach {
-    macro_rules! unseen_copies {
-        ($($name:ident),* $(,)?) => {$(
-            tests!(@one StandIn $name
-                #[ignore = "cudarc 0.19.10 does not tell the owner of a plain slice that it copies it"]);
-        )*};
-    }
-
-    unseen_copies! {
+tests! {
+    anywhere: [
         a_write_waits_for_an_upload_of_a_plain_slice_to_a_buffer,
         a_write_waits_for_an_upload_of_a_plain_slice_to_a_cuda_slice,
         a_freed_block_waits_for_an_upload_of_a_plain_slice_to_a_buffer,
@@ -26,10 +18,12 @@ mod beyond_reach {
         a_write_waits_for_a_download_of_a_cuda_slice_to_a_plain_slice,
         a_freed_block_waits_for_a_download_of_a_buffer_to_a_plain_slice,
         a_freed_block_waits_for_a_download_of_a_cuda_slice_to_a_plain_slice,
-    }
-
-    tests!(@one StandIn a_download_into_a_longer_slice_reads_only_the_buffer
-        #[ignore = "cudarc 0.19.10 copies the host slice's length, and does not tell the buffer"]);
+        a_kernel_can_use_the_pinned_address,
+        a_copy_needs_a_slice_of_the_buffers_length,
+        a_capture_refuses_to_copy_a_plain_slice,
+        the_safe_accessors_of_managed_memory_wait_for_the_device,
+    ],
+    stand_in: [a_forked_child_has_no_pinned_memory],
 }
 
 /// What is on the device's side of a copy.
@@ -137,12 +131,87 @@ fn a_freed_block_waits_for_a_download_of_a_cuda_slice_to_a_plain_slice(rig: &Rig
     on_each_stream(rig, Device::CudaSlice, Direction::Download, reuse)
 }
 
-fn a_download_into_a_longer_slice_reads_only_the_buffer(rig: &Rig) -> Outcome {
-    let stream = rig.ctx.default_stream();
-    let gpu = Pool::new(&rig.ctx)?.on(&stream);
+fn a_kernel_can_use_the_pinned_address(rig: &Rig) -> Outcome {
+    let ([stream], pinned) = (rig.streams(), PinnedPool::new(&rig.ctx)?);
+    let mut host = pinned.alloc_zeros::<u8>(KIB)?;
+    rig.fill_raw(&stream, host.slice_mut(1..).as_mut_ptr()? as u64, KIB - 1, 7)?;
+    stream.synchronize()?;
+    assert_eq!(host.as_slice()?[..2], [0, 7]);
+    host.as_mut_slice()?.fill(8);
+    rig.check_raw(&stream, host.as_ptr()? as u64, KIB, 8)?;
+    rig.verify()
+}
+
+fn is_refused<T>(result: cuslab::Result<T>) -> bool {
+    matches!(result, Err(Error::InvalidArgument(_)))
+}
+
+fn a_copy_needs_a_slice_of_the_buffers_length(rig: &Rig) -> Outcome {
+    let gpu = Pool::new(&rig.ctx)?.on(&rig.ctx.default_stream());
     drop(gpu.clone_htod(&[9u8; 256])?);
-    let (short, mut host) = (gpu.clone_htod(&[1u8])?, [0u8; 8]);
-    let copied = stream.memcpy_dtoh(&short, &mut host).and_then(|()| stream.synchronize());
-    assert_eq!(host[1..], [0; 7], "the copy gave {copied:?}");
+    let (mut short, mut host) = (gpu.clone_htod(&[1u8; 2])?, [0u8; 8]);
+    let mut pinned = PinnedPool::new(&rig.ctx)?.alloc_zeros::<u8>(2)?;
+    let mut managed = ManagedPool::new(&rig.ctx)?.alloc_zeros::<u8>(gpu.stream(), 2)?;
+    for slice in [0..0, 0..1, 0..8].map(|range| host[range].to_vec()).iter_mut() {
+        assert!(
+            is_refused(gpu.download(&short, slice)) && is_refused(gpu.upload(slice, &mut short))
+        );
+        assert!(
+            is_refused(pinned.copy_to_slice(slice)) && is_refused(pinned.copy_from_slice(slice))
+        );
+        assert!(
+            is_refused(managed.copy_to_slice(slice)) && is_refused(managed.copy_from_slice(slice))
+        );
+    }
+    gpu.upload(&[2], &mut short.slice_mut(1..))?;
+    gpu.download(&short, &mut host[..2])?;
+    assert_eq!(host, [1, 2, 0, 0, 0, 0, 0, 0]);
+    Ok(())
+}
+
+fn a_capture_refuses_to_copy_a_plain_slice(rig: &Rig) -> Outcome {
+    let [stream] = rig.streams();
+    let gpu = Pool::new(&rig.ctx)?.on(&stream);
+    let (mut older, heap) = (gpu.clone_htod(&[1u8; KIB])?, DeviceHeap::new(&gpu, MIB)?);
+    let (graph, copy) = gpu.capture(|| {
+        assert!(is_refused(gpu.clone_htod(&vec![2u8; KIB])));
+        assert!(is_refused(gpu.upload(&[2; KIB], &mut older)));
+        assert!(is_refused(gpu.download(&older, &mut [0; KIB])));
+        assert!(is_refused(older.to_vec()) && is_refused(Vec::try_from(older.clone())));
+        assert!(is_refused(DeviceHeap::new(&gpu, MIB)) && is_refused(heap.failures()));
+        older.try_clone()
+    })?;
+    graph.launch()?;
+    assert_eq!(copy.to_vec()?, [1; KIB]);
+    Ok(())
+}
+
+fn the_safe_accessors_of_managed_memory_wait_for_the_device(rig: &Rig) -> Outcome {
+    let ([home, other], managed) = (rig.streams(), ManagedPool::new(&rig.ctx)?);
+    let (mut host, mut read) = (managed.clone_from_slice(&home, &[1u8; KIB])?, [0; KIB]);
+    rig.stall(&other)?;
+    let copy = Pool::new(&rig.ctx)?.on(&other).clone_dtod(&host)?;
+    host.copy_from_slice(&[2; KIB])?;
+    assert!(!rig.is_busy(&other));
+    rig.stall(&other)?;
+    other.memcpy_dtod(&copy, &mut host)?;
+    host.copy_to_slice(&mut read)?;
+    assert!(!rig.is_busy(&other) && read == [1; KIB]);
+    Ok(())
+}
+
+fn a_forked_child_has_no_pinned_memory(rig: &Rig) -> Outcome {
+    let host = PinnedPool::new(&rig.ctx)?.alloc_zeros::<u8>(KIB)?;
+    let maps = std::fs::read_to_string("/proc/self/smaps")?;
+    for address in [host.as_slice()?.as_ptr().addr(), host.as_ptr()?.addr()] {
+        let holds_it = |line: &str| {
+            let range = line.split(' ').next().and_then(|range| range.split_once('-'));
+            let parse = |bound| usize::from_str_radix(bound, 16).unwrap_or(0);
+            range.is_some_and(|(start, end)| (parse(start)..parse(end)).contains(&address))
+        };
+        let flags =
+            maps.lines().skip_while(|it| !holds_it(it)).find(|it| it.starts_with("VmFlags"));
+        assert!(flags.is_some_and(|flags| flags.contains(" dc")), "{flags:?}");
+    }
     Ok(())
 }

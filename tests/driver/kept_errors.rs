@@ -142,10 +142,10 @@ fn managed_access_waits(rig: &Rig, role: Role) -> Outcome {
         failing.copy(rig, &mut buffer)?;
         let byte = failing.byte();
         now_or_once_the_error_is_gone(rig, || {
-            buffer.as_slice().map(|all| rig.host_check(all, byte))
+            buffer.elements().map(|all| rig.host_check(all, byte))
         })?;
         now_or_once_the_error_is_gone(rig, || {
-            buffer.as_mut_slice().map(|all| rig.host_fill(all, 9))
+            buffer.elements_mut().map(|all| rig.host_fill(all, 9))
         })
     })
 }
@@ -166,7 +166,7 @@ fn a_managed_free_waits(rig: &Rig, role: Role) -> Outcome {
         failing.copy(rig, &mut buffer.slice_mut(..KIB))?;
         drop(buffer);
         forget_error(rig);
-        rig.host_fill(managed.alloc_zeros::<u8>(&home, MIB)?.as_mut_slice()?, 9);
+        rig.host_fill(managed.alloc_zeros::<u8>(&home, MIB)?.elements_mut()?, 9);
         Ok(())
     })
 }

@@ -257,7 +257,7 @@ impl Program<'_> {
             let mut buffer = unless_full(self.pools.2.alloc_zeros(&stream, 2 * half))?;
             buffer
                 .as_mut()
-                .map(|buffer| buffer.as_mut_slice().map(|bytes| rig.host_fill(bytes, 0)))
+                .map(|buffer| buffer.elements_mut().map(|bytes| rig.host_fill(bytes, 0)))
                 .transpose()?;
             buffer.map(Memory::Managed)
         } else {
@@ -340,11 +340,11 @@ impl Program<'_> {
             Action::Record => item.view(half).record_stream(stream)?,
             Action::OnHost { write } => match &mut item.memory {
                 Memory::Managed(buffer) if write => {
-                    rig.host_fill(buffer.as_mut_slice()?, byte);
+                    rig.host_fill(buffer.elements_mut()?, byte);
                     item.bytes = [byte; 2];
                 }
                 Memory::Managed(buffer) => {
-                    rig.host_check(&buffer.as_slice()?[half * item.half..][..item.half], known)
+                    rig.host_check(&buffer.elements()?[half * item.half..][..item.half], known)
                 }
                 Memory::Device(_) => item.access(on, COPY_READS, |item| {
                     assert!(stream.clone_dtoh(&item.view(half))? == vec![known; item.half]);

@@ -41,6 +41,11 @@ pub fn run(path: &str, driver: Driver, test: fn(&Rig) -> Outcome) {
         }
         outcome.unwrap();
         if driver == Driver::StandIn && !LEAKS_ARE_MEANT.load(Ordering::Relaxed) {
+            // A pool that has ended before its graph returns its memory on another thread.
+            let start = std::time::Instant::now();
+            while !hooks::alive().is_empty() && start.elapsed().as_secs() < 5 {
+                std::thread::sleep(std::time::Duration::from_millis(1));
+            }
             assert_eq!(hooks::alive(), hooks::Counts::new(), "these have leaked");
         }
     });
@@ -225,6 +230,14 @@ pub fn uninit(gpu: &cuslab::StreamPool, len: usize) -> Result<cuslab::Buffer<u8>
     unsafe { gpu.alloc(len) }
 }
 
+/// Puts the pool to sleep, runs `meanwhile`, which queues no work, and wakes it.
+pub fn nap(pool: &cuslab::Pool, meanwhile: impl FnOnce()) -> Outcome {
+    // SAFETY: the tests call this while no other thread runs.
+    unsafe { pool.sleep(&[]) }?;
+    meanwhile();
+    Ok(pool.wake()?)
+}
+
 /// Waits for something that happens on another thread.
 #[track_caller]
 pub fn eventually(condition: impl Fn() -> bool) {
@@ -258,5 +271,23 @@ pub fn second_context() -> Outcome<Arc<CudaContext>> {
             hooks::symbol("cuCtxCreate_v2");
         create(&mut context, 0, 0).result()?;
         Ok(CudaContext::from_raw_context(0, 0, context)?)
+    }
+}
+
+/// The plain slices of a managed buffer, for tests that pass them to no copy.
+pub trait Elements<T> {
+    fn elements(&self) -> cuslab::Result<&[T]>;
+    fn elements_mut(&mut self) -> cuslab::Result<&mut [T]>;
+}
+
+impl<T: cudarc::driver::DeviceRepr + Send + Sync> Elements<T> for cuslab::ManagedBuffer<T> {
+    fn elements(&self) -> cuslab::Result<&[T]> {
+        // SAFETY: no copy gets the slice.
+        unsafe { self.as_slice() }
+    }
+
+    fn elements_mut(&mut self) -> cuslab::Result<&mut [T]> {
+        // SAFETY: as above.
+        unsafe { self.as_mut_slice() }
     }
 }

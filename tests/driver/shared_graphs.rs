@@ -2,9 +2,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use cudarc::driver::sys::{CUgraph, CUgraphInstantiate_flags};
-use cudarc::driver::{CudaGraph, result};
-use cuslab::{Backing, Buffer, Error, Pool, StreamPool};
+use cudarc::driver::result;
+use cudarc::driver::sys::{CUgraph, CUgraphExec, CUgraphInstantiate_flags};
+use cuslab::{Backing, Buffer, Error, Graph, Pool, StreamPool};
 
 use crate::c_abi::{NULL, cuslab_end_capture, cuslab_free, cuslab_malloc, last_error};
 use crate::graphs::{assert_all_returns, begin, end};
@@ -35,13 +35,13 @@ pub fn use_scratch(rig: &Rig, gpu: &StreamPool, len: usize, byte: u8) -> Outcome
     Ok(rig.check(gpu.stream(), &scratch, byte)?)
 }
 
-pub fn with_scratch(rig: &Rig, gpu: &StreamPool, len: usize, byte: u8) -> Outcome<CudaGraph> {
+pub fn with_scratch(rig: &Rig, gpu: &StreamPool, len: usize, byte: u8) -> Outcome<Graph> {
     Ok(gpu.capture(|| use_scratch(rig, gpu, len, byte))?.0)
 }
 
-fn launch_on(graph: &CudaGraph, stream: &Stream) -> Outcome {
+fn launch_on(graph: CUgraphExec, stream: &Stream) -> Outcome {
     // SAFETY: both are alive.
-    Ok(unsafe { result::graph::launch(graph.cu_graph_exec(), stream.cu_stream()) }?)
+    Ok(unsafe { result::graph::launch(graph, stream.cu_stream()) }?)
 }
 
 fn graphs_hold_the_largest_scratch_in_any_order(rig: &Rig) -> Outcome {
@@ -53,7 +53,7 @@ fn graphs_hold_the_largest_scratch_in_any_order(rig: &Rig) -> Outcome {
             let graphs = sizes.map(graph).into_iter().collect::<Outcome<Vec<_>>>()?;
             let stats = pool.stats();
             assert_eq!([stats.held_bytes, stats.graph_bytes, stats.pending_bytes], [16 * MIB; 3]);
-            graphs.iter().try_for_each(CudaGraph::launch)?;
+            graphs.iter().try_for_each(Graph::launch)?;
             drop(graphs);
             assert_all_returns(rig, &pool)?;
         }
@@ -78,8 +78,8 @@ fn graphs_take_turns_on_any_streams(rig: &Rig) -> Outcome {
     let quick = with_scratch(rig, &gpu, 6 * MIB, 2)?;
     assert_eq!(pool.stats().held_bytes, 6 * MIB);
     for (first, second) in [(&a, &b), (&b, &main), (&main, &a)] {
-        launch_on(&slow, first)?;
-        launch_on(&quick, second)?;
+        launch_on(slow.cu_graph_exec(), first)?;
+        launch_on(quick.cu_graph_exec(), second)?;
     }
     drop((slow, quick));
     assert_all_returns(rig, &pool)
@@ -99,7 +99,7 @@ fn outputs_survive_other_graphs(rig: &Rig) -> Outcome {
             [KIB, 600 * KIB, 5 * MIB].into_iter().map(output).collect()
         })?;
         let after = with_scratch(rig, &gpu, 16 * MIB, 3)?;
-        [&producer, &before, &after].into_iter().try_for_each(CudaGraph::launch)?;
+        [&producer, &before, &after].into_iter().try_for_each(Graph::launch)?;
         outputs.iter().try_for_each(|output| rig.check(&stream, output, 7))?;
         assert!(pool.stats().held_bytes <= (16 + 2 + 2 + 6) * MIB, "{:#}", pool.snapshot());
         drop((outputs, producer, before, after));
@@ -138,7 +138,7 @@ fn graphs_of_other_streams_or_ended_by_cudarc_share_nothing(rig: &Rig) -> Outcom
 
     rig.stall(&a)?;
     graphs[0].launch()?;
-    launch_on(&plain, &b)?;
+    launch_on(plain.cu_graph_exec(), &b)?;
     graphs[1].launch()?;
     b.synchronize()?;
     assert!(rig.is_busy(&a), "the other stream's graphs have waited for this one");
@@ -156,7 +156,7 @@ fn shared_pages_stay_while_any_graph_needs_them(rig: &Rig) -> Outcome {
     let medium = with_scratch(rig, &gpu, 8 * MIB, 3)?;
     assert_eq!(pool.stats().held_bytes, 8 * MIB);
     let bystander = pool.on(&b).alloc_zeros::<u8>(12 * MIB)?;
-    launch_on(&small, &b)?;
+    launch_on(small.cu_graph_exec(), &b)?;
     medium.launch()?;
     rig.check(&b, &bystander, 0)?;
     drop((small, medium, bystander));
@@ -170,7 +170,7 @@ fn a_reserve_stays_held_and_slabs_stay_private(rig: &Rig) -> Outcome {
         let (gpu, held) = (pool.on(&stream), pool.stats().held_bytes);
         let graph = |byte| with_scratch(rig, &gpu, 8 * MIB, byte);
         let graphs = [graph(1)?, graph(2)?, graph(3)?];
-        graphs.iter().try_for_each(CudaGraph::launch)?;
+        graphs.iter().try_for_each(Graph::launch)?;
         assert_eq!((pool.stats().held_bytes, pool.stats().graph_bytes), (held, in_graphs * MIB));
         use_scratch(rig, &gpu, 32 * MIB, 4)?;
         drop(graphs);

@@ -96,7 +96,7 @@ fn reading_a_split_managed_buffer_waits_for_both_halves(rig: &Rig) -> Outcome {
                 rig.fill_raw(&writers[0], front, KIB, 1)?;
                 rig.fill_raw(&writers[1], back, KIB, 1)?;
             }
-            rig.host_check(buffer.as_slice()?, 1);
+            rig.host_check(buffer.elements()?, 1);
         }
         Ok(())
     })

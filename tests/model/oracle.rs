@@ -202,7 +202,7 @@ fn only_a_wait_for_unfinished_work_counts() {
     assert_eq!(twice(&|model| model.host_wait(event).unwrap()), [WaitKind::Host(Phase::Program)]);
     let of_stream = twice(&|model| model.synchronize_stream(one).unwrap());
     assert_eq!(of_stream, [WaitKind::StreamSynchronize]);
-    assert_eq!(twice(&|model| model.synchronize().unwrap()), [WaitKind::ContextSynchronize]);
+    assert_eq!(twice(&|model| model.synchronize(0).unwrap()), [WaitKind::ContextSynchronize]);
 }
 
 #[test]

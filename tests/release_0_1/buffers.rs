@@ -194,13 +194,13 @@ fn managed_buffers_are_shared_by_the_host_and_the_device(context: &Context) -> O
     // SAFETY: the elements are written before they are read.
     let mut source = unsafe { managed.alloc::<u32>(&stream, 4) }?;
     let mut copy = managed.clone().alloc_zeros::<u32>(&stream, 4)?;
-    assert_eq!((copy.as_slice()?, managed.stats().live_bytes), (&[0; 4][..], 32));
+    assert_eq!((copy.to_vec()?, managed.stats().live_bytes), (vec![0; 4], 32));
 
-    source.as_mut_slice()?.copy_from_slice(&DIGITS);
+    source.copy_from_slice(&DIGITS)?;
     source.prefetch_to_device()?;
     stream.memcpy_dtod(&source, &mut copy)?;
     copy.prefetch_to_host()?;
-    assert_eq!(copy.as_slice()?, DIGITS);
+    assert_eq!(copy.to_vec()?, DIGITS);
 
     drop((source, copy));
     context.synchronize()?;

@@ -204,8 +204,8 @@ where
     writable!(ManagedBuffer<T>);
     let _: fn(&ManagedBuffer<T>) -> Result = ManagedBuffer::prefetch_to_device;
     let _: fn(&ManagedBuffer<T>) -> Result = ManagedBuffer::prefetch_to_host;
-    let _: fn(&ManagedBuffer<Shared>) -> Result<&[Shared]> = ManagedBuffer::as_slice;
-    let _: fn(&mut ManagedBuffer<Sent>) -> Result<&mut [Sent]> = ManagedBuffer::as_mut_slice;
+    let _: unsafe fn(&ManagedBuffer<Shared>) -> Result<&[Shared]> = ManagedBuffer::as_slice;
+    let _: unsafe fn(&mut ManagedBuffer<Sent>) -> Result<&mut [Sent]> = ManagedBuffer::as_mut_slice;
 }
 
 fn device_heap() {

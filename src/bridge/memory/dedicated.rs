@@ -1,6 +1,7 @@
 //! A buffer whose block has a range of addresses to itself, so that it can be resized or exported.
 
 use super::{Memory, Place};
+use crate::bridge::history::User;
 use crate::bridge::home::Home;
 use crate::bridge::tracker::{Access, wait_for};
 use crate::driver::forked;
@@ -21,22 +22,19 @@ impl Memory {
     /// The buffer keeps its events and its users, so its free covers the work from before this call too.
     #[track_caller]
     pub fn resize(&mut self, size: u64) -> Result<()> {
-        let gives_up_pages = self.owned.would_give_up_pages(size)?;
-        if !gives_up_pages || (self.sharing.get().is_none() && self.hold().is_here()) {
+        if !self.owned.would_give_up_pages(size)? {
             return self.owned.resize(size, &mut Users::default());
         }
-        let (sharing, hold) = (self.sharing(), self.hold());
-        let mut state = sharing.state.lock();
-        state.note_failures(hold)?;
+        let mut state = self.state();
+        state.note_failures(self.hold())?;
         // A drop can hand its events to the backlog, but these will be recorded again.
-        let tracked = sharing.tracker.get().into_iter().flat_map(|it| it.before(Access::Write));
-        let waiter = hold.is_here().then_some(hold.name.handle);
-        wait_for(self.driver(), waiter, tracked.chain(state.marks.before(Access::Write)))?;
-        let mut users = std::mem::take(&mut state.users);
+        if !self.gather(&state.history)? {
+            wait_for(self.driver(), None, state.history.before(Access::Write, Some(User::Home)))?;
+        }
+        let mut users = state.users.clone();
+        state.graphs.add_gates(&mut users, None);
         drop(state);
-        let resized = self.owned.resize(size, &mut users);
-        self.sharing().state.lock().users = users;
-        resized
+        self.owned.resize(size, &mut users)
     }
 
     /// See [`Owned::export`].

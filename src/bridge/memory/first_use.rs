@@ -3,14 +3,13 @@
 //! A block comes with work of its earlier owners still queued on its own stream. That stream needs
 //! nothing, but any other must wait for that work before it touches the block.
 
-use cudarc::driver::CudaStream;
-
 use super::{Memory, Place};
+use crate::bridge::history::User;
 use crate::bridge::sharing::State;
-use crate::bridge::tracker::{Access, Tracker, wait_for};
+use crate::bridge::tracker::Access;
 use crate::driver::Handle;
-use crate::error::{Error, Result};
-use crate::order::{Effort, Name, Reach, Ticket, Timing, lost_fence};
+use crate::error::{Error, Result, warn};
+use crate::order::{Effort, Event, Name, Reach, Ticket, Timing, lost_fence};
 use crate::pool::EarlierOwners;
 use crate::sync::Ordering;
 
@@ -49,17 +48,17 @@ impl Memory {
     fn relocate(&self, state: &mut State) -> bool {
         if self.place.load(Ordering::Relaxed) == Place::Unseen as u8 {
             // Another thread may see the address meanwhile.
-            let replacement = self.owned.replacement(1 << self.align_log2).ok();
+            let replacement = self.owned.finished_twin(1 << self.align_log2).ok();
             state.replacement = replacement.filter(|_| self.fix_at(Place::Replaced));
         }
         state.replacement.is_some()
     }
 
-    /// For a use in a capture. If they cannot be fenced, the stream that launches the graph orders it.
-    pub(super) fn wait_for_earlier_owners_on_host(&self, state: &mut State) -> Result<()> {
+    /// Returns false if the earlier owners cannot be fenced.
+    pub(super) fn wait_for_earlier_owners_on_host(&self, state: &mut State) -> Result<bool> {
         match if state.is_primed { Hazard::None } else { self.hazard(state)? } {
-            Hazard::Fenced(ticket) => waited(ticket.host_wait(Timing::Late)),
-            _ => Ok(()),
+            Hazard::Fenced(ticket) => waited(ticket.host_wait(Timing::Late)).map(|()| true),
+            hazard => Ok(!matches!(hazard, Hazard::Unreachable)),
         }
     }
 
@@ -68,92 +67,63 @@ impl Memory {
     pub(super) fn admit(
         &self,
         state: &mut State,
-        stream: &CudaStream,
+        stream: Handle,
         by_host: bool,
     ) -> Result<Admission> {
-        let (hold, handle) = (self.hold(), Handle::new(stream.cu_stream()));
+        let (hold, driver) = (self.hold(), self.driver());
         match self.hazard(state)? {
             Hazard::None => {}
             Hazard::Fenced(ticket) if by_host => waited(ticket.host_wait(Timing::Late))?,
-            Hazard::Fenced(ticket) => waited(ticket.stream_wait(handle, Timing::Late))?,
+            Hazard::Fenced(ticket) => waited(ticket.stream_wait(stream, Timing::Late))?,
             Hazard::InCapture => {
-                let name = Name::new(self.driver(), handle);
+                let name = Name::new(driver, stream);
                 let both_capture =
-                    self.driver().is_capturing(handle)? && hold.is_here() && hold.is_capturing()?;
+                    driver.is_capturing(stream)? && hold.is_here() && hold.is_capturing()?;
                 if both_capture && !state.joined.contains(&name) {
-                    stream.join(self.stream())?;
+                    let event = Event::new(&hold.core.driver)?;
+                    driver.record(event.raw, hold.name.handle)?;
+                    event.stream_wait(stream)?;
                     state.joined.push(name);
                 }
             }
             // A graph is ordered by the stream that launches it.
-            Hazard::Unreachable
-                if self.driver().is_capturing(handle)? && handle != Handle::NULL => {}
+            Hazard::Unreachable if stream != Handle::NULL && driver.is_capturing(stream)? => {}
             Hazard::Unreachable => return Ok(Admission::Refused),
         }
         Ok(Admission::Ordered)
     }
 
-    /// The buffer's tracker. A launch does not say its stream, so the tracker's write event, which
-    /// every kernel waits for, is first recorded behind the earlier owners.
-    pub(super) fn primed_tracker(&self, state: &mut State) -> Result<&Tracker> {
-        let slot = &self.sharing().tracker;
-        if let Some(tracker) = slot.get().filter(|_| state.is_primed) {
-            return Ok(tracker);
+    /// For a use that cannot be refused. Only a buffer from an `unsafe` call can get the warning, since
+    /// a safe constructor primes its buffer.
+    pub(super) fn admit_or_warn(&self, state: &mut State, stream: Handle) -> Result<Admission> {
+        static ONCE: std::sync::Once = std::sync::Once::new();
+        let admission = self.admit(state, stream, false)?;
+        if admission == Admission::Refused {
+            ONCE.call_once(|| warn(unordered()));
         }
-        let (hold, driver) = (self.hold(), self.driver());
-        let is_capturing = hold.is_here() && driver.is_capturing(hold.name.handle)?;
-        let (is_ordered, stream) = self.stream_behind_earlier_owners(state, is_capturing)?;
-        let is_new = slot.get().is_none();
-        let tracker = match slot.get() {
-            Some(tracker) => tracker,
-            None => {
-                state.is_tracker_reusable = stream.is_some() && hold.is_here();
-                let spare = state.is_tracker_reusable.then(|| hold.payload.spares.take()).flatten();
-                let tracker = spare.map_or_else(|| Tracker::new(hold.payload.common.shadow), Ok)?;
-                slot.get_or_init(|| tracker)
-            }
-        };
-        if let Some(stream) = stream {
-            let write = tracker.event(Access::Write);
-            wait_for(driver, Some(stream), (!is_new).then_some(write))?;
-            driver.record(write.cu_event() as usize, stream)?;
-        }
-        state.is_primed = is_ordered;
-        Ok(tracker)
+        Ok(admission)
     }
 
-    /// Returns whether the earlier owners can be covered, and the stream on which to record the write
-    /// event for that. There is none if they have finished. The events then stay unrecorded, like
-    /// those of a new `CudaSlice`.
-    fn stream_behind_earlier_owners(
-        &self,
-        state: &mut State,
-        is_capturing: bool,
-    ) -> Result<(bool, Option<Handle>)> {
-        let (hold, home) = (self.hold(), self.hold().name.handle);
-        if hold.is_here() && !is_capturing {
-            let is_needed = matches!(self.owned.earlier_owners(), EarlierOwners::Before(_))
-                && state.replacement.is_none();
-            return Ok((true, is_needed.then_some(home)));
+    /// Records the tracker's write event, which every later use waits for, behind the earlier owners.
+    /// `stream` has waited for that event already.
+    pub(super) fn prime(&self, state: &mut State, (stream, user): (Handle, User)) -> Result<()> {
+        if state.is_primed
+            || (user != User::Home && self.admit_or_warn(state, stream)? == Admission::Refused)
+        {
+            return Ok(());
         }
-        Ok(match self.hazard(state)? {
-            Hazard::None | Hazard::InCapture => (true, None),
-            // On another thread, the buffer's handle means that thread's per-thread stream.
-            Hazard::Fenced(ticket) if !self.driver().is_capturing(home)? => {
-                waited(ticket.stream_wait(home, Timing::Late))?;
-                (true, Some(home))
-            }
-            // An event that is recorded in a capture would pull every waiting stream into it.
-            Hazard::Fenced(ticket) => {
-                (waited(ticket.host_wait(Timing::Late)).map(|()| true)?, None)
-            }
-            Hazard::Unreachable => (false, None),
-        })
+        if matches!(self.owned.earlier_owners(), EarlierOwners::Before(_))
+            && state.replacement.is_none()
+            && let Some(signal) = state.history.tracked(user, Access::Write)
+        {
+            self.driver().record(signal.raw(), stream)?;
+        }
+        state.is_primed = true;
+        Ok(())
     }
 }
 
 #[derive(PartialEq)]
-#[must_use]
 pub(super) enum Admission {
     Ordered,
     /// See [`unordered`].

@@ -1,13 +1,13 @@
 //! A buffer's block, and the ordering of the streams that use it.
 //!
-//! A buffer that stays on its own stream while cudarc orders nothing takes only the inlined paths of
-//! this file. Otherwise [`first_use`] orders a stream after the block's earlier owners, [`uses`]
-//! orders and notes each use, and [`release`] hands all of them to the free.
-//! [`in_capture`] has the uses that become nodes of a graph, and [`dedicated`] what resizes a block.
+//! [`first_use`] orders a stream after the block's earlier owners, [`uses`] orders and notes each use, and
+//! [`release`] hands all of them to the free. [`in_capture`] has the uses that become nodes of a graph,
+//! [`on_host`] the waits of the host, and [`dedicated`] what resizes a block.
 
 mod dedicated;
 mod first_use;
 mod in_capture;
+mod on_host;
 mod release;
 mod uses;
 
@@ -17,14 +17,13 @@ use cudarc::driver::{CudaStream, CudaView, CudaViewMut, LaunchArgs, PushKernelAr
 
 use super::home::Home;
 use super::launch::stream_of;
-use super::shadow::lend;
-use super::sharing::Sharing;
+use super::sharing::State;
 use super::tracker::{Access, Tracker};
-use crate::driver::{Driver, forked};
+use crate::driver::{Driver, Handle, forked};
 use crate::error::Result;
 use crate::order::Users;
 use crate::pool::{Hold, Owned, Payload};
-use crate::sync::{Arc, AtomicBool, AtomicU8, OnceLock, Ordering};
+use crate::sync::{Arc, AtomicBool, AtomicU8, Mutex, MutexGuard, OnceLock, Ordering};
 
 /// Where the view that stands for a kernel argument lives until the launch.
 #[derive(Default)]
@@ -48,8 +47,10 @@ pub struct Memory {
     align_log2: u8,
     /// Whether it may be split into mutable views, whose writers run side by side.
     divided: AtomicBool,
+    /// Whether its own stream may have work on the block that no event covers.
+    has_unrecorded: AtomicBool,
     /// The drop takes it, if it is set.
-    sharing: ManuallyDrop<OnceLock<Box<Sharing>>>,
+    sharing: ManuallyDrop<OnceLock<Box<Mutex<State>>>>,
 }
 
 impl Memory {
@@ -66,6 +67,7 @@ impl Memory {
             place: AtomicU8::new(place as u8),
             align_log2: align.trailing_zeros() as u8,
             divided: AtomicBool::new(false),
+            has_unrecorded: AtomicBool::new(false),
             sharing: ManuallyDrop::default(),
         }
     }
@@ -73,8 +75,9 @@ impl Memory {
     /// For a raw block, with the other streams that have used it.
     pub fn adopted(owned: Owned<Home>, users: Users) -> Self {
         let memory = Self::new(owned, Place::Original, 1);
+        memory.note_unrecorded();
         if !users.is_empty() {
-            memory.sharing().state.lock().users = users;
+            memory.state().users = users;
         }
         memory
     }
@@ -99,18 +102,29 @@ impl Memory {
         &*self.hold().core.driver
     }
 
-    fn sharing(&self) -> &Sharing {
-        self.sharing.get_or_init(|| Box::new(Sharing::new(&self.hold().payload)))
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.sharing.get_or_init(Box::default).lock()
     }
 
     #[inline(always)]
-    fn is_ordered(&self) -> bool {
-        self.hold().payload.is_ordered()
+    fn note_unrecorded(&self) {
+        self.has_unrecorded.store(true, Ordering::Relaxed);
+    }
+
+    #[inline(always)]
+    fn is_tracking(&self) -> bool {
+        self.hold().payload.is_tracking()
     }
 
     #[inline(always)]
     fn is_home(&self, stream: &CudaStream) -> bool {
         stream == &**self.stream() && self.hold().is_here()
+    }
+
+    /// The same for a handle of the buffer's context.
+    #[inline(always)]
+    fn is_home_handle(&self, stream: Handle) -> bool {
+        stream == self.hold().name.handle && self.hold().is_here()
     }
 
     /// Notes that two writers may now use the block side by side.
@@ -137,11 +151,13 @@ impl Memory {
     }
 
     /// Where the byte that was at `address` in the original block is, for good.
-    fn locate(&self, address: u64) -> u64 {
-        if self.fix_at(Place::Original) {
-            return address;
-        }
-        let moved = self.sharing().state.lock().replacement.as_ref().map(Owned::address);
+    pub fn locate(&self, address: u64) -> u64 {
+        if self.fix_at(Place::Original) { address } else { self.locate_in(&self.state(), address) }
+    }
+
+    fn locate_in(&self, state: &State, address: u64) -> u64 {
+        self.fix_at(Place::Original);
+        let moved = state.replacement.as_ref().map(Owned::address);
         moved.map_or(address, |start| start + (address - self.address()))
     }
 
@@ -154,8 +170,7 @@ impl Memory {
         stream: &'a CudaStream,
         access: Access,
     ) -> (u64, SyncOnDrop<'a>) {
-        if forked() || (!self.is_ordered() && self.is_home(stream) && self.fix_at(Place::Original))
-        {
+        if forked() {
             return (address, SyncOnDrop::Sync(None));
         }
         let guard =
@@ -163,16 +178,16 @@ impl Memory {
         (self.locate(address), guard)
     }
 
-    /// The tracker for a kernel argument, and the capture that it is for. If this fails, cudarc returns the error from the launch.
+    /// If this fails, cudarc returns the error from the launch.
     #[inline]
-    fn tracker(&self, args: &LaunchArgs, access: Access) -> Option<(&Tracker, Option<u64>)> {
-        if forked() || (!self.is_ordered() && self.hold().is_here() && self.fix_at(Place::Original))
-        {
-            return None;
+    fn argument(&self, args: &LaunchArgs, address: u64, access: Access) -> Argument<'_> {
+        if forked() {
+            return Argument::Address;
         }
-        self.prepare_launch(stream_of(args), access)
-            .map_err(|error| self.hold().payload.report(error))
-            .ok()?
+        self.prepare_launch(stream_of(args), address, access).unwrap_or_else(|error| {
+            self.hold().payload.report(error);
+            Argument::Address
+        })
     }
 
     /// Passes `address`, which lies in the original block, as an argument that the kernel reads.
@@ -183,22 +198,13 @@ impl Memory {
         address: &'a u64,
         slot: impl FnOnce() -> &'a Slot,
     ) {
-        match self.tracker(args, Access::Read) {
-            Some((_, Some(capture))) => {
-                let (located, state) = (self.locate(*address), &mut *self.sharing().state.lock());
-                // SAFETY: the events and their views last until the buffer is dropped, which the borrow prevents.
-                match state.captured.of(capture).map(|events| unsafe { lend(events.view(located)) })
-                {
-                    Some(view) => args.arg(view),
-                    None => args.arg(address),
-                }
-            }
-            Some((tracker, None)) => {
+        match self.argument(args, *address, Access::Read) {
+            Argument::Address => args.arg(address),
+            Argument::View(view) => args.arg(view),
+            Argument::Tracked(tracker, located) => {
                 // SAFETY: the view is used only through borrows of `self`, which keeps the tracker.
-                let view = || unsafe { tracker.view(self.locate(*address)) };
-                args.arg(slot().shared.get_or_init(view))
+                args.arg(slot().shared.get_or_init(|| unsafe { tracker.view(located) }))
             }
-            None => args.arg(address),
         };
     }
 
@@ -210,15 +216,25 @@ impl Memory {
         address: &'a u64,
         slot: impl FnOnce() -> &'a mut Slot,
     ) {
-        match self.tracker(args, Access::Write) {
-            Some((tracker, _)) => {
+        match self.argument(args, *address, Access::Write) {
+            Argument::Address => args.arg(address),
+            Argument::View(view) => args.arg(view),
+            Argument::Tracked(tracker, located) => {
                 // SAFETY: as in `push`.
-                let view = unsafe { tracker.view_mut(self.locate(*address)) };
-                args.arg(slot().exclusive.insert(view))
+                args.arg(slot().exclusive.insert(unsafe { tracker.view_mut(located) }))
             }
-            None => args.arg(address),
         };
     }
+}
+
+/// How a buffer goes to a kernel.
+enum Argument<'a> {
+    /// With no events.
+    Address,
+    /// As a view of this tracker, at this address.
+    Tracked(&'a Tracker, u64),
+    /// For a read in a capture. The slot's shared view cannot be replaced, so it serves no capture.
+    View(&'a CudaView<'static, u8>),
 }
 
 impl Drop for Memory {

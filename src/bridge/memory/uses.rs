@@ -1,9 +1,13 @@
-//! Ordering one use of a buffer after the others, as cudarc does for a slice, and noting it for the free.
+//! Ordering one use of a buffer after the others, and noting it for later ones and for the free.
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
 use super::first_use::{Admission, unordered};
-use super::{Memory, Place};
+use super::{Argument, Memory, Place};
+use crate::bridge::call::Call;
+use crate::bridge::footprint::After;
+use crate::bridge::graphs::Capturing;
+use crate::bridge::history::User;
 use crate::bridge::keeper::keeper_of;
 use crate::bridge::shadow::lend;
 use crate::bridge::sharing::State;
@@ -11,6 +15,7 @@ use crate::bridge::tracker::{Access, Tracker, wait_for};
 use crate::driver::{Handle, refuse_if_forked};
 use crate::error::{Error, Result, warn};
 use crate::order::Key;
+use crate::order::capture_lock::Pass;
 use crate::sync::{Arc, Ordering};
 
 impl Memory {
@@ -20,81 +25,76 @@ impl Memory {
         stream: &'a CudaStream,
         access: Access,
     ) -> Result<SyncOnDrop<'a>> {
+        let (hold, handle) = (self.hold(), Handle::new(stream.cu_stream()));
         if stream.context() != self.stream().context() {
             // Another context cannot record this one's events, so the host waits before and after.
             self.finish()?;
-            let witnesses = &mut self.sharing().state.lock().witnesses;
             // SAFETY: the witnesses last until the buffer is dropped, which the borrow prevents.
-            return Ok(SyncOnDrop::Sync(Some(unsafe { lend(witnesses.stream(stream)?) })));
+            return Ok(SyncOnDrop::Sync(Some(unsafe {
+                lend(self.state().witnesses.stream(stream)?)
+            })));
         }
-        let (state, handle) = (&mut *self.sharing().state.lock(), Handle::new(stream.cu_stream()));
-        if self.is_ordered()
-            && let Some(capture) = self.capture_on(handle)?
-        {
-            return self.order_in_capture(state, stream, capture, access);
+        match Capturing::on(&hold.core, handle)? {
+            Capturing::No => {}
+            Capturing::Yes(capture) => return self.order_in_capture(stream, &capture, access),
+            Capturing::Failed => return Ok(SyncOnDrop::Sync(None)),
         }
-        let tracker = self.is_ordered().then(|| self.primed_tracker(state)).transpose()?;
-        if let Some(tracker) = tracker {
-            wait_for(
-                self.driver(),
-                Some(handle),
-                tracker.before(access).chain(state.marks.before(access)),
-            )?;
+        let (is_home, is_tracking) = (self.is_home(stream), self.is_tracking());
+        if is_home && !is_tracking {
+            self.note_unrecorded();
+            return Ok(SyncOnDrop::Sync(None));
         }
-        let like_a_slice = |state: &mut State| {
-            state.was_read |= tracker.is_some() && access == Access::Read;
-            SyncOnDrop::Record(tracker.map(|tracker| (tracker.event(access), stream)))
+        self.hold_up_graphs(access);
+        let user = match is_home {
+            true => User::Home,
+            false => Key::of(self.driver(), handle)?
+                .map_or(User::Unknown(handle), |key| User::Known(handle, key)),
         };
-        if self.is_home(stream) {
-            return Ok(like_a_slice(state));
+        let state = &mut *self.state();
+        state.note_failures(hold)?;
+        if is_tracking {
+            self.wait_for_earlier_uses(state, (handle, user), access)?;
+        } else {
+            self.admit_or_warn(state, handle)?;
         }
+        let is_sole_writer = is_tracking && self.is_sole_writer(access);
+        let tools = (self.driver(), hold.payload.common.shadow);
+        let signal = state.history.signal(tools, user, access, is_sole_writer)?;
+        // SAFETY: the history and the witnesses last until the buffer is dropped, which the borrow prevents.
+        let guard = unsafe { state.witnesses.guard(signal.lend(), stream, is_home) }?;
+        state.graphs.note(&hold.core.driver, handle, access, &After::Signal(signal));
+        Ok(guard)
+    }
 
-        let key = Key::of(self.driver(), handle)?;
-        let is_primed = tracker.is_some() && state.is_primed;
-        if !is_primed && self.admit(state, stream, key.is_none())? == Admission::Refused {
-            static ONCE: std::sync::Once = std::sync::Once::new();
-            ONCE.call_once(|| warn(unordered()));
-        }
-        // Such a write has waited for all other uses, so the write event can stand for them all.
-        let sole_writer =
-            tracker.filter(|_| access == Access::Write && !self.divided.load(Ordering::Relaxed));
-        let Some(key) = key else {
-            state.users.add_node();
-            return Ok(like_a_slice(state));
-        };
-        // SAFETY: the marks and the witnesses last until the buffer is dropped, which the borrow prevents.
-        unsafe {
-            let event = match sole_writer {
-                Some(tracker) => tracker.event(Access::Write),
-                None => {
-                    state.unfolded = state.unfolded.max(Some(access));
-                    lend(state.marks.event(self.driver(), (handle, key), access)?)
-                }
-            };
-            Ok(SyncOnDrop::Record(Some((event, lend(state.witnesses.stream(stream)?)))))
+    /// Whether the access, once it has waited for all earlier ones, can stand for them.
+    pub(super) fn is_sole_writer(&self, access: Access) -> bool {
+        access == Access::Write && !self.divided.load(Ordering::Relaxed)
+    }
+
+    /// See [`Call::hold_up`]. That may wait for another thread's call on the buffer, so it holds no lock.
+    pub(super) fn hold_up_graphs(&self, access: Access) {
+        if let Some(state) = self.sharing.get() {
+            Call::hold_up(|| state.lock().graphs.footprints(access));
         }
     }
 
-    fn order_in_capture<'a>(
-        &'a self,
+    /// Makes `stream` wait for the block's earlier owners, and for the uses and launches that conflict
+    /// with `access`. From then on the history has a tracker.
+    fn wait_for_earlier_uses(
+        &self,
         state: &mut State,
-        stream: &'a CudaStream,
-        capture: u64,
+        (stream, user): (Handle, User),
         access: Access,
-    ) -> Result<SyncOnDrop<'a>> {
-        let handle = Handle::new(stream.cu_stream());
-        // SAFETY: the events last until the buffer is dropped, which the borrow prevents.
-        let tracker =
-            unsafe { lend(&self.use_in_capture(state, (handle, capture), access)?.tracker) };
-        wait_for(self.driver(), Some(handle), tracker.before(access))?;
-        // The free can rely only on the event of a write that has waited for all other uses.
-        let is_covered = access == Access::Write
-            && !self.divided.load(Ordering::Relaxed)
-            && stream.context().is_managing_stream_synchronization();
-        if !is_covered && !self.is_home(stream) {
-            state.users.add_node();
+    ) -> Result<()> {
+        let (driver, home) = (self.driver(), &self.hold().payload);
+        if state.history.tracker.is_none() {
+            let spare = (user == User::Home).then(|| home.spares.take()).flatten();
+            let new = || Tracker::new(home.common.shadow).map(Arc::new);
+            state.history.tracker = Some(spare.map_or_else(new, Ok)?);
         }
-        Ok(SyncOnDrop::Record(Some((tracker.event(access), stream))))
+        wait_for(driver, Some(stream), state.history.before(access, Some(user)))?;
+        self.prime(state, (stream, user))?;
+        state.graphs.wait_for_launches(driver, Some(stream), access)
     }
 
     /// An access cannot be refused. So when `error` prevents its ordering, the host waits before and
@@ -103,7 +103,7 @@ impl Memory {
     pub(super) fn order_on_host<'a>(&self, stream: &'a CudaStream, error: Error) -> SyncOnDrop<'a> {
         let (hold, finished) = (self.hold(), self.finish());
         let lost = hold.core.streams.lost(hold.payload.common.peer(stream.context()));
-        self.sharing().state.lock().users.add_stream(&lost);
+        self.state().users.add_stream(&lost);
         match finished {
             Ok(()) => warn(format_args!("{error}, so the host waits for a buffer's streams")),
             Err(_) => stream.context().record_err::<()>(Err(error.into())),
@@ -111,13 +111,19 @@ impl Memory {
         SyncOnDrop::Sync(Some(stream))
     }
 
+    /// Returns the error of a guard that has failed since the last use.
+    pub fn check_guards(&self) -> Result<()> {
+        self.sharing.get().map_or(Ok(()), |state| state.lock().note_failures(self.hold()))
+    }
+
     pub fn record_stream(&self, stream: &Arc<CudaStream>) -> Result<()> {
         refuse_if_forked()?;
         if self.is_home(stream) {
-            Ok(())
-        } else {
-            self.record(&mut self.sharing().state.lock(), stream)
+            self.note_unrecorded();
+            return Ok(());
         }
+        let _pass = Pass::new(Handle::new(stream.cu_stream()));
+        self.record(&mut self.state(), stream)
     }
 
     fn record(&self, state: &mut State, stream: &Arc<CudaStream>) -> Result<()> {
@@ -125,59 +131,49 @@ impl Memory {
         let peer = self.hold().payload.common.peer(stream.context());
         let key = Key::of(self.driver(), handle)?;
         let found = streams.find_to_lease(handle, key, peer)?;
-        if self.admit(state, stream, key.is_none() || peer.is_some())? == Admission::Refused {
+        if self.admit(state, handle, key.is_none() || peer.is_some())? == Admission::Refused {
             return Err(unordered());
         }
         streams.add_user(&mut state.users, &found, key.is_none(), || keeper_of(stream))
     }
 
-    /// Returns the tracker that an argument of a kernel on `stream` must go through, if there is one,
-    /// with the capture that it is for.
+    /// Orders a kernel on `stream`, and says how `address` must go to it.
     pub(super) fn prepare_launch(
         &self,
         stream: Option<Handle>,
+        address: u64,
         access: Access,
-    ) -> Result<Option<(&Tracker, Option<u64>)>> {
-        let state = &mut *self.sharing().state.lock();
-        if !self.is_ordered() {
-            // The buffer's handle means this thread's stream here, so that is the likely one.
-            if !self.hold().is_here() {
-                self.record(state, self.stream())?;
+    ) -> Result<Argument<'_>> {
+        let hold = self.hold();
+        let stream = stream.ok_or_else(|| Error::Unsupported("a launch has no stream".into()))?;
+        match Capturing::on(&hold.core, stream)? {
+            Capturing::No => {}
+            Capturing::Yes(capture) => {
+                return self.launch_in_capture((stream, &capture), address, access);
             }
+            Capturing::Failed => return Ok(Argument::Address),
+        }
+        let (is_home, is_ordered) = (self.is_home_handle(stream), hold.payload.is_ordered());
+        if !is_ordered {
+            self.note_unrecorded();
+            // The buffer's handle means this thread's stream here.
+            if !hold.is_here() {
+                self.record(&mut self.state(), self.stream())?;
+            }
+            let has_no_order = !self.is_tracking() || (is_home && self.sharing.get().is_none());
             // Only a tracker's view can carry the address of a buffer that has moved.
-            if self.fix_at(Place::Original) {
-                return Ok(None);
+            if has_no_order && self.fix_at(Place::Original) {
+                return Ok(Argument::Address);
             }
         }
-        if let Some(stream) = stream
-            && let Some(capture) = self.capture_on(stream)?
-        {
-            let events = self.use_in_capture(state, (stream, capture), access)?;
-            // SAFETY: the events last until the buffer is dropped, which the borrow prevents.
-            return Ok(Some((unsafe { lend(&events.tracker) }, Some(capture))));
-        }
-        let tracker = self.primed_tracker(state)?;
-        self.fold_marks(state, tracker, access)?;
-        state.was_read |= access == Access::Read;
-        Ok(Some((tracker, None)))
-    }
-
-    /// A kernel waits only for the tracker's events. So the buffer's stream waits for the marks that
-    /// conflict with the kernel, and records one of those events again. If it cannot, the host waits.
-    fn fold_marks(&self, state: &mut State, tracker: &Tracker, access: Access) -> Result<()> {
-        let Some(marked) = state.unfolded.filter(|&marked| marked.max(access) == Access::Write)
-        else {
-            return Ok(());
-        };
-        let (hold, driver, event) = (self.hold(), self.driver(), tracker.event(marked));
-        let home =
-            (hold.is_here() && !driver.is_capturing(hold.name.handle)?).then_some(hold.name.handle);
-        wait_for(driver, home, state.marks.before(Access::Write).chain(home.map(|_| event)))?;
-        home.map_or(Ok(()), |home| driver.record(event.cu_event() as usize, home))?;
-        // A guard on another view, or of another reader, may have yet to record its mark.
-        if !self.divided.load(Ordering::Relaxed) {
-            state.unfolded = (access == Access::Read).then_some(Access::Read);
-        }
-        Ok(())
+        let (state, user) =
+            (&mut *self.state(), if is_home { User::Home } else { User::Unknown(stream) });
+        self.wait_for_earlier_uses(state, (stream, user), access)?;
+        let signal = state.history.tracked(user, access).map(After::Signal);
+        signal.inspect(|signal| state.graphs.note(&hold.core.driver, stream, access, signal));
+        let located = self.locate_in(state, address);
+        // SAFETY: the tracker lasts until the buffer is dropped, which the borrow prevents.
+        let tracker = state.history.tracker.as_ref().map(|tracker| unsafe { lend(tracker) });
+        Ok(tracker.map_or(Argument::Address, |tracker| Argument::Tracked(tracker, located)))
     }
 }

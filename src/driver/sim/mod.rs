@@ -225,8 +225,12 @@ impl Driver for Sim {
         Ok(!self.is_capturing(stream)? && self.record(event, stream).map(|()| true)?)
     }
 
-    fn synchronize(&self, _peer: Option<Peer>) -> Result<()> {
-        self.call("cuCtxSynchronize", Model::synchronize)
+    fn synchronize_stream(&self, stream: Handle) -> Result<()> {
+        self.call("cuStreamSynchronize", |model| model.synchronize_stream(self.on(stream)))
+    }
+
+    fn synchronize(&self, peer: Option<Peer>) -> Result<()> {
+        self.call("cuCtxSynchronize", |model| model.synchronize(peer.map_or(0, |it| it.ordinal)))
     }
 
     fn capture(&self, stream: Handle) -> Result<Option<CaptureInfo>> {
@@ -239,8 +243,8 @@ impl Driver for Sim {
         self.call("cuGraphNodeGetDependencies", |model| model.node_parents(node))
     }
 
-    fn capture_id(&self, stream: Handle) -> Result<Option<u64>> {
-        Ok(self.capture(stream)?.map(|info| info.id))
+    fn capture_without_frontier(&self, stream: Handle) -> Result<Option<CaptureInfo>> {
+        Ok(self.capture(stream)?.map(|info| CaptureInfo { frontier: Vec::new(), ..info }))
     }
 
     fn abandon_capture(&self, stream: Handle) -> Result<()> {
@@ -294,6 +298,11 @@ impl Driver for Sim {
             }
             Transfer::Write(at, from) => {
                 self.access(Touch::write(at, from.len() as u64), |memory| memory.write(at, from))
+            }
+            Transfer::Copy(to, from, len) => {
+                let mut bytes = vec![0; len as usize];
+                self.transfer_one(Transfer::Read(from, &mut bytes))?;
+                self.transfer_one(Transfer::Write(to, &bytes))
             }
             Transfer::Fill(at, len, byte) => {
                 self.access(Touch::write(at, len), |memory| memory.fill(at, len, byte))

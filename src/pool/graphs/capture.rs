@@ -9,15 +9,17 @@ use crate::order::{Effort, Event, Gate, Name, Nodes, Reach};
 use crate::placement::{SMALL, Span};
 use crate::pool::stock::Stock;
 use crate::space::Zone;
-use crate::sync::{Arc, AtomicBool, Mutex, Ordering};
+use crate::sync::{Arc, AtomicBool, Mutex, OnceLock, Ordering};
 use crate::tuning::Tuning;
 
 pub struct Capture {
-    id: u64,
+    pub id: u64,
     /// The stream that is ending it, or else the one on which the pool first saw it.
     pub(super) origin: Mutex<Name>,
     ending: Arc<Ending>,
     has_ended: AtomicBool,
+    /// What the layer above knows of the graph's launches. It opens when the last one has finished.
+    pub launches: OnceLock<Arc<dyn Gate>>,
     pub(super) state: Mutex<State>,
 }
 
@@ -52,6 +54,8 @@ pub(super) struct State {
     /// The scratch that stayed the graph's own when the capture ended.
     pub private: Vec<Span>,
     pub shared: Option<Shared>,
+    /// Whether it may have been given memory that was not zeroed.
+    pub has_old_bytes: bool,
 }
 
 /// A graph that takes turns. All such graphs of one stream map the same pages in the same order, each
@@ -76,7 +80,11 @@ impl Capture {
         // While this lock is held, the capture's memory cannot be collected.
         let (state, mut nodes) = (&mut *self.state.lock(), Vec::new());
         for &stream in &users {
-            let askable = stream.handle != Handle::NULL && stream.is_here(driver);
+            // The nodes of another capture may change while they are read.
+            let askable = stream.handle != Handle::NULL
+                && stream.is_here(driver)
+                && !self.has_ended.load(Ordering::Relaxed)
+                && driver.capture_id(stream.handle)? == Some(self.id);
             match if askable { driver.capture(stream.handle)? } else { None } {
                 Some(info) if info.id == self.id => nodes.extend(info.frontier),
                 _ => return Ok(false),
@@ -94,6 +102,10 @@ impl Capture {
 impl Gate for Capture {
     fn is_open(&self) -> Result<bool> {
         Ok(self.ending.has_come())
+    }
+
+    fn wait(&self) -> Result<bool> {
+        Ok(self.launches.get().map_or(Ok(false), |it| it.wait())? || self.ending.has_come())
     }
 
     fn is_graph(&self) -> bool {
@@ -118,19 +130,17 @@ impl Captures {
         self.0.lock().iter().rfind(|known| known.id == id).cloned()
     }
 
-    /// The capture that `stream` is in, unless it has none or a failed one.
-    pub fn on(
+    /// The capture that `stream` is in, of which the driver has said `info`.
+    pub(super) fn watch(
         &self,
         driver: &dyn Driver,
         tuning: &Tuning,
         stream: Name,
-    ) -> Result<Option<(Arc<Capture>, CaptureInfo)>> {
-        let Some(info) = driver.capture(stream.handle)? else {
-            return Ok(None);
-        };
+        info: &CaptureInfo,
+    ) -> Result<Arc<Capture>> {
         let mut captures = self.0.lock();
         if let Some(known) = captures.iter().rfind(|known| known.id == info.id) {
-            return Ok(Some((known.clone(), info)));
+            return Ok(known.clone());
         }
         let shares = |known: &Arc<Capture>| {
             known.state.lock().shared.as_ref().is_some_and(|it| it.stream == stream)
@@ -140,10 +150,10 @@ impl Captures {
         let (ending, has_ended) = <(Arc<Ending>, _)>::default();
         let state = Mutex::new(State { may_pack, ..State::default() });
         driver.watch_graph(info.graph, ending.clone())?;
-        let origin = Mutex::new(stream);
-        let capture = Arc::new(Capture { id: info.id, origin, ending, has_ended, state });
+        let (id, origin, launches) = (info.id, Mutex::new(stream), OnceLock::new());
+        let capture = Arc::new(Capture { id, origin, ending, has_ended, launches, state });
         captures.push(capture.clone());
-        Ok(Some((capture, info)))
+        Ok(capture)
     }
 
     /// Notes that the streams for which `is_outside` holds have been seen outside any capture.

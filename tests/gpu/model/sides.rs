@@ -81,7 +81,7 @@ impl Side for Model {
     }
 
     fn finish(&mut self) -> Answer {
-        code(self.synchronize())
+        code(self.synchronize(0))
     }
 
     fn create_event(&mut self) -> Answer<usize> {

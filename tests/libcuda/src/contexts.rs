@@ -86,7 +86,7 @@ impl Driver {
     }
 
     fn free_context(&mut self, context: usize) -> Result {
-        self.model.synchronize()?;
+        self.model.synchronize(self.contexts.device(context))?;
         self.destroy_streams_and_events_of(context)?;
         self.free_all_of(context)
     }
@@ -186,8 +186,8 @@ export! {
     };
 
     cuCtxSynchronize() |cu| {
-        cu.current()?;
-        cu.model.synchronize()?;
+        let context = cu.current()?;
+        cu.model.synchronize(cu.contexts.device(context))?;
     };
     cuCtxSetLimit(limit: u32, value: usize) |cu| {
         let context = cu.current()?;

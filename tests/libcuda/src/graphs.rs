@@ -188,8 +188,12 @@ export! {
     };
     cuGraphLaunch(executable: u64, stream: usize) |cu| {
         let on = cu.queue_on(stream)?;
+        if cu.capture_of(on)?.is_some() {
+            return cu.violate(Failure::CAPTURE_UNSUPPORTED, "launching a graph in a capture");
+        }
         cu.model.launch_graph(executable, on)?;
     };
+    cuGraphUpload(_executable: u64, stream: usize) |cu| cu.launch(stream, &[], |_| {})?;
     cuGraphExecDestroy(executable: u64) |cu| cu.destroy_graph(executable)?;
     cuGraphDestroy(graph: u64) |cu| cu.destroy_graph(graph)?;
 

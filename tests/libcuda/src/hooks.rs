@@ -89,7 +89,8 @@ extern "C" fn stand_in_is_busy(stream: usize) -> bool {
 /// Says that the host touches pinned or managed memory now.
 #[unsafe(no_mangle)]
 extern "C" fn stand_in_host_access(address: u64, len: u64, write: bool) {
-    driver().model.host_access(Touch { address, len, write });
+    let cu = &mut *driver();
+    cu.model.host_access(Touch { address: cu.twins.resolve(address), len, write });
 }
 
 /// Fails a call whose name starts with `prefix`, once `after` such calls have succeeded.

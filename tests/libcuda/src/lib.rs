@@ -33,6 +33,7 @@ mod memory;
 mod model;
 mod pointers;
 mod pools;
+mod registered;
 mod streams;
 
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -78,6 +79,7 @@ struct Driver {
     exports: exports::Exports,
     graphs: graphs::Graphs,
     pools: pools::Pools,
+    twins: registered::Twins,
     fault: Option<hooks::Fault>,
     /// Whether `cuMemFree` waits, and the end of a context frees what is in it, as in the real driver.
     /// Programs rely on both, but they would hide the pool's own races and leaks.

@@ -186,19 +186,21 @@ impl Driver {
     /// An address that is not the driver's must point to `len` bytes of the host.
     pub unsafe fn copy(&mut self, stream: usize, to: u64, from: u64, len: u64) -> Result {
         let is_pageable =
-            |address| address < 1 << 47 && self.model.memory.kind_at(address).is_none();
+            [to, from].map(|it| it < 1 << 47 && self.model.memory.kind_at(it).is_none());
         let touches = [Touch::write(to, len), Touch::read(from, len)];
         if len == 0 {
             self.queue_on(stream).map(drop)
-        } else if is_pageable(from) {
+        } else if is_pageable[1] {
+            self.touch_pageable(touches[1]);
             // SAFETY: the caller's promise.
             let bytes =
                 unsafe { std::slice::from_raw_parts(from as *const u8, len as usize) }.to_vec();
             self.launch(stream, &touches[..1], move |memory| store(memory, to, &bytes))
-        } else if is_pageable(to) {
+        } else if is_pageable[0] {
             self.launch(stream, &touches[1..], |_| {})?;
             let on = self.on(stream)?;
             self.model.synchronize_stream(on)?;
+            self.touch_pageable(touches[0]);
             let bytes = load(&self.model.memory, from, len);
             // SAFETY: the caller's promise.
             unsafe { (to as *mut u8).copy_from(bytes.as_ptr(), bytes.len()) };
@@ -259,12 +261,6 @@ export! {
     cuArrayDestroy(array: u64) |cu| cu.free_now(array, false)?;
     cuMemFree_v2(address: u64) |cu| cu.free_now(address, false)?;
     cuMemFreeHost(address: u64) |cu| cu.free_now(address, true)?;
-    // Copies go on treating such memory as pageable.
-    cuMemHostRegister_v2(address: u64, len: u64, _flags: u32) |cu| {
-        cu.current()?;
-        cu.model.with_memory(|memory| memory.pin(address, len))?;
-    };
-    cuMemHostUnregister(address: u64) |cu| cu.model.with_memory(|memory| memory.unpin(address))?;
 
     // Each counts as a write on its stream. Addresses are never used twice.
     cuMemAllocAsync(address: Out<u64>, len: u64, stream: usize) |cu| address.set(cu.alloc_async(len, stream)?);

@@ -132,7 +132,7 @@ export! {
     };
     cuCtxRecordEvent(context: usize, event: usize) |cu| {
         cu.live_context(context)?;
-        if !cu.model.query_context()? {
+        if !cu.model.query_context(cu.contexts.device(context))? {
             cu.streams.of_busy_contexts.insert(event);
         }
     };

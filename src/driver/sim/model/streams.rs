@@ -272,6 +272,14 @@ impl Model {
         }
     }
 
+    /// The work of the streams on `device`, and all that it waits for.
+    fn all_on(&self, device: usize) -> Clock {
+        let mut all = Clock::new();
+        let streams = self.streams.values().filter(|stream| stream.device == device);
+        streams.for_each(|stream| join(&mut all, &stream.clock));
+        all
+    }
+
     fn everything(&self) -> Clock {
         self.streams
             .iter()
@@ -279,11 +287,11 @@ impl Model {
             .collect()
     }
 
-    /// Whether all streams are idle, which the host then knows. It destroys captures as a wait does.
-    pub fn query_context(&mut self) -> Outcome<bool> {
-        let is_idle = self.has_finished(&self.everything());
+    /// Whether all streams of `device` are idle, which the host then knows. It destroys captures as a wait does.
+    pub fn query_context(&mut self, device: usize) -> Outcome<bool> {
+        let is_idle = self.has_finished(&self.all_on(device));
         if is_idle || self.is_any_capturing() {
-            self.synchronize().map(|()| true)
+            self.synchronize(device).map(|()| true)
         } else {
             Ok(false)
         }
@@ -333,11 +341,11 @@ impl Model {
         self.wait_for(WaitKind::ContextSynchronize, &self.everything());
     }
 
-    pub fn synchronize(&mut self) -> Outcome<()> {
+    pub fn synchronize(&mut self, device: usize) -> Outcome<()> {
         if self.is_any_capturing() {
             return self.violate(Code::InvalidValue, "synchronising the context during a capture");
         }
-        let clock = self.everything();
+        let clock = self.all_on(device);
         self.note_fence(Scope::Context, &clock);
         self.wait_for(WaitKind::ContextSynchronize, &clock);
         Ok(())

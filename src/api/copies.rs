@@ -1,0 +1,119 @@
+//! Copies between the device and plain slices, with the checks that cudarc's lack.
+
+use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceRepr};
+
+use super::{Buffer, StreamPool, check_same_len};
+use crate::bridge::Call;
+use crate::error::{Error, Result};
+
+impl StreamPool {
+    /// For a call that queues work on this stream.
+    pub(super) fn call(&self) -> Result<Call> {
+        self.0.check()?;
+        Call::on(&*self.0.core.driver, self.0.name.handle)
+    }
+
+    /// The same if it copies a plain slice, whose address a graph would keep after the borrow has ended.
+    pub(super) fn call_outside_capture(&self) -> Result<Call> {
+        let call = self.call()?;
+        if self.0.is_capturing()? {
+            return Err(Error::InvalidArgument(
+                "a graph cannot copy host memory that it does not own: copy before the capture, \
+                 or use a PinnedBuffer"
+                    .into(),
+            ));
+        }
+        Ok(call)
+    }
+
+    /// Copies `src` to `dst`, which must have the same length. It blocks until `src` has been read.
+    ///
+    /// Unlike cudarc's `memcpy_htod`, it refuses to become a part of a graph, and it cannot race with another
+    /// thread's [`Graph::launch`](crate::Graph::launch) or [`capture`](Self::capture).
+    ///
+    /// # Errors
+    /// It fails with [`Error::InvalidArgument`] if the lengths differ or the stream is capturing, and with
+    /// [`Error::Driver`] if a driver call fails.
+    pub fn upload<T: DeviceRepr>(&self, src: &[T], dst: &mut impl DevicePtrMut<T>) -> Result<()> {
+        check_same_len(dst.len(), src.len())?;
+        let _call = self.call_outside_capture()?;
+        if size_of_val(src) > 0 {
+            self.stream().memcpy_htod(src, dst)?;
+        }
+        Ok(self.stream().context().check_err()?)
+    }
+
+    /// Copies `src` to `dst`, which must have the same length. It blocks until the copy has finished.
+    ///
+    /// cudarc's `memcpy_dtoh` would fill a longer slice with the bytes that follow `src`. This also has the
+    /// other checks of [`Self::upload`].
+    ///
+    /// ```no_run
+    /// # fn main() -> cuslab::Result<()> {
+    /// # let pool = cuslab::Pool::open(0)?;
+    /// # let gpu = pool.on(&pool.context().new_stream()?);
+    /// let (x, mut host) = (gpu.clone_htod(&[1u8, 2, 3])?, [0; 8]);
+    /// assert!(gpu.download(&x, &mut host).is_err());
+    /// gpu.download(&x, &mut host[..3])?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// It fails as [`Self::upload`] does.
+    pub fn download<T: DeviceRepr>(&self, src: &impl DevicePtr<T>, dst: &mut [T]) -> Result<()> {
+        check_same_len(src.len(), dst.len())?;
+        let _call = self.call_outside_capture()?;
+        if size_of_val(dst) > 0 {
+            self.stream().memcpy_dtoh(src, dst)?;
+        }
+        Ok(self.stream().context().check_err()?)
+    }
+}
+
+impl<T: DeviceRepr> Buffer<T> {
+    /// A handle on the buffer's pool and stream.
+    pub(super) fn gpu(&self) -> StreamPool {
+        StreamPool(self.memory.hold().clone())
+    }
+
+    /// Allocates a copy from the same pool, on the same stream. The copy is neither growable nor exportable.
+    /// While another thread is capturing, the copy is made beside that stream, and the host waits for it.
+    ///
+    /// # Errors
+    /// It fails as [`StreamPool::clone_dtod`] does.
+    #[track_caller]
+    pub fn try_clone(&self) -> Result<Self> {
+        let (_call, is_aside) = self.memory.call()?;
+        if !is_aside || self.num_bytes() == 0 {
+            return self.gpu().clone_dtod(self);
+        }
+        let copy = self.memory.copy_aside(self.num_bytes() as u64, align_of::<T>() as u64)?;
+        Ok(Self::new(copy, self.len()))
+    }
+
+    /// Downloads the elements on the buffer's stream, or beside it while another thread is capturing.
+    ///
+    /// # Errors
+    /// It fails as [`StreamPool::download`] does.
+    pub fn to_vec(&self) -> Result<Vec<T>> {
+        self.memory.catch_up()?;
+        let (_call, is_aside) = self.memory.call()?;
+        if !is_aside && self.num_bytes() > 0 {
+            let _call = self.gpu().call_outside_capture()?;
+            let elements = self.stream().clone_dtoh(self)?;
+            return Ok(self.context().check_err().map(|()| elements)?);
+        }
+        let (mut elements, len) = (Vec::<T>::with_capacity(self.len()), self.num_bytes());
+        // SAFETY: the vector has room for `len` bytes. They are zeroed so that they can be borrowed, and
+        // become its elements only once the buffer's have been copied there.
+        unsafe {
+            let start = elements.as_mut_ptr().cast::<u8>();
+            start.write_bytes(0, len);
+            if len > 0 {
+                self.memory.read_aside(std::slice::from_raw_parts_mut(start, len))?;
+            }
+            elements.set_len(self.len());
+        }
+        Ok(elements)
+    }
+}
