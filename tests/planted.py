@@ -16,6 +16,8 @@ ROOT = Path(__file__).resolve().parents[1]
 COPY = ROOT / "target/planted"
 PROGRAMS = "--test model every_program"
 SERVERS = "--test model every_server"
+GRAPHS = "--test driver owning_graphs::"
+OTHERS = "--test model other_users::"
 USERS = "--test driver users::"
 
 
@@ -56,8 +58,8 @@ BUGS = [
     Bug(
         "rule 4: a free queues nothing on the null stream",
         "plug/interposer/ordered.rs",
-        "let _ = driver.record(marker, stream);",
-        "let _ = marker;",
+        "Handle::NULL => driver.record(marker, stream),",
+        "Handle::NULL => Ok(()),",
         "--test driver interposed::",
     ),
     Bug(
@@ -152,6 +154,76 @@ BUGS = [
         "order/nodes.rs",
         "count <= self.of(chain)",
         "count <= self.of(chain) || true",
+    ),
+    Bug(
+        "graphs: only one first node waits for its turn",
+        "order/nodes.rs",
+        "event, &first)?;",
+        "event, &first[..1])?;",
+        OTHERS,
+    ),
+    Bug(
+        "graphs: the turn ends after only one last node",
+        "order/nodes.rs",
+        "event, &last)",
+        "event, &last[..1])",
+        OTHERS,
+    ),
+    Bug(
+        "graphs: a free does not wait for the graphs that use the block",
+        "bridge/graphs.rs",
+        "users.add_gate(touch.capture.clone());",
+        "let _ = (&users, touch);",
+        GRAPHS,
+    ),
+    Bug(
+        "graphs: a launch does not wait for its rivals",
+        "bridge/footprint.rs",
+        "self.wait_for_rivals(pending, name)?;",
+        "",
+        "--test driver safe_programs::",
+    ),
+    Bug(
+        "captures: a drop ignores the captures of other threads",
+        "order/capture_lock.rs",
+        "is_concerned && self.thread",
+        "false && is_concerned && self.thread",
+        "--test driver other_threads::",
+    ),
+    Bug(
+        "aliases: a block in an alias has no earlier owner",
+        "pool/search/alias.rs",
+        "node: ALIASED }, ticket))",
+        "node: ALIASED }, ticket & 0))",
+        "--test model",
+    ),
+    Bug(
+        "aliases: an alias stays mapped only for its block's own stream",
+        "pool/free.rs",
+        "self.inbox.push(Parked { item: Freed::AliasUse(user), waits });",
+        "waits.tickets.truncate(1); self.inbox.push(Parked { item: Freed::AliasUse(user), waits });",
+        OTHERS,
+    ),
+    Bug(
+        "growth: a cut tail does not wait for a kernel on another stream",
+        "bridge/memory/dedicated.rs",
+        "!self.gather(&state.history)?",
+        "false",
+        "--test driver growth::",
+    ),
+    Bug(
+        "growth: a cut tail does not wait for the thread that cuts it",
+        "pool/dedicated.rs",
+        "self.add_stream_of_this_thread(users)?;",
+        "",
+        OTHERS,
+    ),
+    Bug(
+        "sleep: the peers are not waited for",
+        "pool/sleep.rs",
+        "copied().map(Some);",
+        "copied().map(Some).take(0);",
+        OTHERS,
     ),
     Bug(
         "users: a capture waits only for a block's last user",

@@ -62,7 +62,7 @@ pub struct Stats {
     /// Zero for a stream.
     pub tied_bytes: usize,
     /// How often the host has waited for work that may be unrelated to the memory that it needed. A request
-    /// does so only if it would otherwise fail, and a trim only for tied bytes. Zero for a stream.
+    /// does so only if it would otherwise fail. Zero for a stream.
     pub last_resort_waits: u64,
     /// The pending bytes that graphs own: their scratch, and the other blocks of their captures that
     /// have been freed. A page that several graphs share counts once. Zero for a stream.

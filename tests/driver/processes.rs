@@ -17,7 +17,7 @@ use crate::hooks;
 use crate::rig::*;
 
 tests! {
-    anywhere: [only_an_exportable_buffer_can_be_exported, what_is_no_export_is_refused],
+    anywhere: [a_dropped_exportable_buffer_goes_back_to_the_driver, only_an_exportable_buffer_can_be_exported, what_is_no_export_is_refused],
     stand_in: [
         both_sides_have_the_same_bytes_and_either_may_go_first,
         the_importer_waits_for_the_work_before_the_export,
@@ -30,6 +30,27 @@ tests! {
         a_shared_buffer_stays_on_the_device_during_a_sleep,
         many_exports_leave_nothing_behind,
     ],
+}
+
+fn a_dropped_exportable_buffer_goes_back_to_the_driver(rig: &Rig) -> Outcome {
+    let ([stream], pool) = (rig.streams(), Pool::builder().exportable(true).build(&rig.ctx)?);
+    let gpu = pool.on(&stream);
+    gpu.alloc_zeros::<u8>(KIB)?;
+    stream.synchronize()?;
+    let held = pool.stats().held_bytes;
+    drop(gpu.alloc_exportable::<u8>(32 * MIB)?);
+    // On a GPU, the fence of the drop may take a moment.
+    eventually(|| uninit(&gpu, KIB).is_ok() && pool.stats().held_bytes == held);
+
+    let busy = gpu.alloc_exportable::<u8>(32 * MIB)?;
+    rig.stall(&stream)?;
+    rig.check(&stream, &busy, 0)?;
+    drop(busy);
+    assert!(rig.is_busy(&stream) && pool.stats().held_bytes > held);
+    stream.synchronize()?;
+    uninit(&gpu, KIB)?;
+    assert_eq!(pool.stats().held_bytes, held);
+    Ok(())
 }
 
 struct Sides {

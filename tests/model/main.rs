@@ -7,6 +7,7 @@ mod failures;
 mod faults;
 mod memory;
 mod oracle;
+mod other_users;
 mod properties;
 mod raw_streams;
 mod scaling;

@@ -70,6 +70,7 @@ fn random_programs_reach_the_rare_paths() {
     at_least(10, "a wait of a stream", |run| run.reached.device_waits);
     at_least(10, "a wait of the host", |run| run.reached.host_waits);
     at_least(50, "the edge of rule 3a", |run| run.reached.near_the_edge);
+    at_least(5, "a hole in full slabs", |run| run.reached.in_full_slabs);
     at_least(5, "finished bytes with no proof", |run| run.reached.unproven);
 
     let promised: u64 = runs.iter().map(|run| run.reached.promised).sum();

@@ -38,31 +38,33 @@ struct Extent {
     addresses: Range<u64>,
     least: Ranges,
     most: Ranges,
-    /// A dedicated block has whole pages, and no more.
-    is_exact: bool,
+    /// `None` for a dedicated block, which has whole pages and no more.
+    padding: Option<Padding>,
 }
 
+/// The bytes that guards and whole host pages may add before a block and after it.
+pub type Padding = (u64, u64);
+
 impl Extent {
-    fn new(memory: &Memory, address: u64, size: u64) -> Self {
+    fn new(memory: &Memory, address: u64, size: u64, (front, back): Padding) -> Self {
         let least = memory.physical(address, size);
-        let mut most = memory.physical(address, size + size / 8 + 256);
+        let mut most = memory.physical(address - front, front + size + size / 8 + 256 + back);
         let is_in_page = least.first().map(|first| Memory::is_in_page(first.start));
         most.retain(|range| Some(Memory::is_in_page(range.start)) == is_in_page);
-        Self { addresses: address..address + size, least, most, is_exact: false }
+        Self { addresses: address..address + size, least, most, padding: Some((front, back)) }
     }
 
     fn exact(memory: &Memory, addresses: Range<u64>) -> Self {
         let least = memory.physical(addresses.start, addresses.end - addresses.start);
-        Self { addresses, most: least.clone(), least, is_exact: true }
+        Self { addresses, most: least.clone(), least, padding: None }
     }
 
     /// The bytes that are behind the same addresses now.
     fn found_again(&self, memory: &Memory) -> Self {
         let Range { start, end } = self.addresses;
-        if self.is_exact {
-            Self::exact(memory, start..end)
-        } else {
-            Self::new(memory, start, end - start)
+        match self.padding {
+            Some(padding) => Self::new(memory, start, end - start, padding),
+            None => Self::exact(memory, start..end),
         }
     }
 }
@@ -126,8 +128,8 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn allocated(&mut self, memory: &Memory, address: u64, size: u64) {
-        self.add(Extent::new(memory, address, size));
+    pub fn allocated(&mut self, memory: &Memory, address: u64, size: u64, padding: Padding) {
+        self.add(Extent::new(memory, address, size, padding));
     }
 
     /// A dedicated block now has `len` bytes of pages. What it has given up is freed behind `ties`.
@@ -258,6 +260,26 @@ impl Ledger {
     /// The same with unfinished frees too.
     pub fn busy(&self, unit: u64) -> u64 {
         measure(self.live_and(Free::is_busy), unit)
+    }
+
+    /// For a pool of fixed slabs: the bytes of the slabs that it cannot know to be wholly finished, and the
+    /// longest run of whole units in any slab that it can know to be finished.
+    pub fn slabs(&self, model: &Model, unit: u64) -> (u64, u64) {
+        let provable = model.provable();
+        let unproven = self.frees.iter().filter(|free| !covers(&provable, &free.needs_proof));
+        let unproven = unproven.flat_map(|free| &free.extent.most);
+        let widened = |it: &Range<u64>| it.start / unit * unit..it.end.next_multiple_of(unit);
+        let in_use: Ranges = self.live_and(Free::is_busy).chain(unproven).map(widened).collect();
+        model.memory.allocations().fold((0, 0), |(busy, longest), slab| {
+            let mut holes = vec![slab.clone()];
+            cut(&mut holes, &in_use);
+            let len = |range: &Range<u64>| range.end - range.start;
+            let is_busy = holes.first() != Some(&slab);
+            (
+                busy + if is_busy { len(&slab) } else { 0 },
+                holes.iter().map(len).fold(longest, u64::max),
+            )
+        })
     }
 
     /// The units that are not busy, and hold finished bytes that the pool cannot prove finished.

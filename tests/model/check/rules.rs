@@ -2,7 +2,8 @@
 //!
 //! Rule 1, no wrong byte, is the model's own to check. Rule 2 is that no wait is needless. Rule 3,
 //! no lost memory, has two parts. 3a: a request that fits beside the live and the unfinished pages
-//! neither fails nor waits. 3b: the finished bytes that the pool cannot prove finished stay within
+//! neither fails nor waits. In a pool of fixed slabs, it must fit beside those slabs or in a hole of one.
+//! 3b: the finished bytes that the pool cannot prove finished stay within
 //! the budget.
 
 use std::collections::BTreeMap;
@@ -60,6 +61,8 @@ pub struct Reached {
     pub promised: u64,
     /// Those of them that needed more than 80% of the room.
     pub near_the_edge: u64,
+    /// Those that only a hole in a slab could serve.
+    pub in_full_slabs: u64,
     /// Waits inside allocations.
     pub device_waits: u64,
     pub host_waits: u64,
@@ -192,12 +195,8 @@ impl Oracle {
         result
     }
 
-    /// Synchronising the context is wrong even when it is idle, since that destroys captures. Only a
-    /// program whose statistics show tied blocks has to put up with it.
-    pub fn trim<T>(&mut self, is_tied: bool, call: impl FnOnce() -> T) -> T {
-        if is_tied {
-            return self.may_wait(call);
-        }
+    /// Synchronising the context is wrong even when it is idle, since that destroys captures.
+    pub fn trim<T>(&mut self, call: impl FnOnce() -> T) -> T {
         let count = |sim: &Sim| sim.model().calls.get("cuCtxSynchronize").copied();
         let (before, result) = (count(&self.sim), self.never_waits("trimming", call));
         let is_same = count(&self.sim) == before;
@@ -283,7 +282,8 @@ impl Oracle {
         call: impl FnOnce() -> Result<(u64, T), Error>,
     ) -> Result<(u64, T), Error> {
         self.request(subject, request, call).inspect(|&(address, _)| {
-            self.ledger.allocated(&self.sim.model().memory, address, request.size);
+            let padding = self.setup.padding(request.align);
+            self.ledger.allocated(&self.sim.model().memory, address, request.size, padding);
             self.tally.add(address, request);
         })
     }
@@ -317,9 +317,17 @@ impl Oracle {
         let live = self.tally.live + request.size;
         self.tally.peak = self.tally.peak.max(live);
         let room = self.setup.room(self.tally.least_peak.max(live));
-        let needed = self.ledger.busy(PAGE) + request.pages();
+        let (front, back) = self.setup.padding(request.align);
+        let padded = Request { size: front + request.size + back, ..request };
+        let (busy, longest_hole) = match self.setup.mapped {
+            true => (self.ledger.busy(PAGE), 0),
+            false => self.ledger.slabs(&self.sim.model(), PAGE),
+        };
+        let needed = busy + padded.pages();
+        let has_hole = longest_hole >= padded.size.next_multiple_of(256) + request.align.max(4096);
         let unpromised = room.max(self.earlier_room) * (100 - USABLE_PERCENT);
-        let promised = self.setup.is_plainly_mapped() && needed * 100 + unpromised <= room * 100;
+        let promised =
+            !self.setup.pass_through && (has_hole || needed * 100 + unpromised <= room * 100);
         let after_waits = self.ledger.live_or_excepted(PAGE) + request.pages();
 
         let last_resorts = subject.last_resorts();
@@ -355,6 +363,7 @@ impl Oracle {
         self.reached.device_waits += on_device as u64;
         self.reached.host_waits += (waits.len() - on_device) as u64;
         self.reached.promised += u64::from(promised);
+        self.reached.in_full_slabs += u64::from(has_hole && needed > room);
         self.reached.near_the_edge += u64::from(promised && needed * 5 > room * 4);
         result
     }

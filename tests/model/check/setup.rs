@@ -4,8 +4,10 @@ use cuslab::model::{Memory, Tuning};
 use cuslab::{Backing, Builder, Strategy};
 
 use super::Step;
+use super::ledger::Padding;
 
 pub const PAGE: u64 = 2 << 20;
+const HOST_PAGE: u64 = 4096;
 
 /// A slack never bounds a pool to less than this above its peak.
 const LEAST_SLACK: u64 = 4 << 20;
@@ -81,6 +83,13 @@ impl Setup {
     /// Whether the pool maps pages and gives a block no more than its own bytes.
     pub fn is_plainly_mapped(&self) -> bool {
         self.mapped && !self.guards
+    }
+
+    /// See [`Padding`]. A guard is as long as the block's alignment.
+    pub fn padding(&self, align: u64) -> Padding {
+        let least = if self.memory == Memory::Managed { HOST_PAGE } else { 256 };
+        let (front, back) = if self.guards { (align.max(least), least) } else { (0, 0) };
+        (front, back + if self.memory == Memory::Managed { HOST_PAGE } else { 0 })
     }
 
     /// What the pool can never hold more than.

@@ -298,6 +298,11 @@ impl Memory {
         Ok(())
     }
 
+    /// The addresses of each allocation.
+    pub fn allocations(&self) -> impl Iterator<Item = Range<u64>> {
+        self.allocations.iter().map(|(&start, &(len, _))| start..start + len)
+    }
+
     /// The kind of memory at `address`, unless it is not the driver's.
     pub fn kind_at(&self, address: u64) -> Option<Kind> {
         let allocation = self

@@ -21,8 +21,8 @@ impl Program {
     }
 
     pub(super) fn trim(&mut self, keep: u64) {
-        let (is_tied, before) = (self.subject.stats().tied_bytes > 0, self.own_bytes());
-        let trimmed = self.oracle.trim(is_tied, || self.subject.trim_to(keep));
+        let before = self.own_bytes();
+        let trimmed = self.oracle.trim(|| self.subject.trim_to(keep));
         if self.tolerate(trimmed).is_some() && !self.has_failed() {
             assert!(self.held() >= keep.min(before), "{:?}", self.setup);
         }

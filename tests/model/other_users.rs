@@ -1,0 +1,81 @@
+//! Work on memory that comes from elsewhere than its own stream: a second stream, thread or device.
+
+use cuslab::model::{Memory, Peer, Sim, SimPool, SimStream, Tuning};
+
+use crate::support::*;
+
+const BLOCK: u64 = 8 * MIB;
+
+/// Runs `test` on a pool with room for 16 blocks, which keeps no alias that is not in use.
+fn with_small_pool(test: impl FnOnce(&SimPool)) {
+    let (sim, tuning) =
+        (Sim::new(1 << 30), Tuning { aliases_over_live: (0, 1), ..Tuning::default() });
+    test(&SimPool::tuned(&sim, Memory::Device, limited(16 * BLOCK), tuning).unwrap());
+    assert_eq!(sim.model().violations.clone(), [""; 0]);
+}
+
+#[test]
+fn an_alias_stays_mapped_for_a_reader_on_another_stream() {
+    with_small_pool(|pool| {
+        let (stream, reader) = (leased(pool), SimStream::new(&pool.sim));
+        let mut blocks = Vec::from_iter((0..16).map(|_| Some(written(&stream, BLOCK))));
+        blocks.iter_mut().step_by(2).for_each(|block| *block = None);
+        written(&stream, 8 * BLOCK);
+        let mut scattered = written(&stream, 2 * BLOCK);
+        stream.payload.synchronize();
+        reader.read(scattered.address(), 2 * BLOCK);
+        scattered.free(pool.users(&[&reader]).unwrap()).unwrap();
+        [5, 9, 13, 15].into_iter().for_each(|at| blocks[at] = None);
+        stream.payload.synchronize();
+        written(&stream, 9 * BLOCK);
+    });
+}
+
+#[test]
+fn a_sleep_waits_for_the_work_of_a_peer() {
+    with_small_pool(|pool| {
+        let (block, peer) =
+            (leased(pool).alloc(BLOCK, 1).unwrap(), SimStream::on_device(&pool.sim, 1));
+        pool.core.share_with(Peer { context: 1, ordinal: 1 }).unwrap();
+        peer.write(block.address(), BLOCK);
+        pool.core.sleep(&[]).unwrap();
+        assert!(!peer.is_busy());
+        pool.core.wake().unwrap();
+    });
+}
+
+#[test]
+fn every_branch_of_a_graph_takes_its_turn() {
+    with_small_pool(|pool| {
+        let (main, side) = (leased(pool), leased(pool));
+        let streams = [main.payload.on(), side.payload.on()];
+        let graphs = [(); 2].map(|()| {
+            pool.sim.model().begin_capture(streams[0]).unwrap();
+            side.payload.wait_for(streams[0]);
+            drop([written(&main, BLOCK), written(&side, BLOCK)]);
+            main.payload.wait_for(streams[1]);
+            pool.core.share_scratch(main.payload.handle()).unwrap();
+            pool.sim.model().end_capture(streams[0]).unwrap()
+        });
+        for (graph, stream) in graphs.into_iter().zip(streams) {
+            pool.sim.model().launch_executable(graph, 0, stream).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_tail_waits_for_the_per_thread_stream_that_cuts_it() {
+    with_small_pool(|pool| {
+        let stream = SimStream::per_thread(&pool.sim);
+        Sim::pretend_thread(Some(1));
+        let lease = pool.lease(&stream);
+        let mut growable = lease.alloc_growable(BLOCK).unwrap();
+        growable.resize(BLOCK, &mut Default::default()).unwrap();
+        Sim::pretend_thread(Some(2));
+        stream.write(growable.address(), BLOCK);
+        growable.resize(1, &mut Default::default()).unwrap();
+        Sim::pretend_thread(Some(1));
+        written(&lease, 15 * BLOCK + BLOCK / 2);
+        Sim::pretend_thread(None);
+    });
+}
