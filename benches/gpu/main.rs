@@ -1,8 +1,9 @@
 //! The safe API beside the driver's allocators, on a GPU.
 //!
 //! `cargo bench --bench gpu [-- SECTION...]`, with the sections `speed`, `threads`, `tail`,
-//! `launch`, `streams` and `capture`.
+//! `launch`, `streams`, `capture` and `graph`.
 
+mod graphs;
 mod idle;
 mod kernels;
 #[path = "../workloads.rs"]
@@ -18,13 +19,14 @@ type Section = fn(&Arc<CudaContext>) -> Result;
 fn main() -> Result {
     let context = cuslab::trace::targets::gpu()?;
     println!("{}", context.name()?);
-    let sections: [(&str, Section); 6] = [
+    let sections: [(&str, Section); 7] = [
         ("speed", idle::speed),
         ("threads", idle::threads),
         ("tail", idle::tail),
         ("launch", kernels::launch),
         ("streams", kernels::streams),
         ("capture", kernels::capture),
+        ("graph", graphs::launches),
     ];
     sections
         .iter()

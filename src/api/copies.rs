@@ -1,20 +1,23 @@
 //! Copies between the device and plain slices, with the checks that cudarc's lack.
 
-use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceRepr};
+use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceRepr, result};
 
 use super::{Buffer, StreamPool, check_same_len};
 use crate::bridge::Call;
+use crate::driver::{Scope, library};
 use crate::error::{Error, Result};
+use crate::order::capture_lock::{Pass, is_any_open};
+use crate::pool::retrying;
 
 impl StreamPool {
     /// For a call that queues work on this stream.
-    pub(super) fn call(&self) -> Result<Call> {
+    pub(super) fn call(&self) -> Result<Call<'_>> {
         self.0.check()?;
         Call::on(&*self.0.core.driver, self.0.name.handle)
     }
 
     /// The same if it copies a plain slice, whose address a graph would keep after the borrow has ended.
-    pub(super) fn call_outside_capture(&self) -> Result<Call> {
+    pub(super) fn call_outside_capture(&self) -> Result<Call<'_>> {
         let call = self.call()?;
         if self.0.is_capturing()? {
             return Err(Error::InvalidArgument(
@@ -36,11 +39,16 @@ impl StreamPool {
     /// [`Error::Driver`] if a driver call fails.
     pub fn upload<T: DeviceRepr>(&self, src: &[T], dst: &mut impl DevicePtrMut<T>) -> Result<()> {
         check_same_len(dst.len(), src.len())?;
-        let _call = self.call_outside_capture()?;
+        let (call, stream) = (self.call_outside_capture()?, self.stream());
         if size_of_val(src) > 0 {
-            self.stream().memcpy_htod(src, dst)?;
+            let (to, _write) = call.operand(|| dst.device_ptr_mut(stream))?;
+            // This also returns the error of a wait for `dst` that has failed.
+            stream.context().bind_to_thread()?;
+            // SAFETY: the lengths are equal, and `dst` has ordered the stream. The driver has read pageable
+            // memory when it returns.
+            unsafe { result::memcpy_htod_async(to, src, stream.cu_stream()) }?;
         }
-        Ok(self.stream().context().check_err()?)
+        Ok(())
     }
 
     /// Copies `src` to `dst`, which must have the same length. It blocks until the copy has finished.
@@ -62,11 +70,55 @@ impl StreamPool {
     /// It fails as [`Self::upload`] does.
     pub fn download<T: DeviceRepr>(&self, src: &impl DevicePtr<T>, dst: &mut [T]) -> Result<()> {
         check_same_len(src.len(), dst.len())?;
-        let _call = self.call_outside_capture()?;
+        let (call, stream) = (self.call_outside_capture()?, self.stream());
         if size_of_val(dst) > 0 {
-            self.stream().memcpy_dtoh(src, dst)?;
+            let (from, _read) = call.operand(|| src.device_ptr(stream))?;
+            stream.context().bind_to_thread()?;
+            // SAFETY: as in `upload`. The driver has written pageable memory when it returns.
+            unsafe { result::memcpy_dtoh_async(dst, from, stream.cu_stream()) }?;
         }
-        Ok(self.stream().context().check_err()?)
+        Ok(())
+    }
+
+    /// cudarc's own copy lets the source be freed under it, and takes the null stream for the source's.
+    pub(super) fn copy_across_contexts<T>(
+        &self,
+        src: &impl DevicePtr<T>,
+        dst: &mut Buffer<T>,
+    ) -> Result<()> {
+        let (source, stream, bytes) = (src.stream(), self.stream(), dst.num_bytes());
+        let (_pass, cu) = (Pass::for_all(), library()?);
+        if self.0.is_capturing()? {
+            return Err(Error::InvalidArgument(
+                "a capture cannot copy from another context".into(),
+            ));
+        }
+        source.context().bind_to_thread()?;
+        // SAFETY: the source's stream keeps its context alive. The mode allows a guard's wait beside a capture.
+        let _scope = unsafe { Scope::enter(cu, source.context().cu_ctx() as usize) }?.relaxed()?;
+        let mut status = 0;
+        // SAFETY: the stream is alive, and the call only writes `status`.
+        let asked = unsafe { cu.is_capturing(source.cu_stream() as usize, &mut status) };
+        // If the source's stream may be capturing, its buffer makes the host wait before and after the copy.
+        let is_aside = is_any_open() || asked.is_err() || status != 0;
+        let ((from, read), is_own) =
+            Call::probe_operand(|| src.device_ptr(if is_aside { stream } else { source }));
+        if is_aside && !is_own {
+            // The guard could not record its event on a stream of another context.
+            std::mem::forget(read);
+            return Err(Error::Unsupported(
+                "a CudaSlice cannot be copied from another context during a capture".into(),
+            ));
+        }
+        let (to, _write) = dst.device_ptr_mut(stream);
+        if !is_aside {
+            stream.join(source)?;
+        }
+        stream.context().bind_to_thread()?;
+        let (here, there) = (stream.context().cu_ctx(), source.context().cu_ctx());
+        // SAFETY: both ranges hold `bytes`, and the source's stream or the host waits for the copy.
+        unsafe { result::memcpy_peer_async(here, to, there, from, bytes, stream.cu_stream()) }?;
+        Ok(if is_aside { Ok(()) } else { source.join(stream) }?)
     }
 }
 
@@ -83,6 +135,11 @@ impl<T: DeviceRepr> Buffer<T> {
     /// It fails as [`StreamPool::clone_dtod`] does.
     #[track_caller]
     pub fn try_clone(&self) -> Result<Self> {
+        retrying!(self.memory.hold().core, self.attempt_clone())
+    }
+
+    #[track_caller]
+    fn attempt_clone(&self) -> Result<Self> {
         let (_call, is_aside) = self.memory.call()?;
         if !is_aside || self.num_bytes() == 0 {
             return self.gpu().clone_dtod(self);
@@ -99,7 +156,8 @@ impl<T: DeviceRepr> Buffer<T> {
         self.memory.catch_up()?;
         let (_call, is_aside) = self.memory.call()?;
         if !is_aside && self.num_bytes() > 0 {
-            let _call = self.gpu().call_outside_capture()?;
+            let gpu = self.gpu();
+            let _call = gpu.call_outside_capture()?;
             let elements = self.stream().clone_dtoh(self)?;
             return Ok(self.context().check_err().map(|()| elements)?);
         }

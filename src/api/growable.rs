@@ -3,8 +3,9 @@
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
 use super::{Buffer, StreamPool, byte_count};
-use crate::bridge::Memory;
+use crate::bridge::{Call, Memory};
 use crate::error::Result;
+use crate::pool::retrying;
 
 impl StreamPool {
     /// An empty buffer that can grow to `max_len` elements with no copy and no change of address.
@@ -59,7 +60,14 @@ impl<T> Buffer<T> {
     where
         T: DeviceRepr + ValidAsZeroBits,
     {
-        let (before, gpu, (_call, is_aside)) = (self.len(), self.gpu(), self.memory.call()?);
+        let gpu = self.gpu();
+        retrying!(gpu.0.core, self.try_resize_zeros(&gpu, len))
+    }
+
+    #[track_caller]
+    fn try_resize_zeros(&mut self, gpu: &StreamPool, len: usize) -> Result<()> {
+        let (before, (_call, is_aside)) =
+            (self.len(), Call::at_home(&*gpu.0.core.driver, gpu.0.name.handle)?);
         let _on_stream = (!is_aside).then(|| gpu.call()).transpose()?;
         // SAFETY: the new elements are zeroed below, or else cut off again.
         unsafe { self.resize(len) }?;

@@ -4,6 +4,7 @@ use cudarc::driver::{CudaStream, LaunchArgs, PushKernelArg};
 
 use super::{Buffer, StreamPool};
 use crate::error::{Error, Result};
+use crate::pool::retrying;
 use crate::sync::Arc;
 
 const CHUNK: usize = 64 << 10;
@@ -55,6 +56,11 @@ impl DeviceHeap {
             )));
         }
         let books = (HEADER * 8 + chunks * CHUNK_RECORD).next_multiple_of(LARGEST_BLOCK);
+        retrying!(gpu.0.core, Self::try_new(gpu, chunks, books))
+    }
+
+    #[track_caller]
+    fn try_new(gpu: &StreamPool, chunks: usize, books: usize) -> Result<Self> {
         let _call = gpu.call_outside_capture()?;
         // SAFETY: the books are written here, and the rest is handed to kernels as uninitialised.
         let mut region = unsafe { gpu.alloc_aligned((books + chunks * CHUNK) / 8, LARGEST_BLOCK) }?;

@@ -151,7 +151,7 @@ impl fmt::Debug for PinnedPool {
 ///
 /// Its own copy methods return at once, and host access waits only for those copies. Dropping it does not
 /// wait, unless it is the last thing that keeps its pool alive. cudarc's copies accept it as a `HostSlice`,
-/// but they then wait for their stream.
+/// but they first make the host wait for its earlier copies.
 ///
 /// To the driver, the Rust slice from [`as_slice`](Self::as_slice) or [`as_mut_slice`](Self::as_mut_slice) is pageable
 /// memory, so cudarc's copies of it are safe but slow. [`as_ptr`](Self::as_ptr) gives the pinned address. On

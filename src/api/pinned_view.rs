@@ -145,17 +145,17 @@ impl<'a, T> PinnedView<'a, T> {
     ) -> Result<()> {
         check_fit(self.len, dst.len())?;
         let call = self.memory.call_on(stream)?;
-        let ((to, _record), bytes) = (dst.device_ptr_mut(stream), self.len * size_of::<T>());
+        let ((to, _record), bytes) =
+            (call.operand(|| dst.device_ptr_mut(stream))?, self.len * size_of::<T>());
         // SAFETY: both sides hold `bytes`, and `dst` has ordered the stream.
         unsafe { self.memory.copy((stream, &call), Access::Read, (self.address, to), bytes) }
     }
 
-    /// The elements for a copy of cudarc's, and the guard that waits for that copy.
+    /// The elements for a copy of cudarc's, and the guard that records the end of that copy.
     pub(super) fn lend(&self, stream: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
         // SAFETY: the elements are initialised, and only the copy uses the slice. That is ordered.
-        let elements =
-            || unsafe { std::slice::from_raw_parts(host_pointer(self.address), self.len) };
-        or_nothing(self.memory.lend(stream, Access::Read), elements, stream)
+        let elements = |at| unsafe { std::slice::from_raw_parts(host_pointer(at), self.len) };
+        or_nothing(self.memory.lend((stream, self.address), Access::Read), elements, stream)
     }
 }
 
@@ -230,7 +230,7 @@ impl<'a, T> PinnedViewMut<'a, T> {
         let PinnedView { memory, address, len, .. } = self.view;
         check_fit(src.len(), len)?;
         let call = memory.call_on(stream)?;
-        let (from, _record) = src.device_ptr(stream);
+        let (from, _record) = call.operand(|| src.device_ptr(stream))?;
         // SAFETY: both sides hold `src`'s elements, it has ordered the stream, and `self` has the whole block.
         unsafe { memory.copy((stream, &call), Access::Write, (address, from), src.num_bytes()) }
     }
@@ -250,18 +250,18 @@ impl<'a, T> PinnedViewMut<'a, T> {
     pub(super) fn lend_mut(self, stream: &'a CudaStream) -> (&'a mut [T], SyncOnDrop<'a>) {
         let PinnedView { memory, address, len, .. } = self.view;
         // SAFETY: as there.
-        let elements = || unsafe { std::slice::from_raw_parts_mut(host_pointer(address), len) };
-        or_nothing(memory.lend(stream, Access::Write), elements, stream)
+        let elements = |at| unsafe { std::slice::from_raw_parts_mut(host_pointer(at), len) };
+        or_nothing(memory.lend((stream, address), Access::Write), elements, stream)
     }
 }
 
 /// cudarc's copies cannot be refused. After an error they copy nothing, and cudarc's next call fails.
 fn or_nothing<'a, S: Default>(
-    guard: Result<SyncOnDrop<'a>>,
-    elements: impl FnOnce() -> S,
+    lent: Result<(u64, SyncOnDrop<'a>)>,
+    elements: impl FnOnce(u64) -> S,
     stream: &CudaStream,
 ) -> (S, SyncOnDrop<'a>) {
-    guard.map(|guard| (elements(), guard)).unwrap_or_else(|error| {
+    lent.map(|(address, guard)| (elements(address), guard)).unwrap_or_else(|error| {
         stream.context().record_err::<()>(Err(error.into()));
         (S::default(), SyncOnDrop::Sync(None))
     })

@@ -12,7 +12,7 @@ use super::{AnyPool, Buffer, PinnedBuffer, Pool, byte_count};
 use crate::bridge::{Home, Memory};
 use crate::driver::Quiet;
 use crate::error::Result;
-use crate::pool::Hold;
+use crate::pool::{Hold, retrying};
 use crate::sync::Arc;
 
 /// A memset up to this size does not wait for a kernel that fills the GPU.
@@ -136,6 +136,11 @@ impl StreamPool {
     /// It fails [as any allocation does](StreamPool#errors), and if the zeroing cannot be queued.
     #[track_caller]
     pub fn alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Buffer<T>> {
+        retrying!(self.0.core, self.try_alloc_zeros(len))
+    }
+
+    #[track_caller]
+    fn try_alloc_zeros<T: DeviceRepr + ValidAsZeroBits>(&self, len: usize) -> Result<Buffer<T>> {
         let _call = self.call()?;
         // SAFETY: every byte is written below.
         let mut buffer = unsafe { self.alloc::<T>(len) }?;
@@ -175,12 +180,12 @@ impl StreamPool {
         Ok(Buffer::new(Memory::dedicated(self.0.alloc_exportable(byte_count::<T>(len)?)?), len))
     }
 
-    /// A wait that fails before one of cudarc's copies leaves its error in the context, and the copy
-    /// goes ahead. The buffer may then hold old bytes, so it must not be returned.
+    /// Fails if the write of `buffer` may not have happened, so that it would show old bytes. A wait that
+    /// fails before one of cudarc's copies leaves its error in the context, and the copy goes ahead.
     fn checked<T, B: Borrow<Buffer<T>>>(&self, buffer: B) -> Result<B> {
         if buffer.borrow().num_bytes() > 0 {
             self.stream().context().check_err()?;
-            buffer.borrow().memory.check_guards()?;
+            buffer.borrow().memory.check_write()?;
         }
         Ok(buffer)
     }
@@ -206,30 +211,47 @@ impl StreamPool {
         &self,
         src: &Src,
     ) -> Result<Buffer<T>> {
+        retrying!(self.0.core, self.try_clone_htod(src))
+    }
+
+    #[track_caller]
+    fn try_clone_htod<T: DeviceRepr, Src: HostSlice<T> + ?Sized>(
+        &self,
+        src: &Src,
+    ) -> Result<Buffer<T>> {
         let _call = self.call_outside_capture()?;
-        // SAFETY: the copy writes every element.
+        // SAFETY: the slice goes only to a copy on this stream, before the guard is dropped.
+        let (elements, _read) = unsafe { src.stream_synced_slice(self.stream()) };
+        // SAFETY: the copy writes every element, or the buffer is not returned.
         let mut buffer = unsafe { self.alloc(src.len()) }?;
-        if buffer.num_bytes() > 0 {
-            self.stream().memcpy_htod(src, &mut buffer)?;
-        }
+        self.stream().context().check_err()?;
+        self.upload(elements, &mut buffer)?;
         self.checked(buffer)
     }
 
     /// Allocates a buffer and copies device memory into it. The source may be on another device.
     ///
     /// # Errors
-    /// It fails [as any allocation does](StreamPool#errors), and if the copy cannot be queued.
+    /// It fails [as any allocation does](StreamPool#errors), and if the copy cannot be queued. In a capture, `src`
+    /// must be a buffer of cuslab's in the same context, because the graph could keep no other.
     #[track_caller]
     pub fn clone_dtod<T: DeviceRepr, Src: DevicePtr<T>>(&self, src: &Src) -> Result<Buffer<T>> {
-        let _call = self.call()?;
+        retrying!(self.0.core, self.try_clone_dtod(src))
+    }
+
+    #[track_caller]
+    fn try_clone_dtod<T: DeviceRepr>(&self, src: &impl DevicePtr<T>) -> Result<Buffer<T>> {
+        let (call, stream, bytes) = (self.call()?, self.stream(), src.num_bytes());
         // SAFETY: the copy writes every element.
         let mut buffer = unsafe { self.alloc(src.len()) }?;
-        match buffer.num_bytes() {
-            0 => {}
-            _ if src.stream().context() == buffer.context() => {
-                self.stream().memcpy_dtod(src, &mut buffer)?
-            }
-            _ => copy_across_contexts(src, &mut buffer)?,
+        if bytes > 0 && src.stream().context() != stream.context() {
+            self.copy_across_contexts(src, &mut buffer)?;
+        } else if bytes > 0 {
+            stream.context().bind_to_thread()?;
+            let (from, _read) = call.operand(|| src.device_ptr(stream))?;
+            let (to, _write) = buffer.device_ptr_mut(stream);
+            // SAFETY: both ranges hold `bytes`, and have ordered the stream.
+            unsafe { result::memcpy_dtod_async(to, from, bytes, stream.cu_stream()) }?;
         }
         self.checked(buffer)
     }
@@ -247,18 +269,6 @@ impl StreamPool {
         let (owned, users) = self.0.adopt(address, byte_count::<T>(len)?)?;
         Ok(Buffer::new(Memory::adopted(owned, users), len))
     }
-}
-
-/// cudarc's own copy lets the source be freed under it, and takes the null stream for the source's.
-fn copy_across_contexts<T>(src: &impl DevicePtr<T>, dst: &mut Buffer<T>) -> Result<()> {
-    let (source, stream, bytes) = (src.stream(), dst.stream().clone(), dst.num_bytes());
-    let ((from, _read), (to, _write)) = (src.device_ptr(source), dst.device_ptr_mut(&stream));
-    stream.join(source)?;
-    stream.context().bind_to_thread()?;
-    let (here, there) = (stream.context().cu_ctx(), source.context().cu_ctx());
-    // SAFETY: both ranges hold `bytes`, and the source's stream waits for the copy.
-    unsafe { result::memcpy_peer_async(here, to, there, from, bytes, stream.cu_stream()) }?;
-    Ok(source.join(&stream)?)
 }
 
 impl fmt::Debug for StreamPool {

@@ -1,21 +1,21 @@
 //! A block of pinned memory, and the copies of it that may be in flight.
 //!
-//! cudarc records no event for a program on the null or per-thread stream, so none of this rests on
-//! its events. The pool's own copies are fenced, and cudarc's are waited for. A copy in a capture makes the
-//! block one of that graph's.
+//! The pool's own copies are fenced, and cudarc's record an event of the block's history. A copy in a
+//! capture makes the block one of that graph's.
 
 use cudarc::driver::{CudaContext, CudaStream, SyncOnDrop};
 
 use super::call::Call;
 use super::footprint::After;
 use super::graphs::{Capturing, Graphs};
-use super::history::User;
+use super::history::{History, User};
 use super::home::Home;
-use super::shadow::{Witnesses, lend};
+use super::shadow::Witnesses;
+use super::sharing::EventGate;
 use super::signal::Signal;
 use super::tracker::{Access, wait_for};
-use crate::driver::{Handle, forked, library, refuse_if_forked};
-use crate::error::{Error, Result};
+use crate::driver::{Handle, forked, library, pageable_twin, refuse_if_forked};
+use crate::error::Result;
 use crate::order::{Effort, Key, Reach, Ticket, Timing, Users, foreign_stream, lost_fence};
 use crate::pool::{Capture, Hold, Owned, Payload};
 use crate::sync::{Arc, Mutex};
@@ -31,6 +31,7 @@ struct Copies {
     tickets: Vec<(Access, Ticket)>,
     /// How many tickets were left when they were last polled.
     survivors: usize,
+    history: History,
     witnesses: Witnesses,
     graphs: Graphs,
 }
@@ -46,7 +47,7 @@ impl HostMemory {
     }
 
     /// The pool's own calls on `stream` go on under this value.
-    pub fn call_on(&self, stream: &CudaStream) -> Result<Call> {
+    pub fn call_on(&self, stream: &CudaStream) -> Result<Call<'_>> {
         refuse_if_forked()?;
         Call::on(&*self.owned.hold().core.driver, self.handle_of(stream)?)
     }
@@ -69,14 +70,16 @@ impl HostMemory {
         conflicting.map(|(_, ticket)| ticket.clone()).collect()
     }
 
-    /// Stands for a copy of cudarc's that was not waited for. Only the whole context covers it.
+    /// Stands for a copy of cudarc's whose event was not recorded. Only the whole context covers it.
     fn lost_copy(&self, context: &Arc<CudaContext>) -> (Access, Ticket) {
         let hold = self.owned.hold();
         (Access::Write, Ticket::now(&hold.core.streams.lost(hold.payload.common.peer(context))))
     }
 
     fn finish_copies(&self, access: Access) -> Result<()> {
-        self.conflicts(access).iter().try_for_each(|ticket| self.owned.hold().core.finish(ticket))
+        let core = &self.owned.hold().core;
+        self.conflicts(access).iter().try_for_each(|ticket| core.finish(ticket))?;
+        wait_for(&*core.driver, None, self.copies.lock().history.before(access, None))
     }
 
     /// Makes `stream`, or else the host, wait for the launches that `access` must come after.
@@ -122,7 +125,7 @@ impl HostMemory {
     /// the caller must have the whole block to itself.
     pub unsafe fn copy(
         &self,
-        (stream, _call): (&CudaStream, &Call),
+        (stream, _call): (&CudaStream, &Call<'_>),
         access: Access,
         (host, device): (u64, u64),
         bytes: usize,
@@ -150,6 +153,7 @@ impl HostMemory {
                 core.finish(&earlier)?;
             }
         }
+        wait_for(&*core.driver, Some(handle), self.copies.lock().history.before(access, None))?;
         self.wait_for_launches(Some(handle), access)?;
         queue()?;
         // The ticket is drawn under the lock, so that it is no earlier than any that it replaces.
@@ -165,28 +169,38 @@ impl HostMemory {
         copies.poll_if_crowded(core.settings.tuning.sweep_after)
     }
 
-    /// Orders a copy of cudarc's, which lends the stream only for the call, and returns its guard. That
-    /// waits for the stream, except in a capture.
-    pub fn lend<'a>(&'a self, stream: &'a CudaStream, access: Access) -> Result<SyncOnDrop<'a>> {
+    /// Orders a copy of cudarc's at `address`. Returns the address for it to use, and its guard.
+    pub fn lend<'a>(
+        &'a self,
+        (stream, address): (&'a CudaStream, u64),
+        access: Access,
+    ) -> Result<(u64, SyncOnDrop<'a>)> {
         refuse_if_forked()?;
-        // The guard's wait destroys a capture in another context, whose graph could not keep the block.
-        let on = |handle| Ok::<_, Error>((handle, Capturing::on(&self.owned.hold().core, handle)?));
-        match self.handle_of(stream).ok().map(on).transpose()? {
-            None | Some((_, Capturing::No)) => self.finish(access)?,
-            Some((_, Capturing::Failed)) => return Ok(SyncOnDrop::Sync(None)),
-            Some((handle, Capturing::Yes(capture))) => {
-                let signal = self.order_in_capture(handle, &capture, access)?;
-                // SAFETY: the events and the witnesses last until the block is dropped, which the borrow prevents.
-                return unsafe { self.copies.lock().witnesses.guard(signal.lend(), stream, true) };
+        let (hold, driver) = (self.owned.hold(), &self.owned.hold().core.driver);
+        let Ok(handle) = self.handle_of(stream) else {
+            // Another context cannot record this one's events, so it gets a plain slice. Where that is
+            // pinned too, the host waits for the copy.
+            self.finish_for_slice(access)?;
+            let guard = SyncOnDrop::Sync((!cfg!(target_os = "linux")).then_some(stream));
+            return Ok((pageable_twin(address), guard));
+        };
+        let (signal, is_captured) = match Capturing::on(&hold.core, handle)? {
+            Capturing::Failed => return Ok((address, SyncOnDrop::Sync(None))),
+            Capturing::Yes(capture) => (self.order_in_capture(handle, &capture, access)?, true),
+            Capturing::No => {
+                self.finish(access)?;
+                let user = User::Known(handle, Key::of(&**driver, handle)?.ok_or_else(lost_fence)?);
+                let Copies { history, graphs, .. } = &mut *self.copies.lock();
+                let signal =
+                    history.signal((&**driver, hold.payload.common.shadow), user, access, false)?;
+                graphs.note(driver, handle, access, &After::Signal(signal.clone()));
+                (signal, false)
             }
-        }
-        let Copies { tickets, witnesses, .. } = &mut *self.copies.lock();
-        // SAFETY: as above.
-        let witnessed = witnesses.stream(stream).map(|stream| unsafe { lend(stream) });
-        Ok(SyncOnDrop::Sync(Some(witnessed.unwrap_or_else(|_| {
-            tickets.push(self.lost_copy(stream.context()));
-            stream
-        }))))
+        };
+        // SAFETY: the events and the witnesses last until the block is dropped, which the borrow prevents.
+        let guard =
+            unsafe { self.copies.lock().witnesses.guard(signal.lend(), stream, is_captured) };
+        Ok((address, guard?))
     }
 }
 
@@ -211,7 +225,13 @@ impl Drop for HostMemory {
         }
         let mut users = Users::default();
         self.conflicts(Access::Write).into_iter().for_each(|ticket| users.add_ticket(ticket));
-        self.copies.lock().graphs.add_gates(&mut users, None);
+        let Copies { history, graphs, .. } = &mut *self.copies.lock();
+        graphs.add_gates(&mut users, None);
+        if history.before(Access::Write, None).next().is_some() {
+            let (history, driver) =
+                (std::mem::take(history), self.owned.hold().core.driver.clone());
+            users.add_gate(Arc::new(EventGate { history, driver }));
+        }
         if !users.is_empty()
             && let Err(error) = self.owned.free(users)
         {

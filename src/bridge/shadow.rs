@@ -125,8 +125,8 @@ impl Witnesses {
         Ok(&streams[at])
     }
 
-    /// The guard that records `event` on `stream`. A failure on the buffer's own stream, which the free
-    /// covers anyway, needs no witness. But the stream's own value must surely order streams then.
+    /// The guard that records `event` on `stream`. A use that the free covers anyway, which `is_covered` says,
+    /// needs no witness if the stream's own value is sure to record the event.
     ///
     /// # Safety
     /// `self` must last for `'a`.
@@ -134,13 +134,13 @@ impl Witnesses {
         &mut self,
         event: &'a CudaEvent,
         stream: &'a CudaStream,
-        is_home: bool,
+        is_covered: bool,
     ) -> Result<SyncOnDrop<'a>> {
         let is_recorded = !Handle::new(stream.cu_stream()).is_default()
             && stream.context().is_managing_stream_synchronization();
         // SAFETY: the caller's promise.
         let stream =
-            if is_home && is_recorded { stream } else { unsafe { lend(self.stream(stream)?) } };
+            if is_covered && is_recorded { stream } else { unsafe { lend(self.stream(stream)?) } };
         Ok(SyncOnDrop::Record(Some((event, stream))))
     }
 

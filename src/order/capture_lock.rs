@@ -185,20 +185,24 @@ pub fn begin_or_end<T>(
     step: impl FnOnce() -> T,
 ) -> T {
     let alone = || {
+        let capture_id = || driver.capture_id(stream).unwrap_or(None);
+        let mut is_new = false;
         change(|open| match open.iter_mut().find(|it| it.is_on(stream) && !it.is_over()) {
             Some(known) => *known.stage.get_mut() = CHANGING,
             None => {
+                is_new = true;
                 let (thread, stage, afterwards) =
                     (this_thread(), CHANGING.into(), Vec::new().into());
                 open.push(Open { stream, thread, id: None, stage, is_capturing, afterwards });
             }
         });
-        let result = step();
-        let id = driver.capture_id(stream).unwrap_or(None);
+        let (before, result, id) = (capture_id(), step(), capture_id());
+        // A step that was refused must not make this thread the owner of a capture.
+        let next = if is_new && id == before { OVER } else { RECORDING };
         let ended = change(|open| {
             for it in open.iter_mut().filter(|it| it.is_on(stream)) {
                 let stage = it.stage.get_mut();
-                (it.id, *stage) = (id, RECORDING.max(*stage));
+                (it.id, *stage) = (id, next.max(*stage));
             }
             Vec::from_iter(open.extract_if(.., |it| it.is_over()))
         });

@@ -1,6 +1,7 @@
 //! The allocations that leave the warm path: those that miss their arena, and detached blocks.
 
 use super::arena::{DETACHED, Pin};
+use super::callback::{is_final, retrying};
 use super::core::{Core, Detached};
 use super::guard::Guarded;
 use super::observer::Origin;
@@ -52,39 +53,34 @@ impl Core {
 
     /// Before it fails for lack of memory, it tries once more if `relieve` returns true.
     pub(super) fn alloc_or(&self, request: Request, relieve: &dyn Fn() -> bool) -> Result<Found> {
-        let attempt = || match self.place(&request) {
-            Err(Error::OutOfMemory(_)) if relieve() => self.place(&request),
-            result => result,
+        let attempt = || {
+            let result = match self.place(&request) {
+                Err(Error::OutOfMemory(_)) if relieve() => self.place(&request),
+                result => result,
+            };
+            result.inspect_err(|error| {
+                self.note_failure(error, request.size, request.stream, &request.origin)
+            })
         };
         // A buffer that asks for finished memory holds its own lock, and can do without the callback.
-        let result = self.with_callback(request.needs != Needs::Finished, attempt);
+        let found =
+            if request.needs == Needs::Finished { attempt() } else { retrying!(self, attempt()) }?;
         if let Some(observer) = &self.observer {
-            let Request { size, stream, origin, .. } = request;
-            match &result {
-                Ok((block, _)) => {
-                    observer.allocated(address(block.span.start), size, stream, origin)
-                }
-                Err(error) => observer.failed(error, size, stream, &origin),
-            }
+            observer.allocated(
+                address(found.0.span.start),
+                request.size,
+                request.stream,
+                request.origin,
+            );
         }
-        result
+        Ok(found)
     }
 
-    /// Repeats `attempt` for as long as it lacks memory and the user's callback asks for that.
-    pub(super) fn with_callback<T>(
-        &self,
-        may_call: bool,
-        attempt: impl Fn() -> Result<T>,
-    ) -> Result<T> {
-        let callback = self.settings.on_out_of_memory.as_ref().filter(|_| may_call);
-        let result = loop {
-            let result = attempt();
-            match (&result, callback) {
-                (Err(Error::OutOfMemory(details)), Some(callback)) if callback(details) => {}
-                _ => break result,
-            }
-        };
-        result.inspect_err(|_| _ = self.counts.failed_allocations.fetch_add(1, Ordering::Relaxed))
+    pub(super) fn note_failure(&self, error: &Error, size: u64, stream: Name, origin: &Origin) {
+        if is_final(error) {
+            self.counts.failed_allocations.fetch_add(1, Ordering::Relaxed);
+            self.observer.iter().for_each(|observer| observer.failed(error, size, stream, origin));
+        }
     }
 
     fn place(&self, request: &Request) -> Result<Found> {

@@ -7,6 +7,7 @@
 use std::panic::Location;
 
 use super::arena::DETACHED;
+use super::callback::retrying;
 use super::core::{Core, Detached};
 use super::hold::{Hold, Payload};
 use super::observer::Origin;
@@ -205,17 +206,13 @@ impl<P: Payload> Owned<P> {
         let (hold, added) = (self.hold(), size - self.size);
         let target =
             Target { span: dedicated.pages_between(self.size, size), supply: dedicated.supply };
-        let grown = hold.core.with_callback(true, || match target.span.len {
+        let origin = Origin { site: Location::caller(), label: hold.label_name() };
+        let attempt = || match target.span.len {
             0 => hold.core.stock().check_awake(),
             _ => search_for_target(&hold.core, added, target),
-        });
-        if let Err(error) = grown {
-            if let Some(observer) = &hold.core.observer {
-                let origin = Origin { site: Location::caller(), label: hold.label_name() };
-                observer.failed(&error, added, hold.name, &origin);
-            }
-            return Err(error);
-        }
+        };
+        let note = |error: &Error| hold.core.note_failure(error, added, hold.name, &origin);
+        retrying!(hold.core, attempt().inspect_err(note))?;
         self.set_size(size);
         Ok(())
     }

@@ -18,6 +18,7 @@ mod arena;
 mod arenas;
 mod as_driver;
 mod builder;
+mod callback;
 mod controls;
 mod core;
 mod dedicated;
@@ -47,6 +48,8 @@ mod waiting;
 
 pub use as_driver::{Covered, Occupant};
 pub use builder::{Backing, Builder, Zeroing};
+pub use callback::Attempts;
+pub(crate) use callback::retrying;
 pub use core::Core;
 #[cfg(feature = "ipc")]
 pub use exports::Export;

@@ -6,6 +6,7 @@ use std::panic::Location;
 use super::alloc::{Needs, Request};
 use super::arena::{ArenaState, DETACHED, is_in_heap};
 use super::builder::check_align;
+use super::callback::retrying;
 use super::core::Detached;
 use super::free::Release;
 use super::graphs::{Capture, REUSED_IN_CAPTURE};
@@ -63,14 +64,13 @@ impl<P: Payload> Hold<P> {
         if !self.is_here() {
             return self.renew(self.label_name()).alloc_slowly(size, align, site);
         }
-        let _pass = Pass::new(self.name.handle);
-        let needs = || {
-            Ok::<_, Error>(if self.is_capturing()? { Needs::CapturedZeros } else { Needs::Ordered })
+        let attempt = || {
+            let _pass = Pass::new(self.name.handle);
+            let needs = if self.is_capturing()? { Needs::CapturedZeros } else { Needs::Ordered };
+            self.core.alloc(self.request(size, align, needs, site))
         };
-        let (block, ticket) = match size {
-            0 => (NOTHING, 0),
-            _ => self.core.alloc(self.request(size, align, needs()?, site))?,
-        };
+        let (block, ticket) =
+            if size == 0 { (NOTHING, 0) } else { retrying!(self.core, attempt())? };
         Ok((ManuallyDrop::new(self.clone()), block, ticket))
     }
 

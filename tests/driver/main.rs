@@ -33,6 +33,7 @@ mod rig;
 mod beside_captures;
 mod buffers;
 mod c_abi;
+mod capture_corners;
 mod contexts;
 mod controls;
 mod corners;

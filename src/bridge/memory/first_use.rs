@@ -77,9 +77,11 @@ impl Memory {
             Hazard::Fenced(ticket) => waited(ticket.stream_wait(stream, Timing::Late))?,
             Hazard::InCapture => {
                 let name = Name::new(driver, stream);
-                let both_capture =
-                    driver.is_capturing(stream)? && hold.is_here() && hold.is_capturing()?;
-                if both_capture && !state.joined.contains(&name) {
+                let id = if stream == Handle::NULL { None } else { driver.capture_id(stream)? };
+                if let Some((own, _)) = self.owned.capture().filter(|(own, _)| Some(own.id) == id)
+                    && self.is_home_in(&own)?
+                    && !state.joined.contains(&name)
+                {
                     let event = Event::new(&hold.core.driver)?;
                     driver.record(event.raw, hold.name.handle)?;
                     event.stream_wait(stream)?;

@@ -33,6 +33,7 @@ impl Memory {
         let is_first = state.graphs.touch(capture, access);
         wait_for(driver, None, state.history.before(access, None))?;
         if is_first {
+            self.leave_scratch(state, Some(capture));
             // If they cannot be fenced, the stream that launches the graph orders it.
             self.wait_for_earlier_owners_on_host(state)?;
         }
@@ -50,7 +51,15 @@ impl Memory {
         wait_for(driver, Some(stream), earlier).map(|()| events)
     }
 
-    fn is_home_in(&self, capture: &Capture) -> Result<bool> {
+    /// For a use that is in `capture`, or in none. If that is not the capture that has allocated the block,
+    /// the use may run early, so that capture must not take the block for zeroed scratch again.
+    pub(super) fn leave_scratch(&self, state: &mut State, capture: Option<&Capture>) {
+        if self.owned.capture().is_some_and(|(own, _)| capture.is_none_or(|it| it.id != own.id)) {
+            state.users.add_node();
+        }
+    }
+
+    pub(super) fn is_home_in(&self, capture: &Capture) -> Result<bool> {
         let (hold, home) = (self.hold(), self.hold().name.handle);
         let can_ask = home != Handle::NULL && hold.is_here();
         Ok(can_ask && self.driver().capture_id(home)? == Some(capture.id))

@@ -26,9 +26,11 @@ impl Memory {
         access: Access,
     ) -> Result<SyncOnDrop<'a>> {
         let (hold, handle) = (self.hold(), Handle::new(stream.cu_stream()));
+        Call::note_own_operand();
         if stream.context() != self.stream().context() {
             // Another context cannot record this one's events, so the host waits before and after.
             self.finish()?;
+            self.leave_scratch(&mut self.state(), None);
             // SAFETY: the witnesses last until the buffer is dropped, which the borrow prevents.
             return Ok(SyncOnDrop::Sync(Some(unsafe {
                 lend(self.state().witnesses.stream(stream)?)
@@ -111,8 +113,14 @@ impl Memory {
         SyncOnDrop::Sync(Some(stream))
     }
 
-    /// Returns the error of a guard that has failed since the last use.
-    pub fn check_guards(&self) -> Result<()> {
+    /// Fails if the constructor's write has lost its guard, or has gone into a capture that the stream
+    /// has joined since the allocation.
+    pub fn check_write(&self) -> Result<()> {
+        if self.hold().is_capturing()? && self.owned.capture().is_none() {
+            return Err(Error::Unsupported(
+                "the stream has joined a capture during the call".into(),
+            ));
+        }
         self.sharing.get().map_or(Ok(()), |state| state.lock().note_failures(self.hold()))
     }
 
@@ -131,7 +139,10 @@ impl Memory {
         let peer = self.hold().payload.common.peer(stream.context());
         let key = Key::of(self.driver(), handle)?;
         let found = streams.find_to_lease(handle, key, peer)?;
-        if self.admit(state, handle, key.is_none() || peer.is_some())? == Admission::Refused {
+        let is_barred = handle == Handle::NULL && self.driver().is_capturing(handle)?;
+        if self.admit(state, handle, key.is_none() || peer.is_some() || is_barred)?
+            == Admission::Refused
+        {
             return Err(unordered());
         }
         streams.add_user(&mut state.users, &found, key.is_none(), || keeper_of(stream))

@@ -1,0 +1,73 @@
+//! The user's callback for a lack of memory.
+//!
+//! It may do anything, such as wait for a thread that is beginning a capture. So it runs only between
+//! two attempts of the outermost call, which holds no lock then, and makes all its checks again afterwards.
+
+use std::cell::Cell;
+
+use super::core::Core;
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Attempt {
+    None,
+    /// The callback comes next if it lacks memory.
+    Early,
+    /// The callback has given up. This one's failure is the request's.
+    Last,
+}
+
+thread_local!(static ATTEMPT: Cell<Attempt> = const { Cell::new(Attempt::None) });
+
+/// Evaluates `$attempt` for as long as it lacks memory and the callback of `$core` asks for that. A closure
+/// would lose the caller's location.
+macro_rules! retrying {
+    ($core:expr, $attempt:expr) => {{
+        let attempts = $crate::pool::Attempts::new(&$core);
+        loop {
+            if let Some(result) = attempts.judge($attempt) {
+                break result;
+            }
+        }
+    }};
+}
+pub(crate) use retrying;
+
+/// It has a pool only in the outermost call, and only if that pool has a callback.
+pub struct Attempts<'a>(Option<&'a Core>);
+
+impl<'a> Attempts<'a> {
+    #[inline]
+    pub fn new(core: &'a Core) -> Self {
+        let applies = core.settings.on_out_of_memory.is_some() && ATTEMPT.get() == Attempt::None;
+        Self(applies.then_some(core).inspect(|_| ATTEMPT.set(Attempt::Early)))
+    }
+
+    /// `None` asks for another attempt.
+    #[inline]
+    pub fn judge<T>(&self, result: Result<T>) -> Option<Result<T>> {
+        let callback = self.0.and_then(|core| core.settings.on_out_of_memory.as_ref());
+        match (&result, callback) {
+            (Err(Error::OutOfMemory(details)), Some(callback))
+                if ATTEMPT.get() == Attempt::Early =>
+            {
+                ATTEMPT.set(Attempt::None);
+                ATTEMPT.set(if callback(details) { Attempt::Early } else { Attempt::Last });
+                None
+            }
+            _ => Some(result),
+        }
+    }
+}
+
+impl Drop for Attempts<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.inspect(|_| ATTEMPT.set(Attempt::None));
+    }
+}
+
+/// Whether `error` ends its request, so that the statistics and the recording show it.
+pub(super) fn is_final(error: &Error) -> bool {
+    !matches!(error, Error::OutOfMemory(_)) || ATTEMPT.get() != Attempt::Early
+}
