@@ -4,11 +4,12 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
-use cudarc::driver::{CudaContext, CudaStream};
+use cudarc::driver::{CudaContext, CudaStream, LaunchConfig, PushKernelArg};
 use cuslab::Pool;
 use cuslab::trace::replay::median;
 
 use crate::Result;
+use crate::kernels::{fill, kernel};
 use crate::workloads::{row, table};
 
 /// Few enough that the stream's queue does not fill.
@@ -26,10 +27,19 @@ pub fn launches(context: &Arc<CudaContext>) -> Result {
     let (pool, upload, stream) =
         (Pool::new(context)?, context.new_stream()?, context.new_stream()?);
     let (uploads, gpu) = (pool.on(&upload), pool.on(&stream));
-    for count in [2, 300] {
+    let kernel = kernel(context)?;
+    for (count, has_scratch) in [(2, false), (300, false), (2, true), (300, true)] {
         let mut buffers =
             (0..count).map(|_| uploads.alloc_zeros::<u8>(256)).collect::<Result<Vec<_>>>()?;
-        let mut work = || buffers.iter_mut().try_for_each(|buffer| stream.memset_zeros(buffer));
+        let mut work = || -> Result {
+            // SAFETY: nothing reads the block.
+            let mut scratch =
+                has_scratch.then(|| unsafe { gpu.alloc::<u8>(4 << 20) }).transpose()?;
+            for buffer in buffers.iter_mut().chain(&mut scratch) {
+                fill!(stream, &kernel, buffer, 256);
+            }
+            Ok(())
+        };
         let (ours, ()) = gpu.capture(&mut work)?;
         stream.begin_capture(CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)?;
         work()?;
@@ -40,7 +50,10 @@ pub fn launches(context: &Arc<CudaContext>) -> Result {
             times[1].push(nanoseconds(&stream, || Ok(theirs.launch()?))?);
         }
         stream.synchronize()?;
-        row(&count.to_string(), times.map(|times| format!("{:.0}", median(times).unwrap_or(0.0))));
+        row(
+            &format!("{count}{}", if has_scratch { " and scratch" } else { "" }),
+            times.map(|times| format!("{:.0}", median(times).unwrap_or(0.0))),
+        );
     }
     Ok(())
 }

@@ -19,7 +19,7 @@ extern "C" __global__ void fill(uint4* block, unsigned long long bytes) {
     block[i] = make_uint4(1, 2, 3, 4);
 }"#;
 
-fn kernel(context: &Arc<CudaContext>) -> Result<CudaFunction> {
+pub fn kernel(context: &Arc<CudaContext>) -> Result<CudaFunction> {
     Ok(context.load_module(cudarc::nvrtc::compile_ptx(FILL).unwrap())?.load_function("fill")?)
 }
 
@@ -33,6 +33,7 @@ macro_rules! fill {
         unsafe { $stream.launch_builder($kernel).arg($block).arg(&bytes).launch(config) }?;
     }};
 }
+pub(crate) use fill;
 
 pub fn launch(context: &Arc<CudaContext>) -> Result {
     const BATCH: u32 = 500;

@@ -4,6 +4,7 @@ use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceRepr, result};
 
 use super::{Buffer, StreamPool, check_same_len};
 use crate::bridge::Call;
+use crate::bridge::operand::{is_capturing, probe, with_operand};
 use crate::driver::{Scope, library};
 use crate::error::{Error, Result};
 use crate::order::capture_lock::{Pass, is_any_open};
@@ -11,13 +12,13 @@ use crate::pool::retrying;
 
 impl StreamPool {
     /// For a call that queues work on this stream.
-    pub(super) fn call(&self) -> Result<Call<'_>> {
+    pub(super) fn call(&self) -> Result<Call> {
         self.0.check()?;
         Call::on(&*self.0.core.driver, self.0.name.handle)
     }
 
     /// The same if it copies a plain slice, whose address a graph would keep after the borrow has ended.
-    pub(super) fn call_outside_capture(&self) -> Result<Call<'_>> {
+    pub(super) fn call_outside_capture(&self) -> Result<Call> {
         let call = self.call()?;
         if self.0.is_capturing()? {
             return Err(Error::InvalidArgument(
@@ -39,16 +40,14 @@ impl StreamPool {
     /// [`Error::Driver`] if a driver call fails.
     pub fn upload<T: DeviceRepr>(&self, src: &[T], dst: &mut impl DevicePtrMut<T>) -> Result<()> {
         check_same_len(dst.len(), src.len())?;
-        let (call, stream) = (self.call_outside_capture()?, self.stream());
-        if size_of_val(src) > 0 {
-            let (to, _write) = call.operand(|| dst.device_ptr_mut(stream))?;
-            // This also returns the error of a wait for `dst` that has failed.
-            stream.context().bind_to_thread()?;
-            // SAFETY: the lengths are equal, and `dst` has ordered the stream. The driver has read pageable
-            // memory when it returns.
-            unsafe { result::memcpy_htod_async(to, src, stream.cu_stream()) }?;
+        let (_call, stream) = (self.call_outside_capture()?, self.stream());
+        if size_of_val(src) == 0 {
+            return Ok(());
         }
-        Ok(())
+        // SAFETY: the lengths are equal, and the stream is ordered. The driver has read pageable memory
+        // when it returns.
+        let copy = |to| Ok(unsafe { result::memcpy_htod_async(to, src, stream.cu_stream()) }?);
+        with_operand((stream, dst.stream().clone()), || dst.device_ptr_mut(stream), copy)
     }
 
     /// Copies `src` to `dst`, which must have the same length. It blocks until the copy has finished.
@@ -70,14 +69,13 @@ impl StreamPool {
     /// It fails as [`Self::upload`] does.
     pub fn download<T: DeviceRepr>(&self, src: &impl DevicePtr<T>, dst: &mut [T]) -> Result<()> {
         check_same_len(src.len(), dst.len())?;
-        let (call, stream) = (self.call_outside_capture()?, self.stream());
-        if size_of_val(dst) > 0 {
-            let (from, _read) = call.operand(|| src.device_ptr(stream))?;
-            stream.context().bind_to_thread()?;
-            // SAFETY: as in `upload`. The driver has written pageable memory when it returns.
-            unsafe { result::memcpy_dtoh_async(dst, from, stream.cu_stream()) }?;
+        let (_call, stream) = (self.call_outside_capture()?, self.stream());
+        if size_of_val(dst) == 0 {
+            return Ok(());
         }
-        Ok(())
+        // SAFETY: as in `upload`. The driver has written pageable memory when it returns.
+        let copy = |from| Ok(unsafe { result::memcpy_dtoh_async(dst, from, stream.cu_stream()) }?);
+        with_operand((stream, src.stream().clone()), || src.device_ptr(stream), copy)
     }
 
     /// cudarc's own copy lets the source be freed under it, and takes the null stream for the source's.
@@ -96,13 +94,10 @@ impl StreamPool {
         source.context().bind_to_thread()?;
         // SAFETY: the source's stream keeps its context alive. The mode allows a guard's wait beside a capture.
         let _scope = unsafe { Scope::enter(cu, source.context().cu_ctx() as usize) }?.relaxed()?;
-        let mut status = 0;
-        // SAFETY: the stream is alive, and the call only writes `status`.
-        let asked = unsafe { cu.is_capturing(source.cu_stream() as usize, &mut status) };
         // If the source's stream may be capturing, its buffer makes the host wait before and after the copy.
-        let is_aside = is_any_open() || asked.is_err() || status != 0;
+        let is_aside = is_any_open() || is_capturing(source);
         let ((from, read), is_own) =
-            Call::probe_operand(|| src.device_ptr(if is_aside { stream } else { source }));
+            probe(|| src.device_ptr(if is_aside { stream } else { source }));
         if is_aside && !is_own {
             // The guard could not record its event on a stream of another context.
             std::mem::forget(read);

@@ -327,7 +327,7 @@ impl<T> PinnedBuffer<T> {
     }
 }
 
-/// If the earlier copies cannot be waited for, nothing is copied, and cudarc's next call fails.
+/// If the earlier copies cannot be waited for, the copy is made all the same, and cudarc's next call fails.
 impl<T> HostSlice<T> for PinnedBuffer<T> {
     fn len(&self) -> usize {
         self.len

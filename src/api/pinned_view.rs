@@ -11,6 +11,7 @@ use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, HostSlice, SyncOnDrop}
 
 use super::check_same_len;
 use super::managed::host_pointer;
+use crate::bridge::operand::with_operand;
 use crate::bridge::{Access, Call, HostMemory};
 use crate::driver::pageable_twin;
 use crate::error::{Error, Result};
@@ -144,18 +145,21 @@ impl<'a, T> PinnedView<'a, T> {
         dst: &mut impl DevicePtrMut<T>,
     ) -> Result<()> {
         check_fit(self.len, dst.len())?;
-        let call = self.memory.call_on(stream)?;
-        let ((to, _record), bytes) =
-            (call.operand(|| dst.device_ptr_mut(stream))?, self.len * size_of::<T>());
-        // SAFETY: both sides hold `bytes`, and `dst` has ordered the stream.
-        unsafe { self.memory.copy((stream, &call), Access::Read, (self.address, to), bytes) }
+        let (call, bytes) = (self.memory.call_on(stream)?, self.len * size_of::<T>());
+        // SAFETY: both sides hold `bytes`, and the stream is ordered for `dst`.
+        let copy = |to| unsafe {
+            self.memory.copy((stream, &call), Access::Read, (self.address, to), bytes)
+        };
+        with_operand((stream, dst.stream().clone()), || dst.device_ptr_mut(stream), copy)
     }
 
     /// The elements for a copy of cudarc's, and the guard that records the end of that copy.
     pub(super) fn lend(&self, stream: &'a CudaStream) -> (&'a [T], SyncOnDrop<'a>) {
+        let Some((address, guard)) = self.memory.lend((stream, self.address), Access::Read) else {
+            return (&[], SyncOnDrop::Sync(None));
+        };
         // SAFETY: the elements are initialised, and only the copy uses the slice. That is ordered.
-        let elements = |at| unsafe { std::slice::from_raw_parts(host_pointer(at), self.len) };
-        or_nothing(self.memory.lend((stream, self.address), Access::Read), elements, stream)
+        (unsafe { std::slice::from_raw_parts(host_pointer(address), self.len) }, guard)
     }
 }
 
@@ -229,10 +233,11 @@ impl<'a, T> PinnedViewMut<'a, T> {
     ) -> Result<()> {
         let PinnedView { memory, address, len, .. } = self.view;
         check_fit(src.len(), len)?;
-        let call = memory.call_on(stream)?;
-        let (from, _record) = call.operand(|| src.device_ptr(stream))?;
-        // SAFETY: both sides hold `src`'s elements, it has ordered the stream, and `self` has the whole block.
-        unsafe { memory.copy((stream, &call), Access::Write, (address, from), src.num_bytes()) }
+        let (call, bytes) = (memory.call_on(stream)?, src.num_bytes());
+        // SAFETY: both sides hold `bytes`, the stream is ordered for `src`, and `self` has the whole block.
+        let copy =
+            |from| unsafe { memory.copy((stream, &call), Access::Write, (address, from), bytes) };
+        with_operand((stream, src.stream().clone()), || src.device_ptr(stream), copy)
     }
 
     fn reborrow(&mut self) -> PinnedViewMut<'_, T> {
@@ -249,22 +254,12 @@ impl<'a, T> PinnedViewMut<'a, T> {
     /// As [`PinnedView::lend`]. The guard does not touch the elements.
     pub(super) fn lend_mut(self, stream: &'a CudaStream) -> (&'a mut [T], SyncOnDrop<'a>) {
         let PinnedView { memory, address, len, .. } = self.view;
+        let Some((address, guard)) = memory.lend((stream, address), Access::Write) else {
+            return (&mut [], SyncOnDrop::Sync(None));
+        };
         // SAFETY: as there.
-        let elements = |at| unsafe { std::slice::from_raw_parts_mut(host_pointer(at), len) };
-        or_nothing(memory.lend((stream, address), Access::Write), elements, stream)
+        (unsafe { std::slice::from_raw_parts_mut(host_pointer(address), len) }, guard)
     }
-}
-
-/// cudarc's copies cannot be refused. After an error they copy nothing, and cudarc's next call fails.
-fn or_nothing<'a, S: Default>(
-    lent: Result<(u64, SyncOnDrop<'a>)>,
-    elements: impl FnOnce(u64) -> S,
-    stream: &CudaStream,
-) -> (S, SyncOnDrop<'a>) {
-    lent.map(|(address, guard)| (elements(address), guard)).unwrap_or_else(|error| {
-        stream.context().record_err::<()>(Err(error.into()));
-        (S::default(), SyncOnDrop::Sync(None))
-    })
 }
 
 fn check_fit(source: usize, destination: usize) -> Result<()> {

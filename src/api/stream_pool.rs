@@ -9,6 +9,7 @@ use cudarc::driver::{
 };
 
 use super::{AnyPool, Buffer, PinnedBuffer, Pool, byte_count};
+use crate::bridge::operand::with_operand;
 use crate::bridge::{Home, Memory};
 use crate::driver::Quiet;
 use crate::error::Result;
@@ -241,17 +242,18 @@ impl StreamPool {
 
     #[track_caller]
     fn try_clone_dtod<T: DeviceRepr>(&self, src: &impl DevicePtr<T>) -> Result<Buffer<T>> {
-        let (call, stream, bytes) = (self.call()?, self.stream(), src.num_bytes());
+        let (_call, stream, bytes) = (self.call()?, self.stream(), src.num_bytes());
         // SAFETY: the copy writes every element.
         let mut buffer = unsafe { self.alloc(src.len()) }?;
         if bytes > 0 && src.stream().context() != stream.context() {
             self.copy_across_contexts(src, &mut buffer)?;
         } else if bytes > 0 {
-            stream.context().bind_to_thread()?;
-            let (from, _read) = call.operand(|| src.device_ptr(stream))?;
-            let (to, _write) = buffer.device_ptr_mut(stream);
-            // SAFETY: both ranges hold `bytes`, and have ordered the stream.
-            unsafe { result::memcpy_dtod_async(to, from, bytes, stream.cu_stream()) }?;
+            let copy = |from| {
+                let (to, _write) = buffer.device_ptr_mut(stream);
+                // SAFETY: both ranges hold `bytes`, and have ordered the stream.
+                Ok(unsafe { result::memcpy_dtod_async(to, from, bytes, stream.cu_stream()) }?)
+            };
+            with_operand((stream, src.stream().clone()), || src.device_ptr(stream), copy)?;
         }
         self.checked(buffer)
     }

@@ -10,12 +10,13 @@ use super::footprint::After;
 use super::graphs::{Capturing, Graphs};
 use super::history::{History, User};
 use super::home::Home;
+use super::operand::is_capturing;
 use super::shadow::Witnesses;
 use super::sharing::EventGate;
 use super::signal::Signal;
 use super::tracker::{Access, wait_for};
 use crate::driver::{Handle, forked, library, pageable_twin, refuse_if_forked};
-use crate::error::Result;
+use crate::error::{Error, Result, warn};
 use crate::order::{Effort, Key, Reach, Ticket, Timing, Users, foreign_stream, lost_fence};
 use crate::pool::{Capture, Hold, Owned, Payload};
 use crate::sync::{Arc, Mutex};
@@ -47,7 +48,7 @@ impl HostMemory {
     }
 
     /// The pool's own calls on `stream` go on under this value.
-    pub fn call_on(&self, stream: &CudaStream) -> Result<Call<'_>> {
+    pub fn call_on(&self, stream: &CudaStream) -> Result<Call> {
         refuse_if_forked()?;
         Call::on(&*self.owned.hold().core.driver, self.handle_of(stream)?)
     }
@@ -125,15 +126,13 @@ impl HostMemory {
     /// the caller must have the whole block to itself.
     pub unsafe fn copy(
         &self,
-        (stream, _call): (&CudaStream, &Call<'_>),
+        (stream, _call): (&CudaStream, &Call),
         access: Access,
         (host, device): (u64, u64),
         bytes: usize,
     ) -> Result<()> {
         let (core, handle) = (&self.owned.hold().core, self.handle_of(stream)?);
         let queue = || {
-            // This also returns the error of a wait for `device` that has failed.
-            stream.context().bind_to_thread()?;
             let (to, from) = if access == Access::Read { (device, host) } else { (host, device) };
             // SAFETY: the caller's promise, and a ticket or a graph guards the block.
             if bytes > 0 { unsafe { library()?.copy(to, from, bytes, handle.0) } } else { Ok(()) }
@@ -169,20 +168,40 @@ impl HostMemory {
         copies.poll_if_crowded(core.settings.tuning.sweep_after)
     }
 
-    /// Orders a copy of cudarc's at `address`. Returns the address for it to use, and its guard.
+    /// Orders a copy of cudarc's at `address`. Returns the address for it to use, and its guard. A forked
+    /// child has no such memory.
+    ///
+    /// Such a copy cannot be refused, and one of no bytes could leave a new `CudaSlice` unwritten. So after an
+    /// error it goes through the twin, and cudarc's next call fails.
     pub fn lend<'a>(
         &'a self,
         (stream, address): (&'a CudaStream, u64),
         access: Access,
+    ) -> Option<(u64, SyncOnDrop<'a>)> {
+        let by_host = |error: Error| {
+            if is_capturing(stream) {
+                // The guard's wait destroys the capture, but cudarc would skip it while it keeps an error.
+                warn(error);
+            } else {
+                stream.context().record_err::<()>(Err(error.into()));
+            }
+            (pageable_twin(address), SyncOnDrop::Sync(Some(stream)))
+        };
+        (!forked()).then(|| self.try_lend((stream, address), access).unwrap_or_else(by_host))
+    }
+
+    fn try_lend<'a>(
+        &'a self,
+        (stream, address): (&'a CudaStream, u64),
+        access: Access,
     ) -> Result<(u64, SyncOnDrop<'a>)> {
-        refuse_if_forked()?;
         let (hold, driver) = (self.owned.hold(), &self.owned.hold().core.driver);
         let Ok(handle) = self.handle_of(stream) else {
-            // Another context cannot record this one's events, so it gets a plain slice. Where that is
-            // pinned too, the host waits for the copy.
-            self.finish_for_slice(access)?;
-            let guard = SyncOnDrop::Sync((!cfg!(target_os = "linux")).then_some(stream));
-            return Ok((pageable_twin(address), guard));
+            // Another context cannot record this one's events, so it gets the twin. The host waits for
+            // the copy where there is none. That wait also ends a capture, whose graph could not keep the block.
+            self.finish(access)?;
+            let must_wait = !cfg!(target_os = "linux") || is_capturing(stream);
+            return Ok((pageable_twin(address), SyncOnDrop::Sync(must_wait.then_some(stream))));
         };
         let (signal, is_captured) = match Capturing::on(&hold.core, handle)? {
             Capturing::Failed => return Ok((address, SyncOnDrop::Sync(None))),

@@ -19,6 +19,7 @@ mod host_memory;
 mod keeper;
 mod launch;
 mod memory;
+pub mod operand;
 mod shadow;
 mod sharing;
 mod signal;

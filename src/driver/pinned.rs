@@ -21,7 +21,10 @@ mod linux {
     use std::sync::{PoisonError, RwLock};
 
     use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
-    use libc::{MADV_DONTFORK, MAP_ANONYMOUS, MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE};
+    use libc::{
+        MADV_DONTFORK, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, MREMAP_FIXED,
+        MREMAP_MAYMOVE, PROT_NONE, PROT_READ, PROT_WRITE,
+    };
 
     use super::super::Library;
     use crate::error::{Error, Result};
@@ -29,24 +32,38 @@ mod linux {
     /// Kernels can use the memory too.
     const DEVICE_MAP: u32 = 2;
 
-    /// The registered mapping and the twin of each slab, by the start of the first.
-    static SLABS: RwLock<BTreeMap<u64, [Mapping; 2]>> = RwLock::new(BTreeMap::new());
+    /// By their registered address.
+    static SLABS: RwLock<BTreeMap<u64, Slab>> = RwLock::new(BTreeMap::new());
 
-    struct Mapping {
+    /// One range of addresses, with the registered mapping at its start and the twin at its end.
+    struct Slab {
         start: u64,
         len: usize,
     }
 
-    impl Mapping {
-        /// # Safety
-        /// `start` must be the result of a call that makes a new mapping of `len` bytes.
-        unsafe fn new(start: *mut c_void, len: usize) -> Result<Self> {
-            let refused = || Error::driver("mmap", CUDA_ERROR_OUT_OF_MEMORY as u32);
-            let start = Some(start).filter(|&it| it != MAP_FAILED).ok_or_else(refused)?;
-            let mapping = Self { start: start.expose_provenance() as u64, len };
-            // SAFETY: the mapping is ours. It is shared, so a forked child could otherwise write it.
-            let advised = unsafe { libc::madvise(start, len, MADV_DONTFORK) };
-            if advised == 0 { Ok(mapping) } else { Err(refused()) }
+    impl Slab {
+        /// How far the twin lies behind. That is a power of two, so every block is as aligned in both.
+        fn distance(len: usize) -> usize {
+            const LARGEST_HOST_PAGE: usize = 64 << 10;
+            len.max(LARGEST_HOST_PAGE).next_power_of_two()
+        }
+
+        fn new(len: usize) -> Option<Self> {
+            let (distance, succeeded) =
+                (Self::distance(len), |it| (it != MAP_FAILED).then_some(it));
+            // SAFETY: the first call reserves new addresses, and the others touch only those. With an old size
+            // of 0, `mremap` maps the same memory again.
+            unsafe {
+                let (whole, private) = (distance + len, MAP_PRIVATE | MAP_ANONYMOUS);
+                let start = succeeded(libc::mmap(null_mut(), whole, PROT_NONE, private, -1, 0))?;
+                let slab = Self { start: start.expose_provenance() as u64, len };
+                let (shared, twin) =
+                    (MAP_SHARED | MAP_ANONYMOUS | MAP_FIXED, start.byte_add(distance));
+                succeeded(libc::mmap(start, len, PROT_READ | PROT_WRITE, shared, -1, 0))?;
+                succeeded(libc::mremap(start, 0, len, MREMAP_MAYMOVE | MREMAP_FIXED, twin))?;
+                // The memory is shared, so a forked child could otherwise write it.
+                (libc::madvise(start, whole, MADV_DONTFORK) == 0).then_some(slab)
+            }
         }
 
         fn pointer(&self) -> *mut c_void {
@@ -54,27 +71,20 @@ mod linux {
         }
     }
 
-    impl Drop for Mapping {
+    impl Drop for Slab {
         fn drop(&mut self) {
-            // SAFETY: the mapping is ours, and no block is left in it.
-            unsafe { libc::munmap(self.pointer(), self.len) };
+            // SAFETY: the addresses are ours, and no block is left in them.
+            unsafe { libc::munmap(self.pointer(), Self::distance(self.len) + self.len) };
         }
     }
 
     /// Returns the registered address. A context must be current.
     pub fn alloc(cu: &Library, len: usize) -> Result<u64> {
-        let (access, kind) = (PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS);
-        // SAFETY: both calls make a new mapping: `mremap` does so for an old size of 0. The first stays
-        // until it has been unregistered.
-        let mappings = unsafe {
-            let first = Mapping::new(libc::mmap(null_mut(), len, access, kind, -1, 0), len)?;
-            let twin = libc::mremap(first.pointer(), 0, len, libc::MREMAP_MAYMOVE);
-            let twin = Mapping::new(twin, len)?;
-            cu.pin(first.pointer(), len, super::PORTABLE | DEVICE_MAP)?;
-            [first, twin]
-        };
-        let start = mappings[0].start;
-        SLABS.write().unwrap_or_else(PoisonError::into_inner).insert(start, mappings);
+        let slab = Slab::new(len).ok_or(Error::driver("mmap", CUDA_ERROR_OUT_OF_MEMORY as u32))?;
+        // SAFETY: the mapping stays until it has been unregistered.
+        unsafe { cu.pin(slab.pointer(), len, super::PORTABLE | DEVICE_MAP) }?;
+        let start = slab.start;
+        SLABS.write().unwrap_or_else(PoisonError::into_inner).insert(start, slab);
         Ok(start)
     }
 
@@ -83,8 +93,8 @@ mod linux {
     pub unsafe fn free(cu: &Library, start: u64) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { cu.unpin(with_exposed_provenance_mut(start as usize)) }?;
-        let mappings = SLABS.write().unwrap_or_else(PoisonError::into_inner).remove(&start);
-        drop(mappings);
+        let slab = SLABS.write().unwrap_or_else(PoisonError::into_inner).remove(&start);
+        drop(slab);
         Ok(())
     }
 
@@ -92,7 +102,7 @@ mod linux {
     pub fn pageable_twin(address: u64) -> u64 {
         let slabs = SLABS.read().unwrap_or_else(PoisonError::into_inner);
         let slab = slabs.range(..=address).next_back();
-        slab.map_or(0, |(start, [_, twin])| twin.start + (address - start))
+        slab.map_or(0, |(_, slab)| address + Slab::distance(slab.len) as u64)
     }
 }
 

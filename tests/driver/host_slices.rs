@@ -1,7 +1,7 @@
 //! Plain slices in copies. cudarc waits for none of them, which is safe only if the driver takes them for
 //! pageable memory.
 
-use cudarc::driver::{DevicePtr, DevicePtrMut};
+use cudarc::driver::{CudaContext, DevicePtr, DevicePtrMut};
 use cuslab::{DeviceHeap, Error, ManagedPool, PinnedBuffer, PinnedPool, Pool};
 
 use crate::rig::*;
@@ -18,12 +18,18 @@ tests! {
         a_write_waits_for_a_download_of_a_cuda_slice_to_a_plain_slice,
         a_freed_block_waits_for_a_download_of_a_buffer_to_a_plain_slice,
         a_freed_block_waits_for_a_download_of_a_cuda_slice_to_a_plain_slice,
+        both_mappings_are_aligned_for_their_elements,
+        own_copies_order_a_cuda_slice_of_another_context_value,
         a_kernel_can_use_the_pinned_address,
         a_copy_needs_a_slice_of_the_buffers_length,
         a_capture_refuses_to_copy_a_plain_slice,
         the_safe_accessors_of_managed_memory_wait_for_the_device,
     ],
-    stand_in: [a_forked_child_has_no_pinned_memory],
+    stand_in: [
+        a_forked_child_has_no_pinned_memory,
+        another_context_copies_a_pinned_buffer_but_cannot_capture_it,
+        own_copies_order_a_cuda_slice_of_another_context,
+    ],
 }
 
 /// What is on the device's side of a copy.
@@ -140,6 +146,55 @@ fn a_kernel_can_use_the_pinned_address(rig: &Rig) -> Outcome {
     host.as_mut_slice()?.fill(8);
     rig.check_raw(&stream, host.as_ptr()? as u64, KIB, 8)?;
     rig.verify()
+}
+
+fn both_mappings_are_aligned_for_their_elements(rig: &Rig) -> Outcome {
+    #[repr(align(65536))]
+    #[derive(Clone, Copy)]
+    struct Aligned(u8);
+    // SAFETY: it is plain data.
+    unsafe impl cudarc::driver::DeviceRepr for Aligned {}
+    let pools =
+        [PinnedPool::new(&rig.ctx)?, Pool::builder().limit(300 * KIB).build_pinned(&rig.ctx)?];
+    for pinned in pools {
+        let host = pinned.clone_from_slice(&[Aligned(7)])?;
+        assert!(host.as_ptr()?.is_aligned() && host.as_slice()?.as_ptr().is_aligned());
+        assert_eq!(host.as_slice()?[0].0, 7);
+    }
+    Ok(())
+}
+
+fn copy_cuda_slices_of(rig: &Rig, context: &std::sync::Arc<CudaContext>) -> Outcome {
+    let (gpu, home) = (Pool::new(&rig.ctx)?.on(&rig.ctx.default_stream()), context.new_stream()?);
+    let mut host = PinnedPool::new(&rig.ctx)?.clone_from_slice(&[1u8; KIB])?;
+    host.copy_from_device(gpu.stream(), &home.alloc_zeros::<u8>(KIB)?)?;
+    let (mut read, copy) = ([1u8; KIB], gpu.clone_dtod(&home.alloc_zeros::<u8>(KIB)?)?);
+    gpu.download(&home.alloc_zeros::<u8>(KIB)?, &mut read)?;
+    assert_eq!([host.to_vec()?, copy.to_vec()?, read.to_vec()], [[0; KIB]; 3]);
+    Ok(())
+}
+
+fn own_copies_order_a_cuda_slice_of_another_context_value(rig: &Rig) -> Outcome {
+    copy_cuda_slices_of(rig, &CudaContext::new(0)?)
+}
+
+fn own_copies_order_a_cuda_slice_of_another_context(rig: &Rig) -> Outcome {
+    copy_cuda_slices_of(rig, &CudaContext::new(1)?)
+}
+
+fn another_context_copies_a_pinned_buffer_but_cannot_capture_it(rig: &Rig) -> Outcome {
+    let ([stream], second) = (rig.streams(), CudaContext::new(1)?);
+    let (gpu, far) =
+        (Pool::new(&rig.ctx)?.on(&stream), Pool::new(&second)?.on(&second.new_stream()?));
+    let (mut host, ones) =
+        (PinnedPool::new(&rig.ctx)?.alloc_zeros::<u8>(KIB)?, gpu.clone_htod(&[1u8; KIB])?);
+    let (graph, ()) = gpu.capture(|| host.copy_from_device(&stream, &ones))?;
+    graph.launch()?;
+    assert_eq!(far.stream().clone_dtoh(&far.stream().clone_htod(&host)?)?, [1; KIB]);
+    let mut target = far.alloc_zeros::<u8>(KIB)?;
+    assert!(far.capture(|| far.stream().memcpy_htod(&host, &mut target)).is_err());
+    crate::strictness::assert_violation("cuStreamSynchronize");
+    Ok(())
 }
 
 fn is_refused<T>(result: cuslab::Result<T>) -> bool {

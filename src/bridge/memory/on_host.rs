@@ -11,7 +11,7 @@ use crate::sync::Ordering;
 
 impl Memory {
     /// See [`Call::at_home`].
-    pub fn call(&self) -> Result<(Call<'_>, bool)> {
+    pub fn call(&self) -> Result<(Call, bool)> {
         Call::at_home(self.driver(), self.hold().name.handle)
     }
 

@@ -9,6 +9,7 @@ use crate::bridge::footprint::After;
 use crate::bridge::graphs::Capturing;
 use crate::bridge::history::User;
 use crate::bridge::keeper::keeper_of;
+use crate::bridge::operand::note_own;
 use crate::bridge::shadow::lend;
 use crate::bridge::sharing::State;
 use crate::bridge::tracker::{Access, Tracker, wait_for};
@@ -26,7 +27,7 @@ impl Memory {
         access: Access,
     ) -> Result<SyncOnDrop<'a>> {
         let (hold, handle) = (self.hold(), Handle::new(stream.cu_stream()));
-        Call::note_own_operand();
+        note_own();
         if stream.context() != self.stream().context() {
             // Another context cannot record this one's events, so the host waits before and after.
             self.finish()?;

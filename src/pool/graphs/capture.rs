@@ -54,6 +54,7 @@ pub(super) struct State {
     /// The scratch that stayed the graph's own when the capture ended.
     pub private: Vec<Span>,
     pub shared: Option<Shared>,
+    pub has_allocated: bool,
     /// Whether it may have been given memory that was not zeroed.
     pub has_old_bytes: bool,
 }

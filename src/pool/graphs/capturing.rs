@@ -67,6 +67,7 @@ impl Core {
         let capture = self.captures.watch(&*self.driver, self.tuning(), stream, &info)?;
         let detail =
             Detached::Captured { capture: capture.clone(), stream, thread: self.driver.thread() };
+        capture.state.lock().has_allocated = true;
         // What the host wrote to a reused block, the graph's earlier nodes would overwrite.
         if self.memory == Memory::Device && !self.settings.pass_through {
             let mut state = capture.state.lock();

@@ -35,7 +35,8 @@ impl Core {
         self.captures.collect(stock)?;
         let largest = self.captures.largest_sharers().remove(&stream);
         let state = &mut *capture.state.lock();
-        if state.shared.is_some() {
+        // The nodes that take turns can make a launch slower, and a capture that has only used older blocks needs none.
+        if state.shared.is_some() || !state.has_allocated {
             return Ok(());
         }
         let free = merged(state.own_spans());

@@ -1,0 +1,76 @@
+//! The device's side of one of cuslab's own copies, which may be a `CudaSlice` or a buffer of cuslab's.
+//!
+//! A buffer orders every stream that copies it. A `CudaSlice` does so only within one `CudaContext` value
+//! that has an extra stream, it can make a stream join a capture, and no graph can keep it.
+
+use std::cell::Cell;
+
+use cudarc::driver::{CudaStream, SyncOnDrop};
+
+use crate::driver::{Scope, library};
+use crate::error::{Error, Result};
+use crate::sync::Arc;
+
+thread_local!(static IS_OWN: Cell<bool> = const { Cell::new(false) });
+
+/// A buffer of cuslab's calls this when it is asked for its address.
+pub(super) fn note_own() {
+    IS_OWN.set(true);
+}
+
+/// Runs `device_ptr`, and says whether a buffer of cuslab's has answered it.
+pub fn probe<T>(device_ptr: impl FnOnce() -> T) -> (T, bool) {
+    IS_OWN.set(false);
+    (device_ptr(), IS_OWN.get())
+}
+
+/// For a stream of any context. An error, as for the null stream beside a capture, counts as a yes.
+pub fn is_capturing(stream: &CudaStream) -> bool {
+    let mut status = 0;
+    // SAFETY: the stream is alive and keeps its context alive, and the call only writes `status`.
+    let asked = library().and_then(|cu| unsafe {
+        let _scope = Scope::enter(cu, stream.context().cu_ctx() as usize)?;
+        cu.is_capturing(stream.cu_stream() as usize, &mut status)
+    });
+    asked.is_err() || status != 0
+}
+
+/// Runs `copy` on `stream`, with the address that `device_ptr` gives for an operand of the stream `home`.
+pub fn with_operand<'a>(
+    (stream, home): (&CudaStream, Arc<CudaStream>),
+    device_ptr: impl FnOnce() -> (u64, SyncOnDrop<'a>),
+    copy: impl FnOnce(u64) -> Result<()>,
+) -> Result<()> {
+    let ((address, guard), is_own) = probe(device_ptr);
+    // A slice's guard would fail to record its event on a stream of another context.
+    let _guard = if is_own || stream.context() == home.context() {
+        Some(guard)
+    } else {
+        std::mem::forget(guard);
+        None
+    };
+    let is_ordered = is_own
+        || *stream == *home
+        || (Arc::ptr_eq(stream.context(), home.context()) && orders_streams(stream));
+    if !is_own && (is_capturing(stream) || (!is_ordered && is_capturing(&home))) {
+        return Err(Error::InvalidArgument(
+            "a graph can keep only the buffers of cuslab, so a CudaSlice cannot be copied during a capture".into(),
+        ));
+    }
+    if !is_ordered {
+        stream.join(&home)?;
+    }
+    // This also returns the error of a wait for the operand that has failed.
+    stream.context().bind_to_thread()?;
+    copy(address)?;
+    if !is_ordered {
+        home.join(stream)?;
+        stream.context().bind_to_thread()?;
+    }
+    Ok(())
+}
+
+/// A program that has turned event tracking off orders its streams itself.
+fn orders_streams(stream: &CudaStream) -> bool {
+    stream.context().is_in_multi_stream_mode() || !stream.context().is_event_tracking()
+}
