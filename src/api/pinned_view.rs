@@ -252,6 +252,7 @@ impl<'a, T> PinnedViewMut<'a, T> {
     }
 
     /// As [`PinnedView::lend`]. The guard does not touch the elements.
+    #[expect(clippy::mut_from_ref, reason = "the elements come from `self`, and not from `stream`")]
     pub(super) fn lend_mut(self, stream: &'a CudaStream) -> (&'a mut [T], SyncOnDrop<'a>) {
         let PinnedView { memory, address, len, .. } = self.view;
         let Some((address, guard)) = memory.lend((stream, address), Access::Write) else {

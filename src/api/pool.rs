@@ -369,6 +369,7 @@ impl Pool {
         AnyPool::around(core, context, None).map(Self)
     }
 
+    #[cfg(feature = "capi")]
     pub(crate) fn core(&self) -> &crate::pool::Core {
         &self.0.core
     }

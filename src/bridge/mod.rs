@@ -8,6 +8,7 @@
 //! - Any other use gets a guard, whose drop records an event or synchronises. cudarc skips that while
 //!   the `CudaContext` value keeps an error, and keeps the guard's own error there. See [`shadow`].
 //! - A `CudaStream` destroys its handle only if it owns it. See [`keeper`].
+//! - No call but a library's uses more than four buffers at once. See [`footprint`].
 //! - The `Debug` text of a launch begins with its stream. See [`launch`].
 
 mod call;

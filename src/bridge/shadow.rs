@@ -138,9 +138,11 @@ impl Witnesses {
     ) -> Result<SyncOnDrop<'a>> {
         let is_recorded = !Handle::new(stream.cu_stream()).is_default()
             && stream.context().is_managing_stream_synchronization();
+        if is_covered && is_recorded {
+            return Ok(SyncOnDrop::Record(Some((event, stream))));
+        }
         // SAFETY: the caller's promise.
-        let stream =
-            if is_covered && is_recorded { stream } else { unsafe { lend(self.stream(stream)?) } };
+        let stream = unsafe { lend(self.stream(stream)?) };
         Ok(SyncOnDrop::Record(Some((event, stream))))
     }
 

@@ -191,7 +191,7 @@ impl<P: Payload> Owned<P> {
     /// Another block of the same size and at least the same alignment, which has no earlier owner at work.
     /// It touches no stream.
     #[track_caller]
-    pub fn finished_twin(&self, align: u64) -> Result<Self> {
+    pub fn finished_replacement(&self, align: u64) -> Result<Self> {
         let request = self.hold.request(self.size, align, Needs::Finished, Location::caller());
         let (block, ticket) = self.hold.core.alloc(request)?;
         Ok(Self::new(ManuallyDrop::new((*self.hold).clone()), block, self.size, ticket))

@@ -154,7 +154,7 @@ fn a_pool_that_ends_during_a_capture_leaves_it_valid(rig: &Rig) -> Outcome {
     let last = Pool::new(&rig.ctx)?.on(&stream).alloc_zeros::<u8>(64 * MIB)?;
     let free = rig.ctx.mem_get_info()?.0;
     let (graph, _zeros) = gpu.capture(|| {
-        on_another_thread(move || Ok(drop(last)))?;
+        std::thread::spawn(move || drop(last)).join().unwrap();
         Outcome::Ok(gpu.alloc_zeros::<u8>(KIB)?)
     })?;
     assert!(rig.ctx.mem_get_info()?.0 > free + 32 * MIB);

@@ -48,7 +48,7 @@ impl Memory {
     fn relocate(&self, state: &mut State) -> bool {
         if self.place.load(Ordering::Relaxed) == Place::Unseen as u8 {
             // Another thread may see the address meanwhile.
-            let replacement = self.owned.finished_twin(1 << self.align_log2).ok();
+            let replacement = self.owned.finished_replacement(1 << self.align_log2).ok();
             state.replacement = replacement.filter(|_| self.fix_at(Place::Replaced));
         }
         state.replacement.is_some()

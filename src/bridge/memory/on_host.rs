@@ -77,8 +77,8 @@ impl Memory {
     #[track_caller]
     pub fn copy_aside(&self, len: u64, align: u64) -> Result<Self> {
         self.finish()?;
-        let (from, twin) = (self.locate(self.address()), self.owned.finished_twin(align)?);
-        self.driver().transfer_one(Transfer::Copy(twin.address(), from, len))?;
-        Ok(Self::new(twin, Place::Original, align))
+        let (from, copy) = (self.locate(self.address()), self.owned.finished_replacement(align)?);
+        self.driver().transfer_one(Transfer::Copy(copy.address(), from, len))?;
+        Ok(Self::new(copy, Place::Original, align))
     }
 }
