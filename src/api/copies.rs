@@ -4,7 +4,7 @@ use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceRepr, result};
 
 use super::{Buffer, StreamPool, check_same_len};
 use crate::bridge::Call;
-use crate::bridge::operand::{is_capturing, probe, with_operand};
+use crate::bridge::operand::{in_turn_with, is_capturing, probe, with_operand};
 use crate::driver::{Scope, library};
 use crate::error::{Error, Result};
 use crate::order::capture_lock::{Pass, is_any_open};
@@ -106,14 +106,15 @@ impl StreamPool {
             ));
         }
         let (to, _write) = dst.device_ptr_mut(stream);
-        if !is_aside {
-            stream.join(source)?;
-        }
-        stream.context().bind_to_thread()?;
         let (here, there) = (stream.context().cu_ctx(), source.context().cu_ctx());
+        stream.context().bind_to_thread()?;
         // SAFETY: both ranges hold `bytes`, and the source's stream or the host waits for the copy.
-        unsafe { result::memcpy_peer_async(here, to, there, from, bytes, stream.cu_stream()) }?;
-        Ok(if is_aside { Ok(()) } else { source.join(stream) }?)
+        let copy = || {
+            Ok(unsafe {
+                result::memcpy_peer_async(here, to, there, from, bytes, stream.cu_stream())
+            }?)
+        };
+        if is_aside { copy() } else { in_turn_with(stream, source, copy) }
     }
 }
 

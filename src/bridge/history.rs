@@ -12,7 +12,7 @@ use super::tracker::{Access, Tracker, is_complete};
 use crate::driver::{Driver, Handle};
 use crate::error::Result;
 use crate::order::Key;
-use crate::sync::{Arc, Weak};
+use crate::sync::{Arc, OnceLock, Weak};
 
 /// The stream of a use.
 #[derive(Clone, Copy, PartialEq)]
@@ -46,6 +46,16 @@ impl Mark {
         matches!((self.user, user), (Some(User::Known(old, _)), User::Known(new, _))
             if old == new && (old != Handle::PER_THREAD || self.thread.strong_count() == 0))
     }
+}
+
+/// It can be upgraded until the calling thread ends. A thread that is already ending cannot say when it
+/// has, so it counts as alive for good.
+fn life_of_this_thread() -> Weak<()> {
+    static FOR_GOOD: OnceLock<Arc<()>> = OnceLock::new();
+    thread_local!(static ALIVE: Arc<()> = Arc::default());
+    ALIVE
+        .try_with(Arc::downgrade)
+        .unwrap_or_else(|_| Arc::downgrade(FOR_GOOD.get_or_init(Arc::default)))
 }
 
 /// A guard may outlive any call, so no event goes away before the history does.
@@ -104,7 +114,7 @@ impl History {
             // The handle may have meant another stream then, whose use must not be forgotten.
             driver.stream_wait(handle, mark.signal.raw())?;
         }
-        mark.access = mark.access.max(access);
+        (mark.access, mark.thread) = (mark.access.max(access), life_of_this_thread());
         Ok(mark.signal.clone())
     }
 
@@ -115,20 +125,16 @@ impl History {
         (driver, shadow): (&dyn Driver, &'static Shadow),
         user: User,
     ) -> Result<usize> {
-        thread_local!(static ALIVE: Arc<()> = Arc::default());
-        // A thread that is already ending cannot say when it has, so its mark is never taken over.
-        let forever = || Arc::downgrade(Box::leak(Box::default()));
-        let thread = ALIVE.try_with(Arc::downgrade).unwrap_or_else(|_| forever());
         for (at, mark) in self.marks.iter_mut().enumerate() {
             if mark.user.is_none()
                 || (mark.has_ended(user) && is_complete(driver, mark.signal.event())?)
             {
-                (mark.user, mark.thread, mark.access) = (None, thread, Access::Read);
+                (mark.user, mark.access) = (None, Access::Read);
                 return Ok(at);
             }
         }
         let signal = Signal::new(shadow)?;
-        self.marks.push(Mark { user: None, thread, access: Access::Read, signal });
+        self.marks.push(Mark { user: None, thread: Weak::new(), access: Access::Read, signal });
         Ok(self.marks.len() - 1)
     }
 

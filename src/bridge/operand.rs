@@ -7,7 +7,7 @@ use std::cell::Cell;
 
 use cudarc::driver::{CudaStream, SyncOnDrop};
 
-use crate::driver::{Scope, library};
+use crate::driver::{Library, Scope, library};
 use crate::error::{Error, Result};
 use crate::sync::Arc;
 
@@ -27,11 +27,8 @@ pub fn probe<T>(device_ptr: impl FnOnce() -> T) -> (T, bool) {
 /// For a stream of any context. An error, as for the null stream beside a capture, counts as a yes.
 pub fn is_capturing(stream: &CudaStream) -> bool {
     let mut status = 0;
-    // SAFETY: the stream is alive and keeps its context alive, and the call only writes `status`.
-    let asked = library().and_then(|cu| unsafe {
-        let _scope = Scope::enter(cu, stream.context().cu_ctx() as usize)?;
-        cu.is_capturing(stream.cu_stream() as usize, &mut status)
-    });
+    // SAFETY: the stream is alive, and the call only writes `status`.
+    let asked = in_context_of(stream, |cu, raw| unsafe { cu.is_capturing(raw, &mut status) });
     asked.is_err() || status != 0
 }
 
@@ -57,17 +54,49 @@ pub fn with_operand<'a>(
             "a graph can keep only the buffers of cuslab, so a CudaSlice cannot be copied during a capture".into(),
         ));
     }
-    if !is_ordered {
-        stream.join(&home)?;
-    }
-    // This also returns the error of a wait for the operand that has failed.
-    stream.context().bind_to_thread()?;
-    copy(address)?;
-    if !is_ordered {
-        home.join(stream)?;
+    let bound = || {
+        // This also returns the error of a wait for the operand that has failed.
         stream.context().bind_to_thread()?;
-    }
-    Ok(())
+        copy(address)
+    };
+    if is_ordered { bound() } else { in_turn_with(stream, &home, bound) }
+}
+
+/// Runs `copy`, which queues work on `stream`, as if that work were on `other` too.
+pub fn in_turn_with(
+    stream: &CudaStream,
+    other: &CudaStream,
+    copy: impl FnOnce() -> Result<()>,
+) -> Result<()> {
+    join(stream, other)?;
+    copy()?;
+    join(other, stream).inspect_err(|_| {
+        // SAFETY: the stream is alive. Without the join, only the host can keep the copy's memory from being freed.
+        let _ = in_context_of(stream, |cu, raw| unsafe { cu.synchronize_stream(raw) });
+    })
+}
+
+/// cudarc's `join` does nothing while a context keeps an error, which any thread can leave there.
+fn join(waiter: &CudaStream, other: &CudaStream) -> Result<()> {
+    const DISABLE_TIMING: u32 = 2;
+    // SAFETY: both streams are alive. The event is made here, and not used after it is destroyed.
+    in_context_of(other, |cu, other| unsafe {
+        let mut event = 0;
+        cu.create_event(&mut event, DISABLE_TIMING)?;
+        let wait = |()| in_context_of(waiter, |cu, waiter| cu.stream_wait(waiter, event, 0));
+        cu.record(event, other).and_then(wait).and(cu.destroy_event(event))
+    })
+}
+
+/// Runs `call` with the context of `stream` current, and gives it the stream's handle.
+fn in_context_of(
+    stream: &CudaStream,
+    call: impl FnOnce(&Library, usize) -> Result<()>,
+) -> Result<()> {
+    let cu = library()?;
+    // SAFETY: the stream keeps its context alive.
+    let _scope = unsafe { Scope::enter(cu, stream.context().cu_ctx() as usize) }?.relaxed()?;
+    call(cu, stream.cu_stream() as usize)
 }
 
 /// A program that has turned event tracking off orders its streams itself.

@@ -3,7 +3,7 @@
 use std::sync::mpsc::sync_channel;
 use std::time::{Duration, Instant};
 
-use cudarc::driver::CudaContext;
+use cudarc::driver::{CudaContext, DevicePtr};
 use cuslab::{Buffer, Pool, StreamPool};
 
 use crate::graphs::{begin, end};
@@ -25,7 +25,11 @@ tests! {
         a_trim_leaves_an_unseen_capture_valid_beside_tied_blocks,
         own_copies_never_overlap_a_launch,
     ],
-    stand_in: [a_drop_touches_no_stream_while_another_thread_captures],
+    stand_in: [
+        a_drop_touches_no_stream_while_another_thread_captures,
+        a_thread_keeps_its_event_while_it_ends,
+        a_source_in_another_context_outlasts_its_copy_whichever_call_fails,
+    ],
 }
 
 fn another_thread_sees_what_a_per_thread_stream_has_written(rig: &Rig) -> Outcome {
@@ -211,5 +215,52 @@ fn a_drop_touches_no_stream_while_another_thread_captures(rig: &Rig) -> Outcome 
     pool.trim()?;
     rig.verify()?;
     assert_eq!(pool.trim().map(|_| pool.stats().held_bytes)?, 0);
+    Ok(())
+}
+
+fn a_thread_keeps_its_event_while_it_ends(rig: &Rig) -> Outcome {
+    struct AtExit(Option<Box<dyn FnOnce()>>);
+    impl Drop for AtExit {
+        fn drop(&mut self) {
+            self.0.take().into_iter().for_each(|task| task());
+        }
+    }
+    thread_local!(static EXIT: std::cell::RefCell<AtExit> = const { std::cell::RefCell::new(AtExit(None)) });
+
+    let ([home], pool, stream) = (rig.streams(), Pool::new(&rig.ctx)?, rig.ctx.per_thread_stream());
+    let (gpu, others) = (pool.on(&home), pool.on(&stream));
+    let (ones, mut copy) = (gpu.clone_htod(&[1u8; KIB])?, gpu.alloc_zeros::<u8>(KIB)?);
+    let ending = std::thread::spawn(move || {
+        // Its destructor is registered first, and so runs last.
+        EXIT.with(|_| ());
+        others.download(&ones, &mut [0; KIB]).unwrap();
+        EXIT.set(AtExit(Some(Box::new(move || {
+            let guard = ones.device_ptr(&stream);
+            on_another_thread(|| Ok(stream.memcpy_dtod(&ones, &mut copy)?)).unwrap();
+            drop(guard);
+            drop(ones);
+        }))));
+    });
+    ending.join().unwrap();
+    Ok(gpu.clone_htod(&[SECRET; KIB]).map(drop)?)
+}
+
+fn a_source_in_another_context_outlasts_its_copy_whichever_call_fails(rig: &Rig) -> Outcome {
+    let ([stream], second) = (rig.streams(), CudaContext::new(1)?);
+    let (gpu, far) =
+        (Pool::new(&rig.ctx)?.on(&stream), Pool::new(&second)?.on(&second.new_stream()?));
+    far.pool().share_with(&rig.ctx)?;
+    for (call, after) in [c"cuStreamWaitEvent", c"cuEventRecord"]
+        .into_iter()
+        .flat_map(|it| (0..4).map(move |at| (it, at)))
+    {
+        let source = far.clone_htod(&[1u8; KIB])?;
+        hooks::fail(call, after, false);
+        let _copy = gpu.clone_dtod(&source);
+        hooks::heal();
+        let _ = (rig.ctx.check_err(), second.check_err());
+        drop(source);
+        far.clone_htod(&[SECRET; KIB])?;
+    }
     Ok(())
 }

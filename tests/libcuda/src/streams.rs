@@ -104,8 +104,13 @@ export! {
     cuStreamQuery(stream: usize) |cu| {
         let on = cu.on(stream)?;
         cu.forbid_beside_captures()?;
-        if !cu.model.query_stream(on)? {
-            return Err(Failure::NOT_READY);
+        // The null stream answers for the per-thread streams of its context too.
+        let context = cu.context_of(stream)?;
+        let implicit = cu.streams.implicit.iter().filter(|((its, _), _)| *its == context && stream < PER_THREAD);
+        for handle in Vec::from_iter(implicit.map(|(_, &handle)| handle).chain([on.handle])) {
+            if !cu.model.query_stream(On { handle, ..on })? {
+                return Err(Failure::NOT_READY);
+            }
         }
     };
     cuStreamWaitEvent(stream: usize, event: usize, _flags: u32) |cu| {
