@@ -13,7 +13,6 @@ use cuslab::{Pool, Strategy, StreamPool};
 
 use crate::rig::{Block, KIB, MIB, Result, Rig, each, ensure, pairs, pattern, within};
 
-const REPLAYS: usize = 1000;
 const SIZES: [usize; 2] = [4 * KIB, 3 * MIB];
 const OUTPUT_SEED: u32 = 9;
 /// Between a fill and its check, for another owner of the block to write in.
@@ -68,6 +67,9 @@ fn churn(rig: &Rig, gpu: StreamPool, pool: &Pool, stop: &AtomicBool, first: u32)
 }
 
 fn replay(rig: &Rig, strategy: Strategy, streams: &[Arc<CudaStream>], fork: bool) -> Result {
+    // A short stress test, as under the sanitizer, gets fewer replays too.
+    let replays = std::env::var("CUSLAB_STRESS").map_or(Ok(usize::MAX), |count| count.parse())?;
+    let replays = (replays / 100).clamp(1, 1000);
     rig.take_report()?;
     let pool = Pool::builder().strategy(strategy).build(&rig.context)?;
     let (gpu, stream) = (pool.on(&streams[0]), &streams[0]);
@@ -92,12 +94,12 @@ fn replay(rig: &Rig, strategy: Strategy, streams: &[Arc<CudaStream>], fork: bool
             scope.spawn(move || churn(rig, pool.on(&streams[i]), pool, stop, (i as u32) << 24))
         };
         let threads = [1, 2, 3].map(spawn);
-        let replayed = (0..REPLAYS).try_for_each(|_| graph.launch()).and(stream.synchronize());
+        let replayed = (0..replays).try_for_each(|_| graph.launch()).and(stream.synchronize());
         stop.store(true, Relaxed);
         replayed?;
         threads.into_iter().map(|thread| thread.join().expect("it does not panic")).sum()
     })?;
-    rig.verify(REPLAYS * checks + churned)?;
+    rig.verify(replays * checks + churned)?;
     if let Block::Typed(output) = output {
         let expected: Vec<u32> = (0..KIB).map(|index| pattern(OUTPUT_SEED, index)).collect();
         ensure!(stream.clone_dtoh(&output)? == expected, "the graph's output is wrong");

@@ -204,6 +204,9 @@ fn stress(strategy: Strategy) -> Result {
     assert!(stats.page_moves > 0 || wanted < 100_000, "no page moved");
     assert!(stats.peak_held_bytes <= LIMIT);
     assert_eq!((stats.allocations, stats.live_bytes), (done as u64, 0));
+    // Only a request's last resort brings back the blocks that are tied to a raw stream.
+    drop(run.pool.on(&rig.context.default_stream()).alloc_zeros::<u8>(LIMIT)?);
+    rig.context.synchronize()?;
     run.pool.trim()?;
     assert_eq!(run.pool.stats().held_bytes, 0, "memory is lost: {}", run.pool.snapshot());
     Ok(())
