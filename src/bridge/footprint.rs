@@ -40,6 +40,29 @@ struct Pending {
     rivals: BTreeMap<u64, (Arc<Mutex<Last>>, u64)>,
 }
 
+impl Pending {
+    /// For a launch that has been queued. The driver orders each later launch after it, and so after all
+    /// that it has waited for. No rival has been launched since those waits.
+    fn forget_what_is_behind(&mut self) {
+        self.rivals.retain(|_, (last, seen)| {
+            let last = last.lock();
+            *seen = last.launches;
+            last.stage != Stage::Dropped
+        });
+        if self.notes.is_empty() {
+            return;
+        }
+        let mut later = BTreeMap::from([(this_thread(), BUFFERS_IN_A_CALL)]);
+        self.notes.reverse();
+        self.notes.retain(|note| {
+            let count = later.entry(note.thread).or_default();
+            *count += 1;
+            *count <= BUFFERS_IN_A_CALL && matches!(note.after, After::Signal(_))
+        });
+        self.notes.reverse();
+    }
+}
+
 #[derive(Default)]
 struct Last {
     stage: Stage,
@@ -222,18 +245,16 @@ impl Launcher {
             let pending = &mut *footprint.pending.lock();
             let _turn =
                 (self.stream.is_default() || !pending.rivals.is_empty()).then(|| TURNS.lock());
-            self.wait_for_notes(&mut pending.notes, name)?;
+            self.wait_for_notes(&pending.notes, name)?;
             self.wait_for_rivals(pending, name)?;
             launch()?;
+            pending.forget_what_is_behind();
             self.fence(name)
         };
         self.outside_capture(|| Turnstile::closed([&footprint.turnstile], ordered))
     }
 
-    fn wait_for_notes(&self, notes: &mut Vec<Note>, stream: Name) -> Result<()> {
-        if notes.is_empty() {
-            return Ok(());
-        }
+    fn wait_for_notes(&self, notes: &[Note], stream: Name) -> Result<()> {
         for note in notes.iter().filter(|note| note.stream != stream) {
             match &note.after {
                 After::Signal(signal) => self.driver.stream_wait(self.stream, signal.raw())?,
@@ -241,30 +262,16 @@ impl Launcher {
                 After::Ticket(_) => return Err(lost_fence()),
             }
         }
-        // The driver orders each later launch after this one, and so after these uses.
-        let mut later = BTreeMap::from([(this_thread(), BUFFERS_IN_A_CALL)]);
-        notes.reverse();
-        notes.retain(|note| {
-            let count = later.entry(note.thread).or_default();
-            *count += 1;
-            *count <= BUFFERS_IN_A_CALL && matches!(note.after, After::Signal(_))
-        });
-        notes.reverse();
         Ok(())
     }
 
-    fn wait_for_rivals(&self, pending: &mut Pending, stream: Name) -> Result<()> {
-        for (last, seen) in pending.rivals.values_mut() {
+    fn wait_for_rivals(&self, pending: &Pending, stream: Name) -> Result<()> {
+        for (last, seen) in pending.rivals.values() {
             let last = last.lock();
             if let Some(event) = last.fence_for(Some(stream)).filter(|_| last.launches > *seen) {
                 self.driver.stream_wait(self.stream, event.raw)?;
             }
-            *seen = last.launches;
         }
-        pending.rivals.retain(|_, (last, seen)| {
-            let last = last.lock();
-            last.stage != Stage::Dropped || last.launches > *seen
-        });
         Ok(())
     }
 

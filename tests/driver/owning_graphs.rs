@@ -12,6 +12,7 @@ tests! {
     anywhere: [
         an_output_holds_zeros_until_the_first_launch,
         an_output_of_a_failed_capture_holds_zeros,
+        an_output_in_the_padding_of_scratch_holds_zeros,
         an_output_holds_zeros_after_a_raw_block_of_its_capture,
         a_clone_that_another_stream_makes_for_a_capture_is_kept,
         an_older_buffer_is_kept_however_the_capture_begins_and_ends,
@@ -31,6 +32,7 @@ tests! {
         a_launch_costs_the_same_for_any_number_of_buffers,
         weights_collect_no_events_from_the_captures_of_ended_threads,
         a_launch_whose_fence_fails_has_finished,
+        a_failed_launch_leaves_its_waits_to_the_next,
     ],
 }
 
@@ -78,6 +80,21 @@ fn an_output_of_a_failed_capture_holds_zeros(rig: &Rig) -> Outcome {
     });
     assert!(failed.is_err());
     assert_all(&escaped.unwrap().to_vec()?, 0);
+    Ok(())
+}
+
+fn an_output_in_the_padding_of_scratch_holds_zeros(rig: &Rig) -> Outcome {
+    let [stream] = rig.streams();
+    for (len, limit) in
+        [(256, usize::MAX), (100 * KIB, usize::MAX), (MIB + 256, 2 * MIB), (3 * MIB, 4 * MIB)]
+    {
+        let gpu = Pool::builder().limit(limit).build(&rig.ctx)?.on(&stream);
+        litter(&gpu, len)?;
+        let (_graph, zeros) = gpu.capture(|| {
+            gpu.alloc_zeros::<u8>(len - 255).map(drop).and_then(|()| gpu.alloc_zeros(len))
+        })?;
+        assert_all(&zeros.to_vec()?, 0);
+    }
     Ok(())
 }
 
@@ -396,5 +413,23 @@ fn a_launch_whose_fence_fails_has_finished(rig: &Rig) -> Outcome {
     hooks::fail(c"cuEventRecord", 0, false);
     assert!(graph.launch().is_err());
     assert_all(&other.clone_dtoh(&output)?, 0);
+    Ok(())
+}
+
+fn a_failed_launch_leaves_its_waits_to_the_next(rig: &Rig) -> Outcome {
+    let ([other], pool) = (rig.streams(), Pool::new(&rig.ctx)?);
+    let (gpu, others) = (pool.on(&rig.ctx.per_thread_stream()), pool.on(&other));
+    for by_graph in [false, true] {
+        let mut input = others.clone_htod(&[1u8; KIB])?;
+        let (graph, output) = gpu.capture(|| gpu.clone_dtod(&input))?;
+        match by_graph {
+            true => others.capture(|| other.memset_zeros(&mut input))?.0.launch()?,
+            false => other.memset_zeros(&mut input)?,
+        }
+        hooks::fail(c"cuGraphLaunch", 0, false);
+        assert!(graph.launch().is_err());
+        on_another_thread(move || Ok(graph.launch()?))?;
+        assert_all(&output.to_vec()?, 0);
+    }
     Ok(())
 }

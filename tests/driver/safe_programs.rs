@@ -213,6 +213,8 @@ impl Worker<'_> {
         let (graph, output) = gpu.capture(|| {
             let (main, sides) = (gpu.stream(), side.as_ref().map(|side| gpu.pool().on(side)));
             side.as_ref().map(|side| side.join(main)).transpose()?;
+            // This leaves scratch with padding, which a later block may cover.
+            let _ = gpu.alloc_zeros::<u8>(input.len().saturating_sub(100));
             let scratch =
                 input.copy_out(sides.as_ref().unwrap_or(gpu)).and_then(|it| gpu.clone_dtod(&it));
             side.as_ref().map(|side| main.join(side)).transpose()?;

@@ -97,7 +97,8 @@ impl Core {
         let span = self.finished_span(size, len, align)?;
         // The constructors of host memory write it on the host.
         if is_zeroed && self.memory == Memory::Device {
-            self.zero_or_give_back(span, size)?;
+            // The whole span may become scratch, unless it is an allocation of exactly `size` bytes.
+            self.zero_or_give_back(span, if self.settings.pass_through { size } else { span.len })?;
         }
         Ok((span, 0, detail))
     }
