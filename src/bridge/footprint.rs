@@ -12,9 +12,10 @@ use std::collections::BTreeMap;
 use std::sync::{Mutex as StdMutex, PoisonError};
 
 use super::signal::Signal;
+use super::witness::Verdict;
 use crate::driver::{Driver, Handle, this_thread};
 use crate::error::{Error, Result};
-use crate::order::capture_lock::Pass;
+use crate::order::capture_lock::{Pass, without_captures};
 use crate::order::{Event, Gate, Name, Ticket, Timing, Turnstile, lost_fence};
 use crate::sync::{Arc, Mutex, Weak};
 
@@ -57,7 +58,7 @@ impl Pending {
         self.notes.retain(|note| {
             let count = later.entry(note.thread).or_default();
             *count += 1;
-            *count <= BUFFERS_IN_A_CALL && matches!(note.after, After::Signal(_))
+            *count <= BUFFERS_IN_A_CALL && matches!(note.after, After::Signal(..))
         });
         self.notes.reverse();
     }
@@ -93,7 +94,8 @@ impl Last {
 /// What stands for the end of a use.
 #[derive(Clone)]
 pub enum After {
-    Signal(Signal),
+    /// With the verdict on the guard that records it.
+    Signal(Signal, Option<Arc<Verdict>>),
     /// It has a fence.
     Ticket(Ticket),
 }
@@ -103,18 +105,18 @@ struct Note {
     stream: Name,
     thread: u64,
     /// It keeps the event's context alive, so it is dropped last.
-    _driver: Arc<dyn Driver>,
+    driver: Arc<dyn Driver>,
 }
 
 impl Note {
     fn is_replaced_by(&self, after: &After) -> bool {
         match (&self.after, after) {
-            (After::Signal(old), After::Signal(new)) => old.raw() == new.raw(),
+            (After::Signal(old, _), After::Signal(new, _)) => old.raw() == new.raw(),
             (After::Ticket(old), After::Ticket(new)) if old.is_on(&new.stream) => {
                 old.number <= new.number
             }
             (After::Ticket(old), _) => old.has_finished(),
-            (After::Signal(_), After::Ticket(_)) => false,
+            (After::Signal(..), After::Ticket(_)) => false,
         }
     }
 }
@@ -156,7 +158,7 @@ impl Footprint {
     pub(super) fn note(&self, driver: &Arc<dyn Driver>, stream: Name, after: After) {
         let notes = &mut self.pending.lock().notes;
         notes.retain(|note| !note.is_replaced_by(&after));
-        notes.push(Note { after, stream, thread: this_thread(), _driver: driver.clone() });
+        notes.push(Note { after, stream, thread: this_thread(), driver: driver.clone() });
     }
 
     /// Makes `stream` wait for all launches so far, or the host if there is no stream.
@@ -257,7 +259,10 @@ impl Launcher {
     fn wait_for_notes(&self, notes: &[Note], stream: Name) -> Result<()> {
         for note in notes.iter().filter(|note| note.stream != stream) {
             match &note.after {
-                After::Signal(signal) => self.driver.stream_wait(self.stream, signal.raw())?,
+                After::Signal(_, Some(verdict)) if verdict.has_failed() => {
+                    without_captures(|| note.driver.synchronize(None)).ok_or_else(lost_fence)??
+                }
+                After::Signal(signal, _) => self.driver.stream_wait(self.stream, signal.raw())?,
                 After::Ticket(ticket) if ticket.stream_wait(self.stream, Timing::Late)? => {}
                 After::Ticket(_) => return Err(lost_fence()),
             }

@@ -90,6 +90,10 @@ impl Graphs {
         self.touches.iter().filter(move |it| it.access.max(access) == Access::Write)
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.touches.is_empty()
+    }
+
     fn forget_what_is_over(&mut self) {
         self.touches.retain_mut(|touch| {
             let is_gone = touch.is_gone();

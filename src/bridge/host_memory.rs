@@ -10,13 +10,13 @@ use super::footprint::After;
 use super::graphs::{Capturing, Graphs};
 use super::history::{History, User};
 use super::home::Home;
-use super::operand::is_capturing;
-use super::shadow::Witnesses;
+use super::operand::{destroy_capture, is_capturing};
 use super::sharing::EventGate;
 use super::signal::Signal;
 use super::tracker::{Access, wait_for};
+use super::witness::Witnesses;
 use crate::driver::{Handle, forked, library, pageable_twin, refuse_if_forked};
-use crate::error::{Error, Result, warn};
+use crate::error::{Error, Result};
 use crate::order::{Effort, Key, Reach, Ticket, Timing, Users, foreign_stream, lost_fence};
 use crate::pool::{Capture, Hold, Owned, Payload};
 use crate::sync::{Arc, Mutex};
@@ -179,12 +179,8 @@ impl HostMemory {
         access: Access,
     ) -> Option<(u64, SyncOnDrop<'a>)> {
         let by_host = |error: Error| {
-            if is_capturing(stream) {
-                // The guard's wait destroys the capture, but cudarc would skip it while it keeps an error.
-                warn(error);
-            } else {
-                stream.context().record_err::<()>(Err(error.into()));
-            }
+            destroy_capture(stream);
+            stream.context().record_err::<()>(Err(error.into()));
             (pageable_twin(address), SyncOnDrop::Sync(Some(stream)))
         };
         (!forked()).then(|| self.try_lend((stream, address), access).unwrap_or_else(by_host))
@@ -209,10 +205,16 @@ impl HostMemory {
             Capturing::No => {
                 self.finish(access)?;
                 let user = User::Known(handle, Key::of(&**driver, handle)?.ok_or_else(lost_fence)?);
-                let Copies { history, graphs, .. } = &mut *self.copies.lock();
+                let Copies { history, graphs, witnesses, .. } = &mut *self.copies.lock();
                 let signal =
                     history.signal((&**driver, hold.payload.common.shadow), user, access, false)?;
-                graphs.note(driver, handle, access, &After::Signal(signal.clone()));
+                witnesses.stream(stream)?;
+                graphs.note(
+                    driver,
+                    handle,
+                    access,
+                    &After::Signal(signal.clone(), witnesses.verdict(stream)),
+                );
                 (signal, false)
             }
         };

@@ -25,6 +25,7 @@ mod shadow;
 mod sharing;
 mod signal;
 mod tracker;
+mod witness;
 
 pub use call::Call;
 pub use footprint::{Footprint, Launcher};

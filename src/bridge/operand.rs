@@ -32,6 +32,15 @@ pub fn is_capturing(stream: &CudaStream) -> bool {
     asked.is_err() || status != 0
 }
 
+/// For a use that cannot be refused, and whose block the graph could not keep. A guard's wait would do
+/// the same, but cudarc skips that while it keeps an error.
+pub(super) fn destroy_capture(stream: &CudaStream) {
+    if is_capturing(stream) {
+        // SAFETY: the stream is alive. The call fails, and invalidates the capture.
+        let _ = in_context_of(stream, |cu, raw| unsafe { cu.synchronize_stream(raw) });
+    }
+}
+
 /// Runs `copy` on `stream`, with the address that `device_ptr` gives for an operand of the stream `home`.
 pub fn with_operand<'a>(
     (stream, home): (&CudaStream, Arc<CudaStream>),

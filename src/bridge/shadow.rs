@@ -10,16 +10,16 @@
 use std::mem::{ManuallyDrop, forget};
 use std::sync::{Mutex, PoisonError};
 
-use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop, result};
+use cudarc::driver::{CudaContext, CudaEvent, result};
 
-use crate::driver::{Handle, Quiet, keeping_context};
+use crate::driver::keeping_context;
 use crate::error::Result;
 use crate::sync::Arc;
 
 /// Owns the events that the pool gives to cudarc. It never keeps an error.
 pub struct Shadow {
     pub context: Arc<CudaContext>,
-    /// The values that no [`Witness`] has now.
+    /// The values that no [witness](super::witness) has now.
     spare: Mutex<Vec<Arc<CudaContext>>>,
 }
 
@@ -46,7 +46,7 @@ impl Shadow {
         let _ = self.context.check_err();
     }
 
-    fn spare(&self) -> std::sync::MutexGuard<'_, Vec<Arc<CudaContext>>> {
+    pub fn spare(&self) -> std::sync::MutexGuard<'_, Vec<Arc<CudaContext>>> {
         self.spare.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -68,7 +68,7 @@ fn twin(context: &CudaContext) -> Result<Arc<CudaContext>> {
 }
 
 /// A twin that believes that it has an extra stream, so that its guards record their events.
-fn ordering_twin(context: &CudaContext) -> Result<Arc<CudaContext>> {
+pub fn ordering_twin(context: &CudaContext) -> Result<Arc<CudaContext>> {
     let twin = twin(context)?;
     // SAFETY: the twin has no slice. Tracking is off only so that its first stream does not wait for
     // the whole context. That stream is never used or dropped, so it stays counted.
@@ -81,75 +81,6 @@ fn ordering_twin(context: &CudaContext) -> Result<Arc<CudaContext>> {
         result::stream::destroy(handle)
     })?;
     Ok(twin)
-}
-
-/// Runs the guards of one buffer in one context, and tells whether any of them has failed.
-pub struct Witness {
-    /// The twin's stand-ins for the program's streams, one for each handle.
-    streams: Vec<Arc<CudaStream>>,
-    twin: Arc<CudaContext>,
-    shadow: &'static Shadow,
-    pub context: Quiet<Arc<CudaContext>>,
-}
-
-impl Drop for Witness {
-    fn drop(&mut self) {
-        let _ = self.twin.check_err();
-        self.shadow.spare().push(self.twin.clone());
-    }
-}
-
-/// It only grows, so what it has lent stays valid until it is dropped.
-#[derive(Default)]
-pub struct Witnesses(Vec<Witness>);
-
-impl Witnesses {
-    /// The stand-in for `stream` that a guard must name.
-    pub fn stream(&mut self, stream: &CudaStream) -> Result<&Arc<CudaStream>> {
-        let (context, handle) = (stream.context(), stream.cu_stream());
-        let at = self.0.iter().position(|known| *known.context == *context).unwrap_or(self.0.len());
-        if at == self.0.len() {
-            let shadow = Shadow::of(context)?;
-            let spare = shadow.spare().pop();
-            let twin = spare.map_or_else(|| ordering_twin(context), Ok)?;
-            let context = Quiet::new(context.clone(), context);
-            self.0.push(Witness { streams: Vec::new(), twin, shadow, context });
-        }
-        let Witness { streams, twin, .. } = &mut self.0[at];
-        let at = streams.iter().position(|known| known.cu_stream() == handle);
-        let at = at.unwrap_or_else(|| {
-            // SAFETY: only guards use the stand-in, and each of them borrows the program's stream.
-            streams.push(unsafe { twin.wrap_borrowed_stream(handle) });
-            streams.len() - 1
-        });
-        Ok(&streams[at])
-    }
-
-    /// The guard that records `event` on `stream`. A use that the free covers anyway, which `is_covered` says,
-    /// needs no witness if the stream's own value is sure to record the event.
-    ///
-    /// # Safety
-    /// `self` must last for `'a`.
-    pub unsafe fn guard<'a>(
-        &mut self,
-        event: &'a CudaEvent,
-        stream: &'a CudaStream,
-        is_covered: bool,
-    ) -> Result<SyncOnDrop<'a>> {
-        let is_recorded = !Handle::new(stream.cu_stream()).is_default()
-            && stream.context().is_managing_stream_synchronization();
-        if is_covered && is_recorded {
-            return Ok(SyncOnDrop::Record(Some((event, stream))));
-        }
-        // SAFETY: the caller's promise.
-        let stream = unsafe { lend(self.stream(stream)?) };
-        Ok(SyncOnDrop::Record(Some((event, stream))))
-    }
-
-    /// The contexts in which a guard has failed since the last call, each with the error.
-    pub fn take_failures(&self) -> impl Iterator<Item = (&Arc<CudaContext>, crate::Error)> {
-        self.0.iter().filter_map(|it| Some((&*it.context, it.twin.check_err().err()?.into())))
-    }
 }
 
 /// Lets a guard borrow from a list that is behind a lock.

@@ -12,8 +12,8 @@
 use super::graphs::Graphs;
 use super::history::History;
 use super::home::Home;
-use super::shadow::Witnesses;
 use super::tracker::{Access, is_complete, wait_for};
+use super::witness::Witnesses;
 use crate::driver::Driver;
 use crate::error::Result;
 use crate::order::{Gate, Name, Users};

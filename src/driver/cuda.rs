@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 
+use super::graphs::capture_status;
 use super::library::{
     Access, EventName, FILE_DESCRIPTOR, Library, PageProperties, Quiet, Scope, library,
     watch_for_forks,
@@ -149,21 +150,6 @@ fn is_ready(queried: Result<()>) -> Result<bool> {
     match queried {
         Ok(()) => Ok(true),
         Err(error) if error.is(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
-        Err(error) => Err(error),
-    }
-}
-
-/// [`Driver::is_capturing`] in the current context.
-///
-/// # Safety
-/// The stream must be alive.
-#[inline(always)]
-unsafe fn capture_status(cu: &Library, stream: Handle) -> Result<bool> {
-    let mut status = 0;
-    // SAFETY: the caller's promise.
-    match unsafe { cu.is_capturing(stream.0, &mut status) } {
-        Ok(()) => Ok(status != 0),
-        Err(error) if error.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
         Err(error) => Err(error),
     }
 }
@@ -433,15 +419,8 @@ impl Driver for Cuda {
     }
 
     fn abandon_capture(&self, stream: Handle) -> Result<()> {
-        let mut graph = 0;
-        // SAFETY: the trait's contract, and nobody else gets the graph.
-        self.on(stream, |cu| unsafe {
-            if capture_status(cu, stream)? {
-                cu.end_capture(stream.0, &mut graph)?;
-                cu.destroy_graph(graph)?;
-            }
-            Ok(())
-        })
+        // SAFETY: the trait's contract.
+        self.on(stream, |cu| unsafe { graphs::abandon(cu, stream) })
     }
 
     fn graph_nodes(&self, graph: usize) -> Result<Vec<usize>> {

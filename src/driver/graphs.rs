@@ -18,6 +18,42 @@ fn is_missing(result: &Result<()>) -> bool {
     result.as_ref().is_err_and(|error| error.is(CUresult::CUDA_ERROR_NOT_FOUND))
 }
 
+/// [`Driver::is_capturing`](super::Driver::is_capturing) in the current context.
+///
+/// # Safety
+/// The stream must be alive.
+#[inline(always)]
+pub unsafe fn capture_status(cu: &Library, stream: Handle) -> Result<bool> {
+    let mut status = 0;
+    // SAFETY: the caller's promise.
+    match unsafe { cu.is_capturing(stream.0, &mut status) } {
+        Ok(()) => Ok(status != 0),
+        Err(error) if error.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
+        Err(error) => Err(error),
+    }
+}
+
+/// Ends the stream's capture if it has one, and destroys the graph.
+///
+/// # Safety
+/// The stream must be alive.
+pub unsafe fn abandon(cu: &Library, stream: Handle) -> Result<()> {
+    let mut graph = 0;
+    // SAFETY: the caller's promise, and nobody else gets the graph.
+    unsafe {
+        if capture_status(cu, stream)? {
+            // On a forked stream or another thread the end is refused. A wait then invalidates the capture.
+            cu.end_capture(stream.0, &mut graph).inspect_err(|_| {
+                if matches!(capture_status(cu, stream), Ok(true)) {
+                    drop(cu.synchronize_stream(stream.0));
+                }
+            })?;
+            cu.destroy_graph(graph)?;
+        }
+    }
+    Ok(())
+}
+
 /// The frontier is empty unless `with_frontier`.
 ///
 /// # Safety

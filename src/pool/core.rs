@@ -79,6 +79,10 @@ impl Core {
         &self.settings.tuning
     }
 
+    pub fn is_on_device(&self) -> bool {
+        self.memory == Memory::Device
+    }
+
     /// Whether blocks for `key` may take the warm paths.
     pub(super) fn is_plain(&self, key: Key) -> bool {
         self.observer.is_none() && !self.is_for_host(key)

@@ -39,6 +39,7 @@ mod controls;
 mod corners;
 mod costs;
 mod debugging;
+mod failed_graphs;
 mod failures;
 mod faults;
 mod graph_patterns;

@@ -30,6 +30,7 @@ impl Memory {
         access: Access,
     ) -> Result<&'s mut InCapture> {
         let (driver, hold) = (self.driver(), self.hold());
+        state.note_failures(hold)?;
         let is_first = state.graphs.touch(capture, access);
         wait_for(driver, None, state.history.before(access, None))?;
         if is_first {

@@ -9,7 +9,7 @@ use crate::bridge::footprint::After;
 use crate::bridge::graphs::Capturing;
 use crate::bridge::history::User;
 use crate::bridge::keeper::keeper_of;
-use crate::bridge::operand::note_own;
+use crate::bridge::operand::{destroy_capture, note_own};
 use crate::bridge::shadow::lend;
 use crate::bridge::sharing::State;
 use crate::bridge::tracker::{Access, Tracker, wait_for};
@@ -63,9 +63,16 @@ impl Memory {
         let is_sole_writer = is_tracking && self.is_sole_writer(access);
         let tools = (self.driver(), hold.payload.common.shadow);
         let signal = state.history.signal(tools, user, access, is_sole_writer)?;
+        // The free waits for the buffer's own stream, but the host and a launch wait only for the event.
+        let is_covered = is_home && hold.core.is_on_device() && state.graphs.is_empty();
         // SAFETY: the history and the witnesses last until the buffer is dropped, which the borrow prevents.
-        let guard = unsafe { state.witnesses.guard(signal.lend(), stream, is_home) }?;
-        state.graphs.note(&hold.core.driver, handle, access, &After::Signal(signal));
+        let guard = unsafe { state.witnesses.guard(signal.lend(), stream, is_covered) }?;
+        state.graphs.note(
+            &hold.core.driver,
+            handle,
+            access,
+            &After::Signal(signal, state.witnesses.verdict(stream)),
+        );
         Ok(guard)
     }
 
@@ -101,9 +108,10 @@ impl Memory {
     }
 
     /// An access cannot be refused. So when `error` prevents its ordering, the host waits before and
-    /// after it, and the block's free waits for the whole context.
+    /// after it, and the block's free waits for the whole context. A capture fails instead.
     #[cold]
     pub(super) fn order_on_host<'a>(&self, stream: &'a CudaStream, error: Error) -> SyncOnDrop<'a> {
+        destroy_capture(stream);
         let (hold, finished) = (self.hold(), self.finish());
         let lost = hold.core.streams.lost(hold.payload.common.peer(stream.context()));
         self.state().users.add_stream(&lost);
@@ -181,7 +189,7 @@ impl Memory {
         let (state, user) =
             (&mut *self.state(), if is_home { User::Home } else { User::Unknown(stream) });
         self.wait_for_earlier_uses(state, (stream, user), access)?;
-        let signal = state.history.tracked(user, access).map(After::Signal);
+        let signal = state.history.tracked(user, access).map(|it| After::Signal(it, None));
         signal.inspect(|signal| state.graphs.note(&hold.core.driver, stream, access, signal));
         let located = self.locate_in(state, address);
         // SAFETY: the tracker lasts until the buffer is dropped, which the borrow prevents.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::scratch::Scratch;
 use crate::driver::{CaptureInfo, Driver, Ending, Handle};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::order::{Effort, Event, Gate, Name, Nodes, Reach};
 use crate::placement::{SMALL, Span};
 use crate::pool::stock::Stock;
@@ -55,6 +55,8 @@ pub(super) struct State {
     pub private: Vec<Span>,
     pub shared: Option<Shared>,
     pub has_allocated: bool,
+    /// Why the graph may lack memory, and must not be launched.
+    pub failure: Option<Error>,
     /// Whether it may have been given memory that was not zeroed.
     pub has_old_bytes: bool,
 }

@@ -37,7 +37,7 @@ impl Core {
         let state = &mut *capture.state.lock();
         // The nodes that take turns can make a launch slower, and a capture that has only used older blocks needs none.
         if state.shared.is_some() || !state.has_allocated {
-            return Ok(());
+            return state.failure.clone().map_or(Ok(()), Err);
         }
         let free = merged(state.own_spans());
         let mut pages: Vec<Span> =
@@ -63,9 +63,9 @@ impl Core {
             )
         };
         let private = free.iter().flat_map(without_pages).collect();
-        *state =
-            State { private, shared: Some(Shared { stream, turn, addresses }), ..State::default() };
-        kept.and(shared)
+        let (failure, shared) = (kept.and(shared).err(), Some(Shared { stream, turn, addresses }));
+        *state = State { private, shared, failure, ..State::default() };
+        state.failure.clone().map_or(Ok(()), Err)
     }
 
     /// The `replaced` pages go back to the driver. Those that the reserve needs first get a new
