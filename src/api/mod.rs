@@ -28,8 +28,9 @@ pub use view::{View, ViewMut};
 use cudarc::driver::{CudaContext, CudaStream};
 
 use crate::bridge::{Common, Home};
-use crate::driver::{Cuda, Handle, Memory, Quiet};
+use crate::driver::{Cuda, Handle, Memory, Quiet, forked};
 use crate::error::{Error, Result};
+use crate::order::capture_lock::{after_a_capture, is_any_open};
 use crate::order::foreign_stream;
 use crate::pool::{Builder, Core, Hold};
 use crate::sync::Arc;
@@ -67,6 +68,16 @@ impl AnyPool {
             return Hold::refusing(&self.core, home, foreign_stream());
         }
         Hold::new(&self.core, Handle::new(stream.cu_stream()), home, None)
+    }
+}
+
+/// A pool cannot make its last waits beside a capture, so it lasts until the capture has ended.
+impl Drop for AnyPool {
+    fn drop(&mut self) {
+        if !forked() && Arc::strong_count(&self.core) == 1 && is_any_open() {
+            let last = self.clone();
+            after_a_capture(Box::new(move || drop(last)));
+        }
     }
 }
 

@@ -110,9 +110,12 @@ impl History {
             None => self.add_mark((driver, shadow), user)?,
         };
         let mark = &mut self.marks[at];
-        if let Some(User::Unknown(handle)) = mark.user.replace(user) {
+        match (mark.user.replace(user), user) {
             // The handle may have meant another stream then, whose use must not be forgotten.
-            driver.stream_wait(handle, mark.signal.raw())?;
+            (Some(_), User::Unknown(handle)) => driver.stream_wait(handle, mark.signal.raw())?,
+            // Another thread may make that wait before the guard has replaced what an ended capture left.
+            (None, User::Unknown(handle)) => driver.record(mark.signal.raw(), handle)?,
+            _ => {}
         }
         (mark.access, mark.thread) = (mark.access.max(access), life_of_this_thread());
         Ok(mark.signal.clone())

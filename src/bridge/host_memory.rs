@@ -10,7 +10,7 @@ use super::footprint::After;
 use super::graphs::{Capturing, Graphs};
 use super::history::{History, User};
 use super::home::Home;
-use super::operand::{destroy_capture, is_capturing};
+use super::operand::destroy_capture;
 use super::sharing::EventGate;
 use super::signal::Signal;
 use super::tracker::{Access, wait_for};
@@ -194,9 +194,9 @@ impl HostMemory {
         let (hold, driver) = (self.owned.hold(), &self.owned.hold().core.driver);
         let Ok(handle) = self.handle_of(stream) else {
             // Another context cannot record this one's events, so it gets the twin. The host waits for
-            // the copy where there is none. That wait also ends a capture, whose graph could not keep the block.
+            // the copy where there is none.
             self.finish(access)?;
-            let must_wait = !cfg!(target_os = "linux") || is_capturing(stream);
+            let must_wait = !destroy_capture(stream) && !cfg!(target_os = "linux");
             return Ok((pageable_twin(address), SyncOnDrop::Sync(must_wait.then_some(stream))));
         };
         let (signal, is_captured) = match Capturing::on(&hold.core, handle)? {

@@ -9,6 +9,7 @@ use cudarc::driver::{CudaStream, SyncOnDrop};
 
 use crate::driver::{Library, Scope, library};
 use crate::error::{Error, Result};
+use crate::order::capture_lock::Pass;
 use crate::sync::Arc;
 
 thread_local!(static IS_OWN: Cell<bool> = const { Cell::new(false) });
@@ -33,12 +34,14 @@ pub fn is_capturing(stream: &CudaStream) -> bool {
 }
 
 /// For a use that cannot be refused, and whose block the graph could not keep. A guard's wait would do
-/// the same, but cudarc skips that while it keeps an error.
-pub(super) fn destroy_capture(stream: &CudaStream) {
-    if is_capturing(stream) {
+/// the same, but cudarc skips that while it keeps an error. Returns whether there was a capture.
+pub(super) fn destroy_capture(stream: &CudaStream) -> bool {
+    let was_capturing = is_capturing(stream);
+    if was_capturing {
         // SAFETY: the stream is alive. The call fails, and invalidates the capture.
         let _ = in_context_of(stream, |cu, raw| unsafe { cu.synchronize_stream(raw) });
     }
+    was_capturing
 }
 
 /// Runs `copy` on `stream`, with the address that `device_ptr` gives for an operand of the stream `home`.
@@ -58,6 +61,8 @@ pub fn with_operand<'a>(
     let is_ordered = is_own
         || *stream == *home
         || (Arc::ptr_eq(stream.context(), home.context()) && orders_streams(stream));
+    // No capture may begin on the operand's stream between the question and the joins.
+    let _pass = (!is_ordered).then(Pass::for_all);
     if !is_own && (is_capturing(stream) || (!is_ordered && is_capturing(&home))) {
         return Err(Error::InvalidArgument(
             "a graph can keep only the buffers of cuslab, so a CudaSlice cannot be copied during a capture".into(),

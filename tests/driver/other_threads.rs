@@ -24,6 +24,9 @@ tests! {
         a_pool_that_ends_during_a_capture_leaves_it_valid,
         a_trim_leaves_an_unseen_capture_valid_beside_tied_blocks,
         own_copies_never_overlap_a_launch,
+        a_copy_of_a_cuda_slice_stays_out_of_a_starting_capture,
+        two_threads_read_one_buffer_in_one_capture,
+        a_pool_that_needs_the_null_stream_ends_after_a_per_thread_capture,
     ],
     stand_in: [
         a_drop_touches_no_stream_while_another_thread_captures,
@@ -263,4 +266,48 @@ fn a_source_in_another_context_outlasts_its_copy_whichever_call_fails(rig: &Rig)
         far.clone_htod(&[SECRET; KIB])?;
     }
     Ok(())
+}
+
+fn a_copy_of_a_cuda_slice_stays_out_of_a_starting_capture(rig: &Rig) -> Outcome {
+    let (home, [stream], pool) =
+        (CudaContext::new(0)?.new_stream()?, rig.streams(), Pool::new(&rig.ctx)?);
+    let (ones, capturing, gpu) = (home.clone_htod(&[1u8; KIB])?, pool.on(&home), pool.on(&stream));
+    std::thread::scope(|scope| {
+        let captures = scope
+            .spawn(|| (0..5000).try_for_each(|_| capturing.capture(|| Outcome::Ok(())).map(drop)));
+        while !captures.is_finished() {
+            let mut host = [0; KIB];
+            match gpu.download(&ones, &mut host) {
+                Err(cuslab::Error::InvalidArgument(_)) => {}
+                copied => copied.map(|()| assert_all(&host, 1))?,
+            }
+        }
+        captures.join().unwrap()
+    })
+}
+
+fn two_threads_read_one_buffer_in_one_capture(rig: &Rig) -> Outcome {
+    let ([home, stream], pool) = (rig.streams(), Pool::new(&rig.ctx)?);
+    let (ones, gpu) = (pool.on(&home).clone_htod(&[1u8; KIB])?, pool.on(&stream));
+    for _ in 0..2 {
+        let (graph, copy) = gpu.capture(|| {
+            let _under_way = ones.device_ptr(&stream);
+            on_another_thread(|| Ok(gpu.clone_dtod(&ones)?))
+        })?;
+        graph.launch()?;
+        assert_all(&copy.to_vec()?, 1);
+    }
+    Ok(())
+}
+
+/// The rig finds the leak if the pool ends at once.
+fn a_pool_that_needs_the_null_stream_ends_after_a_per_thread_capture(rig: &Rig) -> Outcome {
+    let (stream, ending) = (rig.ctx.per_thread_stream(), Pool::new(&rig.ctx)?);
+    drop(on_another_thread(|| Ok(ending.on(&stream).alloc_zeros::<u8>(KIB)?))?);
+    let gpu = Pool::new(&rig.ctx)?.on(&stream);
+    let (graph, ()) = gpu.capture(|| {
+        drop(ending);
+        gpu.alloc_zeros::<u8>(KIB).map(drop)
+    })?;
+    Ok(graph.launch()?)
 }

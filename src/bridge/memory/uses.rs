@@ -29,6 +29,9 @@ impl Memory {
         let (hold, handle) = (self.hold(), Handle::new(stream.cu_stream()));
         note_own();
         if stream.context() != self.stream().context() {
+            if destroy_capture(stream) {
+                return Ok(SyncOnDrop::Sync(None));
+            }
             // Another context cannot record this one's events, so the host waits before and after.
             self.finish()?;
             self.leave_scratch(&mut self.state(), None);
