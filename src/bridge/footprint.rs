@@ -87,8 +87,14 @@ impl Last {
     /// its stream's handle may mean another stream.
     fn fence_for(&self, stream: Option<Name>) -> Option<Arc<Event>> {
         let (event, on) = self.fence.as_ref()?;
-        (Some(*on) != stream || self.stage == Stage::Dropped).then(|| event.clone())
+        (!stream.is_some_and(|it| is_same_stream(*on, it)) || self.stage == Stage::Dropped)
+            .then(|| event.clone())
     }
+}
+
+/// A graph may use buffers of several contexts, and each has a null and a per-thread stream of its own.
+fn is_same_stream(a: Name, b: Name) -> bool {
+    a == b && !a.handle.is_default()
 }
 
 /// What stands for the end of a use.
@@ -257,7 +263,7 @@ impl Launcher {
     }
 
     fn wait_for_notes(&self, notes: &[Note], stream: Name) -> Result<()> {
-        for note in notes.iter().filter(|note| note.stream != stream) {
+        for note in notes.iter().filter(|note| !is_same_stream(note.stream, stream)) {
             match &note.after {
                 After::Signal(_, Some(verdict)) if verdict.has_failed() => {
                     without_captures(|| note.driver.synchronize(None)).ok_or_else(lost_fence)??

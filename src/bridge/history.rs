@@ -11,7 +11,7 @@ use super::signal::Signal;
 use super::tracker::{Access, Tracker, is_complete};
 use crate::driver::{Driver, Handle};
 use crate::error::Result;
-use crate::order::Key;
+use crate::order::{Key, Name};
 use crate::sync::{Arc, OnceLock, Weak};
 
 /// The stream of a use.
@@ -21,10 +21,14 @@ pub enum User {
     Home,
     Known(Handle, Key),
     /// One whose identity was not asked for, or cannot be had because it is capturing.
-    Unknown(Handle),
+    Unknown(Name),
 }
 
 impl User {
+    pub fn unknown(driver: &dyn Driver, stream: Handle) -> Self {
+        Self::Unknown(Name::new(driver, stream))
+    }
+
     fn is_surely(self, other: Self) -> bool {
         self == other && !matches!(self, Self::Unknown(_))
     }
@@ -112,9 +116,9 @@ impl History {
         let mark = &mut self.marks[at];
         match (mark.user.replace(user), user) {
             // The handle may have meant another stream then, whose use must not be forgotten.
-            (Some(_), User::Unknown(handle)) => driver.stream_wait(handle, mark.signal.raw())?,
+            (Some(_), User::Unknown(name)) => driver.stream_wait(name.handle, mark.signal.raw())?,
             // Another thread may make that wait before the guard has replaced what an ended capture left.
-            (None, User::Unknown(handle)) => driver.record(mark.signal.raw(), handle)?,
+            (None, User::Unknown(name)) => driver.record(mark.signal.raw(), name.handle)?,
             _ => {}
         }
         (mark.access, mark.thread) = (mark.access.max(access), life_of_this_thread());
@@ -147,7 +151,7 @@ impl History {
         self.marks.iter_mut().for_each(|mark| mark.user = None);
         for access in [Access::Read, Access::Write] {
             if self.holders[access as usize].is_some()
-                && let Some(signal) = self.tracked(User::Unknown(stream), access)
+                && let Some(signal) = self.tracked(User::unknown(driver, stream), access)
             {
                 driver.record(signal.raw(), stream)?;
             }

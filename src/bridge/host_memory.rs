@@ -115,7 +115,7 @@ impl HostMemory {
         graphs.touch(capture, access);
         let history = &mut graphs.events(tools, capture, stream)?.history;
         wait_for(tools.0, Some(stream), history.before(access, None))?;
-        history.signal(tools, User::Unknown(stream), access, access == Access::Write)
+        history.signal(tools, User::unknown(tools.0, stream), access, access == Access::Write)
     }
 
     /// Queues a copy between `host`, which lies in the block, and `device`. `access` is what it does to

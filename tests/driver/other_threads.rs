@@ -31,6 +31,8 @@ tests! {
     stand_in: [
         a_drop_touches_no_stream_while_another_thread_captures,
         a_thread_keeps_its_event_while_it_ends,
+        overlapping_readers_on_per_thread_streams_both_count_in_a_capture,
+        a_launch_is_ordered_against_the_per_thread_stream_of_another_context,
         a_source_in_another_context_outlasts_its_copy_whichever_call_fails,
     ],
 }
@@ -310,4 +312,40 @@ fn a_pool_that_needs_the_null_stream_ends_after_a_per_thread_capture(rig: &Rig) 
         gpu.alloc_zeros::<u8>(KIB).map(drop)
     })?;
     Ok(graph.launch()?)
+}
+
+fn overlapping_readers_on_per_thread_streams_both_count_in_a_capture(rig: &Rig) -> Outcome {
+    let ([main], pool, side) = (rig.streams(), Pool::new(&rig.ctx)?, rig.ctx.per_thread_stream());
+    let (gpu, sides) = (pool.on(&main), pool.on(&side));
+    let captured = gpu.capture(|| {
+        let (scratch, forked) = (gpu.alloc_zeros::<u8>(KIB)?, main.record_event(None)?);
+        side.wait(&forked)?;
+        let under_way = scratch.device_ptr(&side);
+        let (copy, done) = on_another_thread(|| {
+            side.wait(&forked)?;
+            Ok((sides.clone_dtod(&scratch)?, side.record_event(None)?))
+        })?;
+        drop(under_way);
+        drop(scratch);
+        let next = gpu.alloc_zeros::<u8>(KIB)?;
+        main.wait(&done).and(main.join(&side))?;
+        Outcome::Ok((copy, next))
+    });
+    Ok(captured?.0.launch()?)
+}
+
+fn a_launch_is_ordered_against_the_per_thread_stream_of_another_context(rig: &Rig) -> Outcome {
+    let (second, main) = (second_context()?, rig.ctx.per_thread_stream());
+    let (side, far) = (second.new_stream()?, Pool::new(&second)?);
+    let (sides, eager) = (far.on(&side), far.on(&second.per_thread_stream()));
+    let mut input = eager.alloc_zeros::<u8>(KIB)?;
+    let (graph, output) = Pool::new(&rig.ctx)?.on(&main).capture(|| {
+        side.join(&main)?;
+        let output = sides.clone_dtod(&input)?;
+        Outcome::Ok(main.join(&side).map(|()| output)?)
+    })?;
+    eager.upload(&[1; KIB], &mut input)?;
+    graph.launch()?;
+    assert_all(&eager.stream().clone_dtoh(&output)?, 1);
+    Ok(())
 }

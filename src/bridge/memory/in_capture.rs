@@ -19,7 +19,7 @@ use crate::sync::Arc;
 
 impl Memory {
     fn user_in_capture(&self, stream: Handle) -> User {
-        if self.is_home_handle(stream) { User::Home } else { User::Unknown(stream) }
+        if self.is_home_handle(stream) { User::Home } else { User::unknown(self.driver(), stream) }
     }
 
     /// Orders `access` on `stream` after the work from before `capture`, and after the other uses in it.

@@ -54,7 +54,7 @@ impl Memory {
         let user = match is_home {
             true => User::Home,
             false => Key::of(self.driver(), handle)?
-                .map_or(User::Unknown(handle), |key| User::Known(handle, key)),
+                .map_or(User::unknown(self.driver(), handle), |key| User::Known(handle, key)),
         };
         let state = &mut *self.state();
         state.note_failures(hold)?;
@@ -189,8 +189,10 @@ impl Memory {
                 return Ok(Argument::Address);
             }
         }
-        let (state, user) =
-            (&mut *self.state(), if is_home { User::Home } else { User::Unknown(stream) });
+        let (state, user) = (
+            &mut *self.state(),
+            if is_home { User::Home } else { User::unknown(self.driver(), stream) },
+        );
         self.wait_for_earlier_uses(state, (stream, user), access)?;
         let signal = state.history.tracked(user, access).map(|it| After::Signal(it, None));
         signal.inspect(|signal| state.graphs.note(&hold.core.driver, stream, access, signal));
