@@ -67,7 +67,7 @@ int cuslab_end_capture(cuslab_stream_t stream, cuslab_graph_t* graph);
 
 /* Gives every completely free page back to the driver, and frees the host memory that the last sleep
  * left. Synchronise first to include memory that was freed while work was still queued on it. The call
- * waits for the whole context only while tied_bytes is above zero, and never with fence-every-free. */
+ * never waits for the whole context, so it leaves the tied_bytes. */
 int cuslab_trim(int device);
 
 /* The same, but the pool keeps `bytes` if it holds that many, and keeps its host memory. */

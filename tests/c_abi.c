@@ -67,6 +67,9 @@ static void blocks_wait_for_streams_that_are_gone(void) {
     cuslab_free(block, 8 * MIB, 0, own);
     CHECK(cuStreamDestroy_v2(own) == 0);
   }
+  /* Only a request that needs the last block's memory brings that back. */
+  CHECK(cuslab_trim(0) == 0 && stats().tied_bytes == 8 * MIB);
+  cuslab_free(cuslab_malloc(8 * MIB, 0, NULL), 8 * MIB, 0, NULL);
   CHECK(cuCtxSynchronize() == 0 && cuslab_trim(0) == 0 && stats().held_bytes == 0);
 }
 

@@ -39,11 +39,13 @@ fn slices_come_from_the_global_pool(streams: &[Arc<CudaStream>]) -> Outcome {
         let slice = stream.clone_htod(&[7u8; 1000])?;
         assert_eq!((live_bytes(0), stream.clone_dtoh(&slice.clone())?), (1000, vec![7; 1000]));
         let place = address(&slice);
-        drop((slice, stream.alloc_zeros::<u8>(0)?));
+        drop(slice);
         assert_eq!(live_bytes(0), 0);
         assert_eq!(address(&stream.alloc_zeros(1000)?), place);
     }
     assert!(!driver_saw("cuMemAllocAsync"));
+    // A request for no bytes is the driver's.
+    streams[0].alloc_zeros::<u8>(0)?;
     Ok(())
 }
 
