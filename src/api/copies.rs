@@ -108,12 +108,9 @@ impl StreamPool {
         let (to, _write) = dst.device_ptr_mut(stream);
         let (here, there) = (stream.context().cu_ctx(), source.context().cu_ctx());
         stream.context().bind_to_thread()?;
+        let raw = stream.cu_stream();
         // SAFETY: both ranges hold `bytes`, and the source's stream or the host waits for the copy.
-        let copy = || {
-            Ok(unsafe {
-                result::memcpy_peer_async(here, to, there, from, bytes, stream.cu_stream())
-            }?)
-        };
+        let copy = || Ok(unsafe { result::memcpy_peer_async(here, to, there, from, bytes, raw) }?);
         if is_aside { copy() } else { in_turn_with(stream, source, copy) }
     }
 }

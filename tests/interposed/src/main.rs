@@ -129,6 +129,8 @@ fn main() -> Outcome {
         assert_eq!(text(stand_in_violations), "");
     }
     if !cfg!(feature = "linking") {
+        // The last block has filled the limit, and is free once its work has finished.
+        context.synchronize()?;
         ways_in();
     }
     // The CUDA runtime's shared library and cuBLAS must find the program's `dlsym` too.
