@@ -61,11 +61,12 @@ impl Call {
 
     /// If this thread is in a call, no graph of `footprints` is launched until that ends.
     pub(super) fn hold_up(footprints: impl FnOnce() -> Vec<Arc<Footprint>>) {
-        HELD_UP.with_borrow_mut(|held| {
-            if let Some(held) = held.as_mut() {
-                held.extend(footprints().into_iter().inspect(|it| it.turnstile.enter()));
+        if HELD_UP.with_borrow(|held| held.is_some()) {
+            for footprint in footprints() {
+                footprint.turnstile.enter();
+                HELD_UP.with_borrow_mut(|held| held.get_or_insert_default().push(footprint));
             }
-        });
+        }
     }
 }
 
