@@ -50,13 +50,13 @@ pub fn with_operand<'a>(
     device_ptr: impl FnOnce() -> (u64, SyncOnDrop<'a>),
     copy: impl FnOnce(u64) -> Result<()>,
 ) -> Result<()> {
-    let ((address, guard), is_own) = probe(device_ptr);
-    // A slice's guard would fail to record its event on a stream of another context.
-    let _guard = if is_own || stream.context() == home.context() {
-        Some(guard)
-    } else {
-        std::mem::forget(guard);
-        None
+    let ((address, mut guard), is_own) = probe(device_ptr);
+    // A slice's event cannot be recorded in another context, so it is recorded on `home` after the copy.
+    let foreign = match &mut guard {
+        SyncOnDrop::Record(target) if !is_own && stream.context() != home.context() => {
+            target.take()
+        }
+        _ => None,
     };
     let is_ordered = is_own
         || *stream == *home
@@ -73,7 +73,11 @@ pub fn with_operand<'a>(
         stream.context().bind_to_thread()?;
         copy(address)
     };
-    if is_ordered { bound() } else { in_turn_with(stream, &home, bound) }
+    if is_ordered { bound() } else { in_turn_with(stream, &home, bound) }?;
+    foreign.map_or(Ok(()), |(event, _)| {
+        // SAFETY: the event belongs to the context of `home`, and both are alive.
+        in_context_of(&home, |cu, home| unsafe { cu.record(event.cu_event() as usize, home) })
+    })
 }
 
 /// Runs `copy`, which queues work on `stream`, as if that work were on `other` too.

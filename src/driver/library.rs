@@ -138,7 +138,6 @@ functions! {
     primary_state = cuDevicePrimaryCtxGetState(device: c_int, flags: &mut c_uint, active: &mut c_int);
     retain_primary = cuDevicePrimaryCtxRetain(context: &mut usize, device: c_int);
     release_primary = cuDevicePrimaryCtxRelease_v2(device: c_int);
-    set_context = cuCtxSetCurrent(context: usize);
     push_context = cuCtxPushCurrent_v2(context: usize);
     pop_context = cuCtxPopCurrent_v2(context: &mut usize);
     synchronize = cuCtxSynchronize();
@@ -418,23 +417,33 @@ impl<T> Drop for Quiet<T> {
 
 /// Runs cudarc code, which makes its own context current, and then puts the caller's back.
 pub fn keeping_context<T>(body: impl FnOnce() -> T) -> T {
-    keeping_context_but(None, body)
-}
-
-/// As [`keeping_context`], for a drop that may destroy `context`, which then cannot be put back.
-fn releasing(context: usize, body: impl FnOnce()) {
-    keeping_context_but(Some(context), body);
-}
-
-fn keeping_context_but<T>(except: Option<usize>, body: impl FnOnce() -> T) -> T {
-    let library = LIBRARY.get().and_then(|library| library.as_ref().ok());
-    let before = library.and_then(Library::context).filter(|&before| Some(before) != except);
+    let Some((library, before)) = current() else { return body() };
+    // cudarc replaces the top of the thread's stack. The caller's entry stays below that, because a
+    // context that another thread destroys could not be made current again.
+    // SAFETY: the context is current.
+    let is_pushed = before != 0 && unsafe { library.push_context(before) }.is_ok();
     let result = body();
-    if let (Some(library), Some(before)) = (library, before)
-        && library.context() != Some(before)
-    {
-        // SAFETY: the caller had this context, or none, current a moment ago.
-        let _ = unsafe { library.set_context(before) };
+    if is_pushed || (before == 0 && library.context() != Some(0)) {
+        // SAFETY: the top of the stack is not the caller's.
+        let _ = unsafe { library.pop_context(&mut 0) };
     }
     result
+}
+
+/// As [`keeping_context`], for a drop that may destroy `context`, and so pop it.
+fn releasing(context: usize, body: impl FnOnce()) {
+    let other = current().filter(|&(_, before)| before != context);
+    // SAFETY: the value that `body` drops has kept the context alive until now.
+    let pushed = other.filter(|(library, _)| unsafe { library.push_context(context) }.is_ok());
+    body();
+    if let Some((library, _)) = pushed.filter(|(library, _)| library.context() == Some(context)) {
+        // SAFETY: the top of the stack is not the caller's.
+        let _ = unsafe { library.pop_context(&mut 0) };
+    }
+}
+
+/// The driver and the thread's context, if the driver is loaded and initialised.
+fn current() -> Option<(&'static Library, usize)> {
+    let library = LIBRARY.get()?.as_ref().ok()?;
+    Some((library, library.context()?))
 }

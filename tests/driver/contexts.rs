@@ -6,7 +6,10 @@ use cuslab::{Backing, Builder, Pool};
 use crate::rig::*;
 
 tests! {
-    anywhere: [],
+    anywhere: [
+        a_slice_of_another_context_is_ordered_against_its_other_streams,
+        the_end_of_a_pool_may_destroy_the_current_context,
+    ],
     stand_in: [
         a_raw_block_is_not_reused_under_a_recorded_stream_of_another_device,
         a_raw_block_at_the_limit_waits_for_a_recorded_stream_of_another_device,
@@ -17,6 +20,28 @@ tests! {
 }
 
 const BLOCK: usize = 2 * MIB;
+
+fn a_slice_of_another_context_is_ordered_against_its_other_streams(rig: &Rig) -> Outcome {
+    let other = Rig::new(second_context()?)?;
+    let ([near], [home, far]) = (rig.streams(), other.streams());
+    let mut slice = home.alloc_zeros::<u8>(KIB)?;
+    let mut ones = cuslab::PinnedPool::new(&rig.ctx)?.alloc_zeros::<u8>(KIB)?;
+    ones.as_mut_slice()?.fill(1);
+    rig.stall(&near)?;
+    ones.copy_to_device(&near, &mut slice)?;
+    assert_eq!(far.clone_dtoh(&slice)?, [1; KIB]);
+    other.verify()
+}
+
+fn the_end_of_a_pool_may_destroy_the_current_context(rig: &Rig) -> Outcome {
+    let (pool, other) = (Pool::new(&rig.ctx)?, second_context()?);
+    pool.share_with(&other)?;
+    other.bind_to_thread()?;
+    drop((other, pool));
+    let gpu = Pool::new(&rig.ctx)?.on(&rig.ctx.default_stream());
+    assert_eq!(gpu.alloc_zeros::<u8>(KIB)?.to_vec()?, [0; KIB]);
+    Ok(())
+}
 
 /// A kernel on another device writes a block, which is then freed. The next owner writes its own.
 fn write_after_a_peer(rig: &Rig, settings: Builder) -> Outcome {
