@@ -44,6 +44,19 @@ impl<T> Mutex<T> {
     }
 }
 
+#[derive(Default)]
+pub struct Condvar(imp::Condvar);
+
+impl Condvar {
+    pub fn wait<'a, T>(&self, guard: MutexGuard<'a, T>) -> MutexGuard<'a, T> {
+        self.0.wait(guard).unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn notify_all(&self) {
+        self.0.notify_all();
+    }
+}
+
 /// A lock for short sections that are almost never contended. Locking and unlocking cost one
 /// atomic exchange together, half of what a mutex needs. It is never held across a driver call.
 pub struct SpinLock<T> {

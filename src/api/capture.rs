@@ -7,6 +7,7 @@ use crate::bridge::{Footprint, Launcher};
 use crate::driver::{Handle, forked};
 use crate::error::{Error, Result};
 use crate::order::capture_lock::begin_or_end;
+use crate::pool::{abandon_capture, share_scratch};
 use crate::sync::Arc;
 
 impl StreamPool {
@@ -97,14 +98,14 @@ impl StreamPool {
         let end = || {
             // cudarc returns an error that it has kept in place of ending the capture.
             stream.context().bind_to_thread()?;
-            core.share_scratch(handle)?;
+            share_scratch(core, handle)?;
             let id = if handle == Handle::NULL { None } else { core.driver.capture_id(handle)? };
             let footprint = id.map(Footprint::of);
             Ok::<_, Error>(stream.end_capture(flags)?.zip(footprint))
         };
         let ended = self.begin_or_end(|| {
             let ended = end();
-            core.abandon_capture(handle);
+            abandon_capture(core, handle);
             ended
         });
         let Some((graph, footprint)) = ended? else { return Ok(None) };
@@ -134,7 +135,7 @@ impl Drop for Abandon<'_> {
     fn drop(&mut self) {
         let (gpu, handle) = (self.0, self.0.handle());
         if !forked() {
-            gpu.begin_or_end(|| gpu.0.core.abandon_capture(handle));
+            gpu.begin_or_end(|| abandon_capture(&gpu.0.core, handle));
         }
     }
 }

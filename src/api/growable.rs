@@ -5,7 +5,7 @@ use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 use super::{Buffer, StreamPool, byte_count};
 use crate::bridge::{Call, Memory};
 use crate::error::Result;
-use crate::pool::retrying;
+use crate::pool::{growable, retrying};
 
 impl StreamPool {
     /// An empty buffer that can grow to `max_len` elements with no copy and no change of address.
@@ -30,7 +30,7 @@ impl StreamPool {
     /// It fails if the device cannot map pages or reserve that many addresses, during a capture on
     /// this stream, and while the pool sleeps.
     pub fn growable<T: DeviceRepr>(&self, max_len: usize) -> Result<Buffer<T>> {
-        Ok(Buffer::new(Memory::dedicated(self.0.alloc_growable(byte_count::<T>(max_len)?)?), 0))
+        Ok(Buffer::new(Memory::dedicated(growable::alloc(&self.0, byte_count::<T>(max_len)?)?), 0))
     }
 }
 

@@ -11,7 +11,7 @@ use super::{AnyPool, Buffer, StreamPool, View, ViewMut, check_same_len};
 use crate::bridge::{Access, Call, Memory, Slot};
 use crate::driver::{self, Handle, Scope, library, refuse_if_forked};
 use crate::error::Result;
-use crate::pool::{Builder, Snapshot, Stats};
+use crate::pool::{Builder, Controls, Snapshot, Stats, Survey};
 use crate::sync::{Arc, AtomicBool, Ordering};
 
 /// A pool of managed memory, which both the host and kernels can use.
@@ -109,17 +109,17 @@ impl ManagedPool {
     /// # Errors
     /// It fails as [`Pool::trim`](crate::Pool::trim) does.
     pub fn trim(&self) -> Result<usize> {
-        self.0.core.trim().map(|bytes| bytes as usize)
+        Controls(&self.0.core).trim().map(|bytes| bytes as usize)
     }
 
     /// The pool's statistics.
     pub fn stats(&self) -> Stats {
-        self.0.core.stats()
+        Survey(&self.0.core).stats()
     }
 
     /// The statistics of the pool and of each stream, and a map of the slabs.
     pub fn snapshot(&self) -> Snapshot {
-        self.0.core.snapshot()
+        Survey(&self.0.core).snapshot()
     }
 }
 

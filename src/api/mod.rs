@@ -32,7 +32,7 @@ use crate::driver::{Cuda, Handle, Memory, Quiet, forked};
 use crate::error::{Error, Result};
 use crate::order::capture_lock::{after_a_capture, is_any_open};
 use crate::order::foreign_stream;
-use crate::pool::{Builder, Core, Hold};
+use crate::pool::{Builder, Core, Hold, build};
 use crate::sync::Arc;
 
 /// A pool of any kind of memory.
@@ -49,7 +49,7 @@ impl AnyPool {
         settings: Builder,
         zeros: Option<PinnedBuffer<u8>>,
     ) -> Result<Self> {
-        let core = Core::new(Arc::new(Cuda::new(context)?), memory, settings)?;
+        let core = build(Arc::new(Cuda::new(context)?), memory, settings)?;
         Self::around(core, context, zeros)
     }
 

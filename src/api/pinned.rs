@@ -16,7 +16,7 @@ use super::{AnyPool, PinnedView, PinnedViewMut, byte_count};
 use crate::bridge::{Home, HostMemory};
 use crate::driver::Memory;
 use crate::error::{Error, Result};
-use crate::pool::{Builder, Hold, Snapshot, Stats};
+use crate::pool::{Builder, Controls, Hold, Snapshot, Stats, Survey};
 use crate::sync::Arc;
 
 /// A pool of pinned host memory, for copies that do not block the host.
@@ -127,17 +127,17 @@ impl PinnedPool {
     /// # Errors
     /// It fails as [`Pool::trim`](crate::Pool::trim) does.
     pub fn trim(&self) -> Result<usize> {
-        self.0.core.trim().map(|bytes| bytes as usize)
+        Controls(&self.0.core).trim().map(|bytes| bytes as usize)
     }
 
     /// The pool's statistics.
     pub fn stats(&self) -> Stats {
-        self.0.core.stats()
+        Survey(&self.0.core).stats()
     }
 
     /// The pool's statistics, and a map of the slabs. Pinned blocks belong to no stream.
     pub fn snapshot(&self) -> Snapshot {
-        self.0.core.snapshot()
+        Survey(&self.0.core).snapshot()
     }
 }
 

@@ -8,7 +8,7 @@ use cudarc::driver::{CudaContext, CudaStream};
 use super::{AnyPool, PinnedPool, StreamPool};
 use crate::driver::{Handle, Memory, keeping_context, open_context, refuse_if_forked};
 use crate::error::{Holders, Result};
-use crate::pool::{Builder, Snapshot, Stats, Zeroing};
+use crate::pool::{Builder, Controls, Raw, Sleep, Snapshot, Stats, Survey, Zeroing};
 use crate::sync::Arc;
 
 /// Enough that a copy from it takes far longer than queueing the copy does.
@@ -135,7 +135,7 @@ impl Pool {
     /// # Errors
     /// It fails with [`Error::Driver`](crate::Error::Driver) if the driver cannot query a stream or release memory.
     pub fn trim(&self) -> Result<usize> {
-        self.0.core.trim().map(|bytes| bytes as usize)
+        Controls(&self.0.core).trim().map(|bytes| bytes as usize)
     }
 
     /// Like [`Self::trim`], but the pool keeps `bytes` if it holds that many, and keeps its host
@@ -144,7 +144,7 @@ impl Pool {
     /// # Errors
     /// It fails as [`Self::trim`] does.
     pub fn trim_to(&self, bytes: usize) -> Result<usize> {
-        self.0.core.trim_to(bytes as u64).map(|bytes| bytes as usize)
+        Controls(&self.0.core).trim_to(bytes as u64).map(|bytes| bytes as usize)
     }
 
     /// Changes the [reserve](Builder::reserve), and takes memory from the driver until the pool holds
@@ -154,7 +154,7 @@ impl Pool {
     /// It fails, and changes nothing, if `bytes` is above the limit, if the device has too little free memory,
     /// or if the pool is asleep.
     pub fn reserve(&self, bytes: usize) -> Result<()> {
-        self.0.core.reserve(bytes)
+        Controls(&self.0.core).reserve(bytes)
     }
 
     /// Changes or removes the [limit](Builder::limit). If the pool holds more than the new limit, it gives
@@ -173,7 +173,7 @@ impl Pool {
     /// It fails with [`Error::InvalidArgument`](crate::Error::InvalidArgument), and keeps the old limit, if the pages or
     /// slabs that live blocks and graphs use exceed `limit`. The pool cannot move live data to make them fit.
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
-        self.0.core.set_limit(limit)
+        Controls(&self.0.core).set_limit(limit)
     }
 
     /// Resets each peak in the statistics to its present value.
@@ -185,7 +185,7 @@ impl Pool {
     /// It fails with [`Error::Driver`](crate::Error::Driver) if the driver fails while the pool gives
     /// memory back. The peaks have been reset even then.
     pub fn reset_peaks(&self) -> Result<()> {
-        self.0.core.reset_peaks()
+        Controls(&self.0.core).reset_peaks()
     }
 
     /// Gives the pool's device memory back to the driver, and keeps every address. After [`Self::wake`],
@@ -229,7 +229,7 @@ impl Pool {
     /// - No buffer that sleeps may be registered with NCCL or a network card, since it wakes on other pages.
     /// - Zeros must be valid for the elements of each discarded buffer, or it must be written before it is read.
     pub unsafe fn sleep(&self, discard: &[&str]) -> Result<()> {
-        self.0.core.sleep(discard)
+        Sleep(&self.0.core).sleep(discard)
     }
 
     /// Ends a [sleep](Self::sleep). When this returns, any stream can use the pool's buffers.
@@ -241,7 +241,7 @@ impl Pool {
     /// It fails if the pool is awake, and with [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the
     /// device has too little free. After an error a sleeping pool has lost nothing, and can be woken later.
     pub fn wake(&self) -> Result<()> {
-        self.0.core.wake()
+        Sleep(&self.0.core).wake()
     }
 
     /// Lets the device of `peer` read and write the pool's present and future memory.
@@ -255,23 +255,23 @@ impl Pool {
     /// second context of the pool's own device.
     pub fn share_with(&self, peer: &Arc<CudaContext>) -> Result<()> {
         refuse_if_forked()?;
-        self.0.common.peer(peer).map_or(Ok(()), |peer| self.0.core.share_with(peer))
+        self.0.common.peer(peer).map_or(Ok(()), |peer| Controls(&self.0.core).share_with(peer))
     }
 
     /// The pool's statistics. This visits every free range, so keep it out of hot loops.
     pub fn stats(&self) -> Stats {
-        self.0.core.stats()
+        Survey(&self.0.core).stats()
     }
 
     /// The statistics of the pool and of each stream, and a map of the pool's memory.
     pub fn snapshot(&self) -> Snapshot {
-        self.0.core.snapshot()
+        Survey(&self.0.core).snapshot()
     }
 
     /// The live blocks, grouped by call site and label, to find a leak. It is empty unless
     /// [`Builder::track`] is on.
     pub fn holders(&self) -> Holders {
-        self.0.core.holders()
+        Survey(&self.0.core).holders()
     }
 
     /// Reports a problem that the debugging settings have found. With [`Builder::guards`], it first waits
@@ -281,7 +281,7 @@ impl Pool {
     /// It returns the first [`Error::Overrun`](crate::Error::Overrun) or [`Error::Recording`](crate::Error::Recording)
     /// since the last call, or the driver's error if the wait fails.
     pub fn check(&self) -> Result<()> {
-        self.0.core.check()
+        Controls(&self.0.core).check()
     }
 
     /// Allocates a *raw* block: a bare address for work on a bare stream handle, in place of
@@ -317,7 +317,7 @@ impl Pool {
         align: usize,
         stream: CUstream,
     ) -> Result<CUdeviceptr> {
-        self.0.core.alloc_raw(bytes as u64, align as u64, Handle::new(stream))
+        Raw(&self.0.core).alloc(bytes as u64, align as u64, Handle::new(stream))
     }
 
     /// Frees a block from [`Self::alloc_raw`] or [`Buffer::into_raw`](crate::Buffer::into_raw), and returns
@@ -333,7 +333,7 @@ impl Pool {
     /// `stream` is as for [`Self::alloc_raw`]. No other work may touch the block, now or later.
     #[inline(always)]
     pub unsafe fn free_raw(&self, address: CUdeviceptr, stream: CUstream) -> Result<()> {
-        self.0.core.free_raw(address, Handle::new(stream))
+        Raw(&self.0.core).free(address, Handle::new(stream))
     }
 
     /// Frees a raw block as `cuMemFreeAsync` does. The block's next owner comes after the work that is now on
@@ -348,7 +348,7 @@ impl Pool {
     /// on a recorded stream, must be ordered before this point of `stream`.
     #[inline(always)]
     pub unsafe fn free_raw_async(&self, address: CUdeviceptr, stream: CUstream) -> Result<()> {
-        self.0.core.free_raw_async(address, Handle::new(stream))
+        Raw(&self.0.core).free_async(address, Handle::new(stream))
     }
 
     /// Tells the pool that `stream` uses a raw block. When the block is freed, its next owner also comes
@@ -361,7 +361,7 @@ impl Pool {
     /// # Safety
     /// `stream` is as for [`Self::alloc_raw`].
     pub unsafe fn record_stream_raw(&self, address: CUdeviceptr, stream: CUstream) -> Result<()> {
-        self.0.core.record_stream_raw(address, Handle::new(stream))
+        Raw(&self.0.core).record_stream(address, Handle::new(stream))
     }
 
     /// `core` serves device memory in `context`.

@@ -16,7 +16,7 @@ use super::{Buffer, StreamPool};
 use crate::bridge::Memory;
 use crate::driver::EventName;
 use crate::error::{Error, Result};
-use crate::pool::Export;
+use crate::pool::exports::{self, Export};
 
 /// A message is this mark, three little-endian `u64`s and the event's name. The numbers are the size of an
 /// element, the buffer's length, and the size of its block, which is larger after a short `from_raw`. The
@@ -102,7 +102,10 @@ impl StreamPool {
         if len.saturating_mul(element) > export.size {
             return Err(Error::sharing(&"the export has more elements than fit its block"));
         }
-        Ok(Buffer::new(Memory::dedicated(self.0.import(export, page.as_raw_fd())?), len as usize))
+        Ok(Buffer::new(
+            Memory::dedicated(exports::import(&self.0, export, page.as_raw_fd())?),
+            len as usize,
+        ))
     }
 }
 

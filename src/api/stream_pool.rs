@@ -13,7 +13,7 @@ use crate::bridge::operand::with_operand;
 use crate::bridge::{Home, Memory};
 use crate::driver::Quiet;
 use crate::error::Result;
-use crate::pool::{Hold, retrying};
+use crate::pool::{Hold, exportable, retrying};
 use crate::sync::Arc;
 
 /// A memset up to this size does not wait for a kernel that fills the GPU.
@@ -178,7 +178,7 @@ impl StreamPool {
         &self,
         len: usize,
     ) -> Result<Buffer<T>> {
-        Ok(Buffer::new(Memory::dedicated(self.0.alloc_exportable(byte_count::<T>(len)?)?), len))
+        Ok(Buffer::new(Memory::dedicated(exportable::alloc(&self.0, byte_count::<T>(len)?)?), len))
     }
 
     /// Fails if the write of `buffer` may not have happened, so that it would show old bytes. A wait that

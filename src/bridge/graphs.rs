@@ -15,7 +15,7 @@ use super::tracker::{Access, Tracker};
 use crate::driver::{Driver, Handle};
 use crate::error::{Error, Result};
 use crate::order::{Gate, Name, Users};
-use crate::pool::{Capture, Core};
+use crate::pool::{Capture, Core, capture_on};
 use crate::sync::Arc;
 
 /// Whether a stream is in a capture.
@@ -33,7 +33,7 @@ impl Capturing {
         if stream == Handle::NULL || !core.driver.is_capturing(stream)? {
             return Ok(Self::No);
         }
-        Ok(core.capture_on(stream)?.map_or(Self::Failed, Self::Yes))
+        Ok(capture_on(core, stream)?.map_or(Self::Failed, Self::Yes))
     }
 }
 

@@ -18,7 +18,7 @@ use super::witness::Witnesses;
 use crate::driver::{Handle, forked, library, pageable_twin, refuse_if_forked};
 use crate::error::{Error, Result};
 use crate::order::{Effort, Key, Reach, Ticket, Timing, Users, foreign_stream, lost_fence};
-use crate::pool::{Capture, Hold, Owned, Payload};
+use crate::pool::{Capture, Hold, Owned, Payload, Waiter};
 use crate::sync::{Arc, Mutex};
 
 pub struct HostMemory {
@@ -79,7 +79,7 @@ impl HostMemory {
 
     fn finish_copies(&self, access: Access) -> Result<()> {
         let core = &self.owned.hold().core;
-        self.conflicts(access).iter().try_for_each(|ticket| core.finish(ticket))?;
+        self.conflicts(access).iter().try_for_each(|ticket| Waiter(core).finish(ticket))?;
         wait_for(&*core.driver, None, self.copies.lock().history.before(access, None))
     }
 
@@ -149,7 +149,7 @@ impl HostMemory {
         let tracked = core.streams.find(handle, Some(key))?;
         for earlier in self.conflicts(access) {
             if !earlier.is_on(&tracked) && !earlier.stream_wait(handle, Timing::Late)? {
-                core.finish(&earlier)?;
+                Waiter(core).finish(&earlier)?;
             }
         }
         wait_for(&*core.driver, Some(handle), self.copies.lock().history.before(access, None))?;

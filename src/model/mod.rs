@@ -6,13 +6,16 @@ pub use crate::driver::{EventName, Handle, Memory, Peer};
 pub use crate::order::{Effort, Ticket, Timing, Users};
 pub use crate::placement::{Block, Heap, Placement, Span};
 #[cfg(feature = "ipc")]
-pub use crate::pool::Export;
-pub use crate::pool::{Core, EarlierOwners, Hold, Owned};
+pub use crate::pool::exports::{self, Export};
+pub use crate::pool::{
+    Controls, Core, EarlierOwners, Hold, Owned, Raw, Sleep, Survey, exportable, growable,
+};
+pub use crate::pool::{note_capture_ended, share_scratch};
 pub use crate::tuning::Tuning;
 
 use crate::error::{Error, Result};
 use crate::order::{Keeper, Key};
-use crate::pool::{Builder, Payload};
+use crate::pool::{Builder, Payload, build};
 use crate::sync::Arc;
 use model::Touch;
 
@@ -25,7 +28,7 @@ pub struct SimPool {
 
 impl SimPool {
     pub fn new(sim: &Arc<Sim>, memory: Memory, settings: Builder) -> Result<Self> {
-        Ok(Self { core: Core::new(sim.clone(), memory, settings)?, sim: sim.clone() })
+        Ok(Self { core: build(sim.clone(), memory, settings)?, sim: sim.clone() })
     }
 
     pub fn tuned(
@@ -35,6 +38,18 @@ impl SimPool {
         tuning: Tuning,
     ) -> Result<Self> {
         Self::new(sim, memory, Builder { tuning, ..settings })
+    }
+
+    pub fn raw(&self) -> Raw<'_> {
+        Raw(&self.core)
+    }
+
+    pub fn controls(&self) -> Controls<'_> {
+        Controls(&self.core)
+    }
+
+    pub fn survey(&self) -> Survey<'_> {
+        Survey(&self.core)
     }
 
     /// What `record_stream` does to the list of a buffer's users.

@@ -1,4 +1,4 @@
-//! How much freed memory may go without a prompt fence (rule 3). Both types count in any one unit.
+//! How much freed memory may go without a prompt fence (rule 3). Both types count in bytes.
 
 use super::stream::Stream;
 use crate::sync::{AtomicU64, Ordering};

@@ -65,6 +65,12 @@ impl Bitmap {
         }
     }
 
+    pub fn contains(&self, number: u64) -> bool {
+        let (base, [leaf, word, bit]) = split(number);
+        let words = self.position(base).ok().and_then(|at| self.roots[at].1.entries[leaf].as_ref());
+        self.lowest == Some(number) || words.is_some_and(|words| words.entries[word][bit])
+    }
+
     /// Whether it was a member.
     #[inline(always)]
     pub fn remove(&mut self, number: u64) -> bool {

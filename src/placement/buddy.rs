@@ -68,6 +68,14 @@ impl Buddy {
         true
     }
 
+    /// The free block that has the byte at `offset`.
+    fn block_at(&self, offset: u64) -> Option<Span> {
+        let has_it = |&order: &usize| {
+            self.stocked >> order & 1 == 1 && self.orders[order].contains(offset >> order)
+        };
+        (0..64).find(has_it).map(|order| Span::new(offset >> order << order, 1 << order))
+    }
+
     /// Takes the first `len` bytes of the lowest block that is large enough.
     fn carve(&mut self, len: u64, align: u64) -> Option<u64> {
         let least = len.max(align).next_power_of_two();
@@ -123,6 +131,22 @@ impl Placement for Buddy {
             }
             self.insert(start, order);
         }
+    }
+
+    fn hole_at(&mut self, offset: u64) -> Option<Span> {
+        let mut hole = self.block_at(offset)?;
+        while let Some(below) = hole.start.checked_sub(1).and_then(|last| self.block_at(last)) {
+            hole = Span::between(below.start, hole.end());
+        }
+        while let Some(above) = self.block_at(hole.end()) {
+            hole.len += above.len;
+        }
+        Some(hole)
+    }
+
+    fn longest(&mut self) -> Option<Span> {
+        let order = self.stocked.checked_ilog2()?;
+        self.hole_at(self.orders[order as usize].lowest()? << order)
     }
 
     fn spans(&self) -> Vec<Span> {

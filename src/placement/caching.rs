@@ -16,9 +16,11 @@ const REACH: usize = size_of::<u64>();
 /// The classes below this are a grain apart, so the same reach would multiply a length many times.
 const LEAST_LOOSE: u64 = GRAIN << CLASS_BITS;
 
+const NO_CLASS: [u8; CLASSES + REACH] = [0; CLASSES + REACH];
+
 /// The class of a small length, and the length of that class's blocks.
 #[inline(always)]
-const fn class(len: u64) -> (usize, u64) {
+pub const fn class(len: u64) -> (usize, u64) {
     let shift = ((len - 1) | GRAIN << CLASS_BITS).ilog2() - CLASS_BITS;
     let steps = (len - 1) >> shift;
     let class = ((shift - GRAIN.ilog2()) << CLASS_BITS) as usize + steps as usize;
@@ -39,7 +41,7 @@ impl Default for Caching {
         Self {
             heap: Segregated::default(),
             stacks: [NIL; CLASSES],
-            stocked: [0; CLASSES + REACH],
+            stocked: NO_CLASS,
             is_loose: false,
         }
     }
@@ -68,7 +70,9 @@ impl Caching {
 
     #[cold]
     fn flush(&mut self) {
-        self.stocked.fill(0);
+        if std::mem::replace(&mut self.stocked, NO_CLASS) == NO_CLASS {
+            return;
+        }
         for top in &mut self.stacks {
             while *top != NIL {
                 let node = std::mem::replace(top, self.heap.link(*top).1);
@@ -119,6 +123,16 @@ impl Placement for Caching {
 
     fn forget(&mut self, block: Block) {
         self.heap.forget(block);
+    }
+
+    fn hole_at(&mut self, offset: u64) -> Option<Span> {
+        self.flush();
+        self.heap.hole_at(offset)
+    }
+
+    fn longest(&mut self) -> Option<Span> {
+        self.flush();
+        self.heap.longest()
     }
 
     fn spans(&self) -> Vec<Span> {

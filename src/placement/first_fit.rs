@@ -14,6 +14,7 @@ struct Node {
     priority: u32,
 }
 
+#[derive(Clone)]
 pub struct FirstFit {
     nodes: Vec<Node>,
     unused: Vec<u32>,
@@ -45,8 +46,9 @@ impl FirstFit {
         self.nodes.len() - 1 - self.unused.len()
     }
 
-    pub fn ending_at(&self, end: u64) -> Option<Span> {
-        self.around(end - 1)[0].filter(|hole| hole.end() == end)
+    /// The hole that has the byte at `offset`.
+    pub fn hole_with(&self, offset: u64) -> Option<Span> {
+        self.around(offset)[0].filter(|hole| offset < hole.end())
     }
 
     /// The lowest hole that fits.
@@ -210,6 +212,14 @@ impl Placement for FirstFit {
                 self.replace(before.start, whole);
             }
         }
+    }
+
+    fn hole_at(&mut self, offset: u64) -> Option<Span> {
+        self.hole_with(offset)
+    }
+
+    fn longest(&mut self) -> Option<Span> {
+        self.find(self.node(self.root).largest.max(1), 1)
     }
 
     /// Sorted and merged.

@@ -17,7 +17,8 @@ const ROWS: usize = 52;
 /// lower ones on its way into a bin, since taking the lowest of equal holes fragments least.
 const TRIES: usize = 4;
 
-/// Node 0 stands for "no node". It is in use for good, and its links are scratch space.
+/// Node 0 stands for "no node". It is in use for good and lies below all others. Its links in a bin
+/// are scratch space.
 pub const NIL: u32 = 0;
 /// Node 1 is the gap that runs to the end of all offsets.
 const LAST: u32 = 1;
@@ -62,19 +63,23 @@ pub struct Segregated {
     rows: u64,
     /// The gaps, by their end.
     gaps: BTreeMap<u64, u32>,
+    /// Nodes that a search by offset has passed, by their start. Allocations and frees do not keep this
+    /// up to date, so a search checks each entry that it uses.
+    passed: BTreeMap<u64, u32>,
 }
 
 impl Default for Segregated {
     fn default() -> Self {
         let all = Node { span: Span::new(0, u64::MAX), state: State::Gap, ..Node::default() };
         Self {
-            nodes: vec![Node::default(), all],
+            nodes: vec![Node { above: LAST, ..Node::default() }, all],
             unused: NIL,
             top: NIL,
             bins: Box::new([NIL; ROWS << SUB_BITS]),
             columns: [0; ROWS],
             rows: 0,
             gaps: BTreeMap::from([(u64::MAX, LAST)]),
+            passed: BTreeMap::new(),
         }
     }
 }
@@ -154,10 +159,25 @@ impl Segregated {
         std::iter::successors(real(first), move |&at| real(self.nodes[at as usize].next))
     }
 
-    /// The free nodes of `bin` and larger bins, and the top.
-    fn free_from(&self, bin: usize) -> impl Iterator<Item = u32> {
-        let bins = std::iter::successors(self.stocked_from(bin), |bin| self.stocked_from(bin + 1));
-        bins.flat_map(|bin| self.chain(self.bins[bin])).chain((self.top != NIL).then_some(self.top))
+    /// The node that has `offset`. A search leaves entries behind it, so each node is passed about once.
+    fn node_at(&mut self, offset: u64) -> u32 {
+        if self.passed.len() > 2 * self.nodes.len() {
+            self.passed.clear();
+        }
+        let mut at = self.node(NIL).above;
+        while let Some((&start, &known)) = self.passed.range(..=offset).next_back() {
+            let Node { span, below, .. } = *self.node(known);
+            if span.start == start && self.node(below).above == known {
+                at = known;
+                break;
+            }
+            self.passed.remove(&start);
+        }
+        while self.span(at).end() <= offset {
+            at = self.node(at).above;
+            self.passed.insert(self.span(at).start, at);
+        }
+        at
     }
 
     /// Makes the first `len` bytes of a node that is not listed a new node, in use.
@@ -255,8 +275,21 @@ impl Segregated {
     }
 
     pub fn claim(&mut self, span: Span) -> Option<Block> {
-        let at = self.free_from(bin(span.len)).find(|&at| self.span(at).contains(span))?;
-        Some(Block { span, node: self.cut(at, span) })
+        let at = self.node_at(span.start);
+        let is_free = self.node(at).state == State::Free && self.span(at).contains(span);
+        is_free.then(|| Block { span, node: self.cut(at, span) })
+    }
+
+    pub fn hole_at(&mut self, offset: u64) -> Option<Span> {
+        let at = self.node_at(offset);
+        (self.node(at).state == State::Free).then(|| self.span(at))
+    }
+
+    pub fn longest(&self) -> Option<Span> {
+        let row = self.rows.checked_ilog2().map(|row| row as usize);
+        let listed = row.map(|row| self.bins[row << SUB_BITS | self.columns[row].ilog2() as usize]);
+        let nodes = listed.into_iter().chain((self.top != NIL).then_some(self.top));
+        nodes.map(|at| self.span(at)).max_by_key(|span| span.len)
     }
 
     pub fn add(&mut self, span: Span) {
@@ -313,7 +346,8 @@ impl Segregated {
     }
 
     pub fn free_nodes(&self) -> impl Iterator<Item = u32> {
-        self.free_from(0)
+        let bins = std::iter::successors(self.stocked_from(0), |bin| self.stocked_from(bin + 1));
+        bins.flat_map(|bin| self.chain(self.bins[bin])).chain((self.top != NIL).then_some(self.top))
     }
 
     pub fn drain(&mut self) -> Vec<Span> {

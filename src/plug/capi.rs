@@ -8,6 +8,7 @@ use cudarc::driver::sys::CUstream;
 use super::{Global, contained, global};
 use crate::driver::{Handle, library, refuse_if_forked};
 use crate::error::{Error, Result, warn};
+use crate::pool::{Raw, Survey, note_capture_ended, share_scratch};
 use crate::{Pool, Stats};
 
 thread_local! {
@@ -90,9 +91,9 @@ unsafe extern "C" fn cuslab_record_stream(pointer: *mut c_void, stream: CUstream
     let record =
         || {
             refuse_if_forked()?;
-            let owner = Global::all().find(|it| it.core.is_raw_block(address));
-            match owner.or_else(|| Global::all().find(|it| it.core.covers(address))) {
-                Some(owner) => owner.core.record_stream_raw(address, Handle::new(stream)),
+            let owner = Global::all().find(|it| Raw(&it.core).is_block(address));
+            match owner.or_else(|| Global::all().find(|it| Survey(&it.core).covers(address))) {
+                Some(owner) => Raw(&owner.core).record_stream(address, Handle::new(stream)),
                 // PyTorch records streams on the tensors of other libraries too.
                 None => Ok(_ =
                     fail(Error::InvalidArgument(format!("{address:#x} is not in a cuslab pool")))),
@@ -114,7 +115,8 @@ unsafe extern "C" fn cuslab_end_capture(stream: CUstream, graph: Option<&mut usi
             let is_here = handle != Handle::PER_THREAD || cu.context() == Some(it.driver.context());
             it.opened().is_some() && is_here
         };
-        let shared = Global::all().filter(applies).try_for_each(|it| it.core.share_scratch(handle));
+        let shared =
+            Global::all().filter(applies).try_for_each(|it| share_scratch(&it.core, handle));
         *graph = 0;
         // SAFETY: the header asks for a live stream. A graph that is destroyed here is given to nobody.
         unsafe {
@@ -122,7 +124,7 @@ unsafe extern "C" fn cuslab_end_capture(stream: CUstream, graph: Option<&mut usi
             if shared.is_err() && *graph != 0 {
                 let _ = cu.destroy_graph(std::mem::take(graph));
             }
-            Global::all().filter(applies).for_each(|it| it.core.note_capture_ended(handle));
+            Global::all().filter(applies).for_each(|it| note_capture_ended(&it.core, handle));
             ended.and(shared)
         }
     })
@@ -171,7 +173,7 @@ unsafe extern "C" fn cuslab_label(
     label: *const c_char,
 ) -> c_int {
     // SAFETY: the header asks for a C string.
-    status(|| pool(device)?.core().label_raw(pointer as u64, unsafe { text(label) }?))
+    status(|| Raw(pool(device)?.core()).label(pointer as u64, unsafe { text(label) }?))
 }
 
 #[unsafe(no_mangle)]

@@ -12,7 +12,7 @@ use crate::driver::{
     Cuda, Memory, forked, keeping_context, library, open_context, refuse_if_forked,
 };
 use crate::error::{Error, Result};
-use crate::pool::Core;
+use crate::pool::{Controls, Core, build};
 use crate::sync::Mutex;
 use crate::{Builder, Pool};
 
@@ -73,7 +73,7 @@ impl Global {
         let mut settings = settings()?;
         settings.record = settings.record.and_then(|path| run::recording(&path, ordinal));
         let untaken_reserve = Mutex::new(std::mem::take(&mut settings.reserve));
-        let core = Core::new(driver.clone(), Memory::Device, settings)?;
+        let core = build(driver.clone(), Memory::Device, settings)?;
         if run::announce(&core) {
             HOOK.call_once(|| _ = atexit(summarise));
         }
@@ -89,7 +89,7 @@ impl Global {
     pub fn take_reserve(&self) -> Result<()> {
         let mut reserve = self.untaken_reserve.lock();
         if *reserve > 0 {
-            self.core.reserve(*reserve)?;
+            Controls(&self.core).reserve(*reserve)?;
             *reserve = 0;
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use crate::pool::{Builder, Core};
+use crate::pool::{Builder, Core, Survey};
 use crate::size::Bytes;
 
 /// The variable that names the shared folder.
@@ -90,7 +90,7 @@ pub(super) fn announce(core: &Core) -> bool {
 
 /// The statistics make no CUDA call, so they can be read at exit.
 pub(super) fn summarise(core: &Core) {
-    let stats = core.stats();
+    let stats = Survey(core).stats();
     let [live, held] = [stats.peak_live_bytes, stats.peak_held_bytes].map(|it| Bytes(it as u64));
     let line = format!(
         "{} allocations, peak live {live}, peak held {held}, {} driver allocations",

@@ -2,16 +2,20 @@
 
 use super::arena::{DETACHED, Pin};
 use super::callback::{is_final, retrying};
-use super::core::{Core, Detached};
+use super::core::Core;
+use super::detached::Detached;
+use super::graphs::capturing::Capturing;
 use super::guard::Guarded;
-use super::observer::Origin;
-use super::search::{Found, search, search_anywhere};
+use super::miss::{self, Kind, Patience, Wanted};
+use super::origin::Origin;
 use super::stock::Freed;
+use super::survey::Survey;
+use super::warm;
 use crate::driver::Memory;
 use crate::error::{Error, Result};
-use crate::order::{Name, Parked, Reach, Waits};
-use crate::placement::{Block, GRAIN, Span, align_up};
-use crate::space::{TOO_LARGE, Zone, address};
+use crate::order::{Name, Reach, Waits};
+use crate::placement::{Block, Span, align_up};
+use crate::space::{PAGE, Source, TOO_LARGE, address};
 use crate::sync::Ordering;
 
 /// What a request may be served with.
@@ -23,19 +27,15 @@ pub enum Needs {
     AsDriver,
     /// Memory that no work can touch.
     Finished,
-    /// Memory for the graph that the stream is capturing.
-    Captured,
-    /// The same, and it shows nothing of its earlier owners before the graph's first launch.
-    CapturedZeros,
-}
-
-impl Needs {
-    fn is_captured(self) -> bool {
-        matches!(self, Self::Captured | Self::CapturedZeros)
-    }
+    /// Memory for the graph that the stream is capturing. If it is zeroed, it shows nothing of its earlier
+    /// owners before the graph's first launch.
+    Captured { is_zeroed: bool },
+    /// One page that another process may map.
+    Shared(Source),
 }
 
 pub struct Request<'a> {
+    pub core: &'a Core,
     /// Not zero.
     pub size: u64,
     pub align: u64,
@@ -46,116 +46,112 @@ pub struct Request<'a> {
     pub origin: Origin,
 }
 
-impl Core {
-    pub(super) fn alloc(&self, request: Request) -> Result<Found> {
-        self.alloc_or(request, &|| false)
+impl Request<'_> {
+    /// Returns the block, and the ticket on its stream that covers its earlier owners.
+    pub fn serve(self) -> Result<(Block, u64)> {
+        self.serve_or(&|| false)
     }
 
     /// Before it fails for lack of memory, it tries once more if `relieve` returns true.
-    pub(super) fn alloc_or(&self, request: Request, relieve: &dyn Fn() -> bool) -> Result<Found> {
+    pub fn serve_or(self, relieve: &dyn Fn() -> bool) -> Result<(Block, u64)> {
         let attempt = || {
-            let result = match self.place(&request) {
-                Err(Error::OutOfMemory(_)) if relieve() => self.place(&request),
+            let result = match self.place() {
+                Err(Error::OutOfMemory(_)) if relieve() => self.place(),
                 result => result,
             };
-            result.inspect_err(|error| {
-                self.note_failure(error, request.size, request.stream, &request.origin)
-            })
+            result
+                .inspect_err(|it| note_failure(self.core, it, self.size, self.stream, &self.origin))
         };
         // A buffer that asks for finished memory holds its own lock, and can do without the callback.
-        let found =
-            if request.needs == Needs::Finished { attempt() } else { retrying!(self, attempt()) }?;
-        if let Some(observer) = &self.observer {
-            observer.allocated(
-                address(found.0.span.start),
-                request.size,
-                request.stream,
-                request.origin,
-            );
+        let found = if self.needs == Needs::Finished {
+            attempt()
+        } else {
+            retrying!(self.core, attempt())
+        }?;
+        if let Some(observer) = &self.core.observer {
+            observer.allocated(address(found.0.span.start), self.size, self.stream, self.origin);
         }
         Ok(found)
     }
 
-    pub(super) fn note_failure(&self, error: &Error, size: u64, stream: Name, origin: &Origin) {
-        if is_final(error) {
-            self.counts.failed_allocations.fetch_add(1, Ordering::Relaxed);
-            self.observer.iter().for_each(|observer| observer.failed(error, size, stream, origin));
-        }
-    }
-
-    fn place(&self, request: &Request) -> Result<Found> {
-        let Request { size, arena, .. } = *request;
-        let Some((len, align)) = self.shape(size, request.align) else {
-            return Err(self.out_of_memory(&mut self.stock(), size, TOO_LARGE));
+    fn place(&self) -> Result<(Block, u64)> {
+        let Self { core, size, arena, needs, .. } = *self;
+        let Some((len, align)) = core.shape(size, self.align) else {
+            return Err(Survey(core).out_of_memory(&mut core.stock.lock(), size, TOO_LARGE));
         };
-        let len = if request.needs == Needs::AsDriver { align_up(len, request.align) } else { len };
-        let is_detached = request.needs == Needs::Finished
-            || request.needs.is_captured()
-            || self.is_for_host(arena.stream.key)
-            || self.settings.isolates_blocks();
+        let wanted =
+            Wanted { size, len, align, kind: Kind::Block, patience: Patience::LastResorts };
+        let wanted = match needs {
+            Needs::AsDriver => Wanted { len: align_up(len, self.align), ..wanted },
+            _ => wanted,
+        };
+        let is_detached = !matches!(needs, Needs::Ordered | Needs::AsDriver)
+            || core.is_for_host(arena.stream.key)
+            || core.settings.isolates_blocks();
         let found = if is_detached {
-            let (span, ticket) = self.place_detached(request, len, align)?;
-            self.arenas.set_owner(span, &arena.arena);
+            let (span, ticket) = self.place_detached(wanted)?;
+            core.arenas.set_owner(span, &arena.arena);
             (Block { span, node: DETACHED }, ticket)
         } else {
-            if let Some(taken) = arena.lock().take(size, len, align) {
+            if let Some(taken) = warm::take(&mut arena.lock(), size, (wanted.len, align)) {
                 return Ok(taken);
             }
-            search_anywhere(self, arena, (size, len, align), request.needs == Needs::AsDriver)?
+            let patience =
+                if needs == Needs::AsDriver { Patience::Prompt } else { wanted.patience };
+            miss::block(core, arena, Wanted { patience, ..wanted })?
         };
-        let (thread, tally) = (self.driver.thread(), &mut arena.lock().tally);
+        let (thread, tally) = (core.driver.thread(), &mut arena.lock().tally);
         tally.allocated(size);
         (tally.misses, tally.thread) = (tally.misses + 1, thread);
         Ok(found)
     }
 
-    fn place_detached(&self, request: &Request, len: u64, align: u64) -> Result<(Span, u64)> {
-        let len = if self.memory == Memory::Managed { align_up(len, self.align) } else { len };
-        let (mut ticket, pass_through) = (0, self.settings.pass_through);
-        let (span, detail) = if request.needs.is_captured() {
-            let (span, detail);
-            let (shape, is_zeroed) = ((request.size, len, align), request.needs != Needs::Captured);
-            (span, ticket, detail) = self.place_captured(request.stream, shape, is_zeroed)?;
-            (span, Some(detail))
-        } else if self.settings.guards && !pass_through {
-            let guarded = self.place_guarded(request, len, align)?;
-            (Span::new(guarded.inner.start, len), Some(Detached::Guarded(Box::new(guarded))))
-        } else {
-            (self.finished_span(request.size, len, align)?, None)
+    fn place_detached(&self, mut wanted: Wanted) -> Result<(Span, u64)> {
+        let (core, stream) = (self.core, self.stream);
+        if core.memory == Memory::Managed {
+            wanted.len = align_up(wanted.len, core.align);
+        }
+        let (span, ticket, detail) = match self.needs {
+            Needs::Captured { is_zeroed } => {
+                let capturing = Capturing::new(core, stream, wanted, is_zeroed)?;
+                let ((span, ticket), thread) = (capturing.place()?, core.driver.thread());
+                (span, ticket, Detached::Captured { capture: capturing.capture, stream, thread })
+            }
+            Needs::Shared(source) => {
+                let page = core.driver.properties().granularity.unwrap_or(PAGE);
+                let (len, kind) = (align_up(wanted.len, page), Kind::Page(source));
+                (miss::pages(core, Wanted { len, kind, ..wanted })?[0], 0, Detached::Shared)
+            }
+            _ if core.settings.guards && !core.settings.pass_through => {
+                let guarded = Box::new(self.place_guarded(wanted)?);
+                (Span::new(guarded.inner.start, wanted.len), 0, Detached::Guarded(guarded))
+            }
+            _ => return Ok((miss::finished_span(core, wanted)?, 0)),
         };
-        self.detached.lock().extend(detail.map(|detail| (span.start, detail)));
+        core.detached.insert(span, detail);
         Ok((span, ticket))
     }
 
-    fn place_guarded(&self, request: &Request, len: u64, align: u64) -> Result<Guarded> {
+    fn place_guarded(&self, wanted: Wanted) -> Result<Guarded> {
+        let (core, Wanted { len, align, .. }) = (self.core, wanted);
         // Check the earlier frees now, so that an overrun is reported near its cause.
-        self.poll_whole_backlog(&mut self.stock(), Reach::only(Some(request.arena.stream.serial)))?;
-        let outer = self.finished_span(request.size, align + len + self.align, align)?;
-        let inner = Span::new(outer.start + align, request.size);
-        let guarded = Guarded { outer, inner, origin: request.origin.clone() };
+        core.stock.lock().poll_whole_backlog(Reach::only(Some(self.arena.stream.serial)))?;
+        let outer = miss::finished_span(core, Wanted { len: align + len + core.align, ..wanted })?;
+        let inner = Span::new(outer.start + align, self.size);
+        let guarded = Guarded { outer, inner, origin: self.origin.clone() };
         // The lock keeps a sleep from unmapping the guards while they are written.
-        let stock = self.stock();
-        let painted = stock.check_awake().and_then(|()| guarded.paint(&*self.driver));
-        painted.map(|()| guarded).inspect_err(|_| {
-            self.inbox.push(Parked { item: Freed::Span(outer), waits: Waits::default() });
-        })
+        let stock = core.stock.lock();
+        let painted = stock.check_awake().and_then(|()| guarded.paint(&*core.driver));
+        painted
+            .map(|()| guarded)
+            .inspect_err(|_| core.stock.send(Freed::Span(outer), Waits::default()))
     }
+}
 
-    /// Memory that no work can touch, and that no heap keeps a record of.
-    pub(super) fn finished_span(&self, size: u64, len: u64, align: u64) -> Result<Span> {
-        let host = &self.arenas.host;
-        if self.settings.pass_through {
-            return Ok(search(self, host, size, align_up(size, GRAIN), align)?.0.span);
-        }
-        let zone = Zone::for_len(len);
-        let at_hand = Some(host.lock().shelf(zone))
-            .filter(|it| !it.is_closed())
-            .and_then(|it| it.alloc(len, align));
-        let block = match at_hand {
-            Some(block) => block,
-            None => search(self, host, size, len, align)?.0,
-        };
-        host.lock().shelf(zone).forget(block);
-        Ok(block.span)
+/// Counts and records a request that has failed, unless the user's callback is still to be tried.
+pub fn note_failure(core: &Core, error: &Error, size: u64, stream: Name, origin: &Origin) {
+    if is_final(error) {
+        core.counts.failed_allocations.fetch_add(1, Ordering::Relaxed);
+        core.observer.iter().for_each(|observer| observer.failed(error, size, stream, origin));
     }
 }

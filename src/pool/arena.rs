@@ -3,22 +3,22 @@
 use crossbeam::utils::CachePadded;
 
 use super::raw_blocks::RawBlocks;
-use super::shelf::Shelf;
+use super::shelf::{Shelf, shelf_of};
 use crate::order::{Key, Name, Stream};
 use crate::placement::{Block, Strategy};
 use crate::space::Zone;
 use crate::sync::{Arc, SpinGuard, SpinLock, Weak};
 
 /// The `node` of a block that belongs to no heap: one of a graph capture, of managed memory, of a
-/// debug setting or in a dedicated range. It is cut from finished memory, and no stream reuses it at once.
+/// debug setting, or one that grows or is shared. No stream reuses it at once.
 pub const DETACHED: u32 = u32::MAX;
-/// The `node` of a block in an alias. The parts behind it belong to its arena's heap.
-pub const ALIASED: u32 = u32::MAX - 1;
+/// The `node` of a block in a window whose parts belong to its arena's heaps.
+pub const WINDOWED: u32 = u32::MAX - 1;
 
 /// Whether `block` is neither of those, so that its free may take the warm path.
 #[inline(always)]
 pub fn is_in_heap(block: Block) -> bool {
-    block.node < ALIASED
+    block.node < WINDOWED
 }
 
 /// What a stream has asked for.
@@ -102,7 +102,7 @@ pub struct ArenaState {
     pub raw_blocks: RawBlocks,
     pub tally: Tally,
     pins: usize,
-    shelves: [Shelf; 2],
+    shelves: [Shelf; 3],
 }
 
 impl ArenaState {
@@ -111,48 +111,16 @@ impl ArenaState {
         &mut self.shelves[zone as usize]
     }
 
+    #[inline(always)]
     pub fn shelf_and_stream(&mut self, zone: Zone) -> (&mut Shelf, &Arc<Stream>) {
         (&mut self.shelves[zone as usize], &self.stream)
     }
 
-    /// The warm allocation. It also returns the ticket that covers the block's earlier owners.
-    #[inline(always)]
-    pub fn take(&mut self, size: u64, len: u64, align: u64) -> Option<(Block, u64)> {
-        // A branch lets the processor reach the shelf before it knows `len`, and an index does not.
-        match Zone::for_len(len) {
-            Zone::Small => self.take_from(Zone::Small, size, len, align),
-            Zone::Large => self.take_from(Zone::Large, size, len, align),
-        }
-    }
-
-    #[inline(always)]
-    fn take_from(&mut self, zone: Zone, size: u64, len: u64, align: u64) -> Option<(Block, u64)> {
-        let shelf = self.shelf(zone);
-        if shelf.free_bytes() < len + shelf.spare() || (zone == Zone::Large && shelf.is_in_pieces())
-        {
-            return None;
-        }
-        let taken = (shelf.alloc(len, align)?, shelf.ticket());
-        self.tally.allocated(size);
-        Some(taken)
-    }
-
-    /// The warm free, of a block from this arena that waits only for its stream. See [`Shelf::put`].
-    #[inline(always)]
-    #[must_use]
-    pub fn put(&mut self, block: Block, size: u64) -> bool {
-        self.tally.live -= size;
-        match Zone::for_len(block.span.len) {
-            Zone::Small => self.shelves[Zone::Small as usize].put(block, &self.stream),
-            Zone::Large => self.shelves[Zone::Large as usize].put(block, &self.stream),
-        }
-    }
-
-    /// Stops counting a live block that will not come back through [`Self::put`].
+    /// Stops counting a live block that will not come back to its shelf.
     pub fn forget(&mut self, block: Block, size: u64) {
         self.tally.live -= size;
-        if block.node != DETACHED {
-            self.shelf(Zone::for_len(block.span.len)).forget(block);
+        if is_in_heap(block) {
+            self.shelf(shelf_of(block)).forget(block);
         }
     }
 
@@ -199,7 +167,7 @@ impl Arena {
             raw_blocks: RawBlocks::default(),
             tally: Tally::default(),
             pins: 0,
-            shelves: Zone::BOTH.map(|_| Shelf::new(strategy, stream.key)),
+            shelves: Zone::ALL.map(|zone| Shelf::new(zone, strategy, stream.key)),
         };
         let state = CachePadded::new(SpinLock::new(state));
         Arc::new_cyclic(|this| Self { state, this: this.clone() })

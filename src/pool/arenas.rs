@@ -7,12 +7,17 @@ use std::collections::BTreeMap;
 
 use super::arena::{Arena, ArenaState, Pin};
 use super::hints::Hints;
-use crate::order::{Key, Name, Stream};
+use crate::order::{Budget, Key, Name, Stream};
 use crate::placement::{Span, Strategy};
 use crate::space::{Zone, address};
-use crate::sync::{Arc, AtomicUsize, Mutex, Ordering, Queue};
+use crate::sync::{Arc, AtomicU64, AtomicUsize, Mutex, Ordering, Queue};
+use crate::tuning::Tuning;
 
 pub struct Arenas {
+    /// What their allowances may add up to.
+    pub budget: Budget,
+    /// See `Tuning::resting_share`.
+    pub resting_allowance: AtomicU64,
     hints: Hints,
     strategy: Strategy,
     sweep_after: usize,
@@ -22,7 +27,7 @@ pub struct Arenas {
     assigned: AtomicUsize,
     roster: Mutex<Roster>,
     /// For each zone, the arenas that may have memory or allowance to give up, in turn.
-    listed: [Queue<Arc<Arena>>; 2],
+    listed: [Queue<Arc<Arena>>; 3],
     /// By start address: the end of a range, and the arena that was last given it.
     owners: Mutex<BTreeMap<u64, (u64, Arc<Arena>)>>,
 }
@@ -45,15 +50,17 @@ pub struct Past {
 }
 
 impl Arenas {
-    pub fn new(strategy: Strategy, sweep_after: usize, host: &Arc<Stream>) -> Self {
+    pub fn new(strategy: Strategy, tuning: &Tuning, host: &Arc<Stream>) -> Self {
         Self {
+            budget: Budget::new(tuning.allowance_over_rest),
+            resting_allowance: AtomicU64::new(0),
             hints: Hints::new(),
             strategy,
-            sweep_after,
+            sweep_after: tuning.sweep_after,
             host: pin(&Arena::new(strategy, host)),
             assigned: AtomicUsize::new(0),
             roster: Mutex::default(),
-            listed: [Queue::new(), Queue::new()],
+            listed: Zone::ALL.map(|_| Queue::new()),
             owners: Mutex::default(),
         }
     }
@@ -74,6 +81,15 @@ impl Arenas {
         (all.cloned().collect(), roster.past)
     }
 
+    /// Sums the live bytes of all arenas, and returns that with the highest peak of any one.
+    pub fn live_bytes(&self) -> (u64, u64) {
+        let (arenas, past) = self.all();
+        arenas.iter().fold((0, past.peak_live), |(live, peak), arena| {
+            let tally = &arena.lock().tally;
+            (live + tally.live, peak.max(tally.peak_live))
+        })
+    }
+
     pub fn reset_peaks(&self) {
         let roster = &mut *self.roster.lock();
         roster.past.peak_live = 0;
@@ -87,7 +103,7 @@ impl Arenas {
         let roster = &*self.roster.lock();
         for arena in roster.in_use.values().chain(&roster.spare).chain([&self.host.arena]) {
             let state = &mut *arena.lock();
-            Zone::BOTH.into_iter().for_each(|zone| state.shelf(zone).set_closed(is_closed));
+            Zone::ALL.into_iter().for_each(|zone| state.shelf(zone).set_closed(is_closed));
         }
     }
 
@@ -170,23 +186,26 @@ impl Arenas {
 
     /// Notes that the blocks in `span` are `arena`'s from now on.
     pub fn set_owner(&self, span: Span, arena: &Arc<Arena>) {
-        let (start, end) = (address(span.start), address(span.start) + span.len);
+        let (mut start, mut end) = (address(span.start), address(span.start) + span.len);
         let owners = &mut *self.owners.lock();
-        while let Some((&old_start, (old_end, owner))) = owners.range(..end).next_back()
-            && *old_end > start
+        // This visits the ranges that overlap or touch it, from the highest. The arena's own join it.
+        let mut below = end + 1;
+        while let Some((&old_start, (old_end, owner))) = owners.range(..below).next_back()
+            && *old_end >= start
         {
             let (old_end, owner) = (*old_end, owner.clone());
-            if old_start <= start && end <= old_end && Arc::ptr_eq(&owner, arena) {
-                return;
-            }
-            if old_end > end {
-                owners.insert(end, (old_end, owner.clone()));
-            }
-            if old_start < start {
-                owners.insert(old_start, (start, owner));
+            if Arc::ptr_eq(&owner, arena) {
+                if old_start <= start && end <= old_end {
+                    return;
+                }
+                owners.remove(&old_start);
+                (start, end) = (start.min(old_start), end.max(old_end));
             } else {
                 owners.remove(&old_start);
+                owners.extend((old_end > end).then(|| (end, (old_end, owner.clone()))));
+                owners.extend((old_start < start).then_some((old_start, (start, owner))));
             }
+            below = old_start;
         }
         owners.insert(start, (end, arena.clone()));
     }

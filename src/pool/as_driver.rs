@@ -9,12 +9,13 @@ use std::panic::Location;
 use cudarc::driver::sys::CUresult::CUDA_ERROR_INVALID_VALUE;
 
 use super::alloc::{Needs, Request};
-use super::core::Core;
+use super::core::{Core, Take};
 use super::free::Release;
-use super::observer::Origin;
-use super::raw::After;
+use super::origin::Origin;
+use super::raw::{After, Raw};
 use super::raw_blocks::RawBlock;
-use super::stock::Take;
+use super::survey::Survey;
+use super::warm;
 use crate::driver::{Handle, Peer};
 use crate::error::{Error, Result};
 use crate::order::{Effort, Key, Name, Reach, Stream, Ticket, Timing};
@@ -28,7 +29,7 @@ const ALIGN: u64 = 512;
 /// What is at an address of the pool.
 pub enum Occupant {
     /// The address and the requested size of a raw block.
-    Raw(Span),
+    Block(Span),
     Nobody,
     /// It may be a buffer. The pool keeps no list of those.
     Unknown,
@@ -37,41 +38,46 @@ pub enum Occupant {
 /// The work that a wait of the program will cover. It is noted before that wait begins.
 pub struct Covered(Vec<Ticket>);
 
-impl Core {
+/// The interposer's calls.
+#[derive(Clone, Copy)]
+pub struct AsDriver<'a>(pub &'a Core);
+
+impl AsDriver<'_> {
     /// Allocates on the live stream `handle`, unless that is capturing or in another context. Before
     /// it fails for lack of memory, it tries once more if `relieve` returns true. `size` is not zero.
     #[inline(always)]
-    pub fn alloc_as_driver(
-        &self,
+    pub fn alloc(
+        self,
         size: u64,
         handle: Handle,
         relieve: impl Fn() -> bool,
     ) -> Result<Option<u64>> {
         // With lengths that are multiples of the alignment, no block leaves a gap before the next.
-        let (len, align) = (align_up(size.min(TOO_LARGE), ALIGN), ALIGN.max(self.align));
-        match self.alloc_raw_warm(size, (len, align), handle) {
+        let (len, align) = (align_up(size.min(TOO_LARGE), ALIGN), ALIGN.max(self.0.align));
+        match warm::alloc_raw(self.0, size, (len, align), handle) {
             Some(address) => Ok(Some(address)),
-            None => self.alloc_as_driver_slowly(size, handle, &relieve),
+            None => self.alloc_slowly(size, handle, &relieve),
         }
     }
 
     #[cold]
-    fn alloc_as_driver_slowly(
-        &self,
+    fn alloc_slowly(
+        self,
         size: u64,
         handle: Handle,
         relieve: &dyn Fn() -> bool,
     ) -> Result<Option<u64>> {
-        let Some(key) = Key::of(&*self.driver, handle)? else { return Ok(None) };
-        let stream = self.streams.find(handle, Some(key))?;
+        let Some(key) = Key::of(&*self.0.driver, handle)? else { return Ok(None) };
+        let stream = self.0.streams.find(handle, Some(key))?;
         if stream.peer.is_some() {
             return Ok(None);
         }
-        let arena = &self.raw_arena(&stream, Some(key))?;
+        let arena = &Raw(self.0).arena_for(&stream, Some(key))?;
         let origin = Origin { site: Location::caller(), label: None };
         let needs = Needs::AsDriver;
-        let request = Request { size, align: ALIGN, arena, stream: stream.name, needs, origin };
-        let (block, ticket) = self.alloc_or(request, relieve)?;
+        let request =
+            Request { core: self.0, size, align: ALIGN, arena, stream: stream.name, needs, origin };
+        let (block, ticket) = request.serve_or(relieve)?;
         Ok(Some(arena.lock().raw_blocks.insert_after(block, size, ticket)))
     }
 
@@ -79,52 +85,42 @@ impl Core {
     /// of another context, `peer` is that context. Returns the block's size, or `None` if no raw block
     /// starts at `address`.
     #[inline(always)]
-    pub fn free_as_driver(
-        &self,
-        address: u64,
-        handle: Handle,
-        peer: Option<Peer>,
-    ) -> Result<Option<u64>> {
-        match peer.is_none().then(|| self.free_named_warm(address, handle)).flatten() {
+    pub fn free(self, address: u64, handle: Handle, peer: Option<Peer>) -> Result<Option<u64>> {
+        match peer.is_none().then(|| Raw(self.0).free_named_warm(address, handle)).flatten() {
             Some(freed) => freed.map(Some),
-            None => self.free_as_driver_slowly(address, handle, peer),
+            None => self.free_slowly(address, handle, peer),
         }
     }
 
     #[cold]
-    fn free_as_driver_slowly(
-        &self,
-        address: u64,
-        handle: Handle,
-        peer: Option<Peer>,
-    ) -> Result<Option<u64>> {
-        if !self.is_raw_block(address) {
+    fn free_slowly(self, address: u64, handle: Handle, peer: Option<Peer>) -> Result<Option<u64>> {
+        if !Raw(self.0).is_block(address) {
             return Ok(None);
         }
         let (key, stream) = match peer {
-            Some(peer) => (Some(Key::Unknown), self.streams.of_peer(handle, peer)),
-            None => self.name_stream(handle)?,
+            Some(peer) => (Some(Key::Unknown), self.0.streams.of_peer(handle, peer)),
+            None => Raw(self.0).name_stream(handle)?,
         };
         // The driver lets a capture free only what a capture has allocated.
         if key.is_none() {
             return Err(Error::driver("cuMemFreeAsync", CUDA_ERROR_INVALID_VALUE as u32));
         }
-        self.free_raw_on(address, (key, stream), After::Named).map(Some)
+        Raw(self.0).free_on(address, (key, stream), After::Named).map(Some)
     }
 
     /// Frees a block that the program has finished with, and touches no stream. The block still waits
     /// for its earlier owners, whose work may be ahead of its allocation in the stream. Returns its size.
-    pub fn free_unused(&self, address: u64) -> Result<u64> {
-        let host = &self.streams.host;
+    pub fn free_unused(self, address: u64) -> Result<u64> {
+        let host = &self.0.streams.host;
         let (home, _, (mark, RawBlock { block, size, mut users })) =
-            self.with_raw_block(address, host, |blocks| {
+            Raw(self.0).with_block(address, host, |blocks| {
                 blocks.mark_of(address).zip(blocks.remove(address))
             })?;
         let stream = home.lock().stream.clone();
         let earlier = Ticket { number: mark.ticket(stream.now()), stream };
         earlier.stream.ask_for_fence(earlier.number);
         users.add_ticket(earlier);
-        self.free(Release {
+        let release = Release {
             block,
             size,
             home: &home,
@@ -133,93 +129,89 @@ impl Core {
             users: &users,
             named: None,
             is_drop: true,
-            stream: Name::new(&*self.driver, Handle::NULL),
+            stream: Name::new(&*self.0.driver, Handle::NULL),
             captured_users: None,
-        })?;
-        Ok(size)
+        };
+        release.free(self.0).map(|()| size)
     }
 
     /// The live stream `handle`, if the pool has met it and it is not capturing.
-    fn known_stream(&self, handle: Handle) -> Option<Arc<Stream>> {
-        self.streams.known(handle, Key::quickly(&*self.driver, handle)?)
+    fn known_stream(self, handle: Handle) -> Option<Arc<Stream>> {
+        self.0.streams.known(handle, Key::quickly(&*self.0.driver, handle)?)
     }
 
     /// For a wait for the live stream `handle`. `None` if the pool has nothing on it.
-    pub fn cover_stream(&self, handle: Handle) -> Option<Covered> {
+    pub fn cover_stream(self, handle: Handle) -> Option<Covered> {
         let stream = self.known_stream(handle).filter(|stream| stream.peer.is_none())?;
         Some(Covered(vec![Ticket { number: stream.begin_wait(), stream }]))
     }
 
     /// For a wait for the pool's whole context.
-    pub fn cover_context(&self) -> Covered {
-        let mut stock = self.stock();
+    pub fn cover_context(self) -> Covered {
+        let mut stock = self.0.stock.lock();
         // This drops what earlier waits have finished. A failed query only leaves more to cover.
         let _ = stock.poll_backlog(usize::MAX, Effort::Quick, Reach::EVENTS);
         let mut streams = stock.backlog.streams();
         drop(stock);
-        streams.extend(self.arenas.all().0.iter().map(|arena| arena.lock().stream.clone()));
+        streams.extend(self.0.arenas.all().0.iter().map(|arena| arena.lock().stream.clone()));
         streams.retain(|stream| stream.peer.is_none() && stream.key != Key::Host);
         let cover = |stream: Arc<Stream>| Ticket { number: stream.begin_wait(), stream };
         Covered(streams.into_iter().map(cover).collect())
     }
 
     /// The wait has ended, so other streams can have the memory that was freed before it.
-    pub fn finish_covered(&self, Covered(tickets): Covered) {
+    pub fn finish_covered(self, Covered(tickets): Covered) {
         for Ticket { stream, number } in tickets {
             stream.finish(number);
-            self.arenas.find(&stream).inspect(|arena| self.list_for_polls(arena));
+            self.0.arenas.find(&stream).inspect(|arena| Raw(self.0).list_for_polls(arena));
         }
     }
 
     /// Records the last fence of the live stream `handle`, which is about to be destroyed.
-    pub fn before_stream_ends(&self, handle: Handle) -> Result<()> {
-        let arena = self.known_stream(handle).and_then(|stream| self.arenas.find(&stream));
+    pub fn before_stream_ends(self, handle: Handle) -> Result<()> {
+        let arena = self.known_stream(handle).and_then(|stream| self.0.arenas.find(&stream));
         let Some(arena) = arena else { return Ok(()) };
         let state = arena.lock();
         // The earlier owners of its live blocks may matter to a later `free_unused`.
         let last = if state.tally.live > 0 { arena.stream.now() } else { state.last_free() };
         drop(state);
         arena.stream.fence(last, Timing::Late, true)?;
-        self.list_for_polls(&arena);
+        Raw(self.0).list_for_polls(&arena);
         Ok(())
     }
 
     /// Gives finished pages back, down to `keep` bytes. It touches no stream. Returns whether any
     /// freed memory is still waiting for work.
-    pub fn give_back(&self, keep: u64) -> Result<bool> {
-        let stock = &mut *self.stock();
-        self.collect_all(stock, Take::Finished, Reach::EVENTS)?;
+    pub fn give_back(self, keep: u64) -> Result<bool> {
+        let stock = &mut self.0.stock.lock();
+        self.0.collect_all(stock, Take::Finished, Reach::EVENTS)?;
         stock.release_finished(keep)?;
-        let is_in_arenas = self.arenas.all().0.iter().any(|arena| arena.lock().cached() > 0);
+        let is_in_arenas = self.0.arenas.all().0.iter().any(|arena| arena.lock().cached() > 0);
         Ok(is_in_arenas || !stock.backlog.is_empty())
     }
 
     /// The most that [`Self::give_back`] could return now.
-    pub fn returnable_bytes(&self) -> Result<u64> {
-        let stock = &mut *self.stock();
-        self.collect_all(stock, Take::Finished, Reach::EVENTS)?;
+    pub fn returnable_bytes(self) -> Result<u64> {
+        let stock = &mut self.0.stock.lock();
+        self.0.collect_all(stock, Take::Finished, Reach::EVENTS)?;
         Ok(if stock.is_asleep() { 0 } else { stock.returnable_bytes() })
     }
 
-    pub fn is_raw_block(&self, address: u64) -> bool {
-        self.arenas.owner_of(address).is_some_and(|arena| arena.lock().raw_blocks.contains(address))
-    }
-
     /// `None` if the pool has no memory at `address`.
-    pub fn occupant(&self, address: u64) -> Option<Occupant> {
-        let arena = self.arenas.owner_of(address)?;
+    pub fn occupant(self, address: u64) -> Option<Occupant> {
+        let arena = self.0.arenas.owner_of(address)?;
         let state = arena.lock();
         let (block, is_pinned) = (state.raw_blocks.around(address), state.is_pinned());
         drop(state);
         match block {
-            Some(block) => Some(Occupant::Raw(block)),
-            None if !self.covers(address) => None,
+            Some(block) => Some(Occupant::Block(block)),
+            None if !Survey(self.0).covers(address) => None,
             None => Some(if is_pinned { Occupant::Unknown } else { Occupant::Nobody }),
         }
     }
 
     /// A number for the raw block that starts at `address`, which no other block will ever have.
-    pub fn block_id(&self, address: u64) -> Option<u64> {
-        self.arenas.owner_of(address)?.lock().raw_blocks.id_of(address)
+    pub fn block_id(self, address: u64) -> Option<u64> {
+        self.0.arenas.owner_of(address)?.lock().raw_blocks.id_of(address)
     }
 }

@@ -21,7 +21,7 @@ pub enum Backing {
     #[default]
     Auto,
     /// Pages mapped into reserved addresses (`cuMemCreate`). The pool then grows in place, and can
-    /// move free pages to where a request needs them.
+    /// map scattered free pages side by side for a large request.
     Mapped,
     /// Fixed slabs (`cuMemAlloc`). The pool then holds more memory, but legacy IPC works only on these.
     Slabs,
@@ -56,6 +56,7 @@ type Callback = Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
 pub struct Builder {
     pub(crate) strategy: Strategy,
     pub(crate) backing: Backing,
+    pub(crate) has_only_small_pages: bool,
     pub(crate) reserve: usize,
     pub(crate) limit: Option<usize>,
     pub(crate) slack: Option<f64>,
@@ -83,6 +84,12 @@ impl Builder {
         Self { backing, ..self }
     }
 
+    /// Whether large blocks get pages of up to 32 MiB, which is the default. Those map up to 16 times faster
+    /// than 2 MiB pages, but a live block keeps all of the pages at its two ends from other uses.
+    pub fn large_pages(self, on: bool) -> Self {
+        Self { has_only_small_pages: !on, ..self }
+    }
+
     /// Takes this many bytes from the driver when the pool is built, so that allocations need not.
     pub fn reserve(self, bytes: usize) -> Self {
         Self { reserve: bytes, ..self }
@@ -94,7 +101,7 @@ impl Builder {
     }
 
     /// Keeps the pool within this fraction above its peak live bytes, where `0.05` is five per cent. At that
-    /// bound it waits for freed memory and moves pages instead of growing. Unlike a limit, a slack never makes
+    /// bound it waits for freed memory and remaps free pages instead of growing. Unlike a limit, a slack never makes
     /// a request fail: the pool grows past it if it must.
     pub fn slack(self, share: f64) -> Self {
         Self { slack: Some(share), ..self }
@@ -196,20 +203,20 @@ impl Builder {
         check_reserve(self.reserve, self.limit)
     }
 
-    /// The unit of mapping, if the pool is to map pages.
-    pub(super) fn granularity(&self, memory: Memory, offered: Option<u64>) -> Result<Option<u64>> {
+    /// Whether the pool is to map pages. `offered` is the device's unit of mapping.
+    pub(super) fn maps_pages(&self, memory: Memory, offered: Option<u64>) -> Result<bool> {
         let suits = |&unit: &u64| {
             self.limit
                 .is_none_or(|limit| (limit as u64).is_multiple_of(unit) || limit as u64 > 16 * unit)
         };
         match self.backing {
-            _ if memory != Memory::Device || self.pass_through => Ok(None),
+            _ if memory != Memory::Device || self.pass_through => Ok(false),
             Backing::Mapped if offered.is_none() => {
                 Err(Error::Unsupported("the device cannot map pages".into()))
             }
-            Backing::Mapped => Ok(offered),
-            Backing::Auto => Ok(offered.filter(|unit| self.exportable || suits(unit))),
-            Backing::Slabs => Ok(None),
+            Backing::Mapped => Ok(true),
+            Backing::Auto => Ok(offered.is_some_and(|unit| self.exportable || suits(&unit))),
+            Backing::Slabs => Ok(false),
         }
     }
 
@@ -235,6 +242,7 @@ impl Builder {
         Ok(match key {
             "strategy" => self.strategy(value.parse()?),
             "backing" => self.backing(choose(value, &backings)?),
+            "large-pages" => self.large_pages(flag()?),
             "reserve" => self.reserve(size()?),
             "limit" => self.limit(size()?),
             "slack" => self.slack(value.parse().map_err(not_a_share)?),
@@ -249,8 +257,8 @@ impl Builder {
             "guards" => self.guards(flag()?),
             "pass-through" => self.pass_through(flag()?),
             _ => {
-                let keys = "strategy, backing, reserve, limit, slack, alignment, fence-every-free, exportable, \
-                            record, track, guards and pass-through";
+                let keys = "strategy, backing, large-pages, reserve, limit, slack, alignment, fence-every-free, \
+                            exportable, record, track, guards and pass-through";
                 return Err(Error::InvalidArgument(format!("unknown key; the keys are {keys}")));
             }
         })

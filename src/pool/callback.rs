@@ -5,7 +5,7 @@
 
 use std::cell::Cell;
 
-use super::core::Core;
+use super::builder::Builder;
 use crate::error::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -23,7 +23,7 @@ thread_local!(static ATTEMPT: Cell<Attempt> = const { Cell::new(Attempt::None) }
 /// would lose the caller's location.
 macro_rules! retrying {
     ($core:expr, $attempt:expr) => {{
-        let attempts = $crate::pool::Attempts::new(&$core);
+        let attempts = $crate::pool::Attempts::new(&$core.settings);
         loop {
             if let Some(result) = attempts.judge($attempt) {
                 break result;
@@ -33,20 +33,20 @@ macro_rules! retrying {
 }
 pub(crate) use retrying;
 
-/// It has a pool only in the outermost call, and only if that pool has a callback.
-pub struct Attempts<'a>(Option<&'a Core>);
+/// It has the pool's settings only in the outermost call, and only if they have a callback.
+pub struct Attempts<'a>(Option<&'a Builder>);
 
 impl<'a> Attempts<'a> {
     #[inline]
-    pub fn new(core: &'a Core) -> Self {
-        let applies = core.settings.on_out_of_memory.is_some() && ATTEMPT.get() == Attempt::None;
-        Self(applies.then_some(core).inspect(|_| ATTEMPT.set(Attempt::Early)))
+    pub fn new(settings: &'a Builder) -> Self {
+        let applies = settings.on_out_of_memory.is_some() && ATTEMPT.get() == Attempt::None;
+        Self(applies.then_some(settings).inspect(|_| ATTEMPT.set(Attempt::Early)))
     }
 
     /// `None` asks for another attempt.
     #[inline]
     pub fn judge<T>(&self, result: Result<T>) -> Option<Result<T>> {
-        let callback = self.0.and_then(|core| core.settings.on_out_of_memory.as_ref());
+        let callback = self.0.and_then(|settings| settings.on_out_of_memory.as_ref());
         match (&result, callback) {
             (Err(Error::OutOfMemory(details)), Some(callback))
                 if ATTEMPT.get() == Attempt::Early =>

@@ -1,23 +1,20 @@
-//! The parts of a pool, and the steps that requests and upkeep share.
-
-use std::collections::HashMap;
+//! The parts of a pool, and how free memory gets from its arenas to its stock.
 
 use super::arena::Arena;
 use super::arenas::Arenas;
 use super::builder::Builder;
-use super::dedicated::Dedicated;
-use super::graphs::{Capture, Captures};
-use super::guard::Guarded;
+use super::detached::DetachedBlocks;
+use super::graphs::Captures;
 use super::labels::Labels;
+use super::locked::{Locked, SharedStock};
 use super::observer::Observer;
-use super::outside::Outside;
-use super::stock::{Freed, Stock, Take};
+use super::stock::{Freed, Stock};
 use crate::driver::{Driver, Memory};
-use crate::error::Result;
-use crate::order::{Budget, Effort, Key, Name, Parked, Reach, Streams};
-use crate::placement::{Block, GRAIN, align_up};
-use crate::space::{AliasUser, TOO_LARGE, Zone};
-use crate::sync::{Arc, AtomicBool, AtomicU64, Mutex, MutexGuard, Queue};
+use crate::error::{Error, Result};
+use crate::order::{Effort, Key, Parked, Reach, Streams, Ticket};
+use crate::placement::{GRAIN, align_up};
+use crate::space::{Space, TOO_LARGE, Zone};
+use crate::sync::{Arc, AtomicU64};
 use crate::tuning::Tuning;
 
 pub struct Core {
@@ -25,29 +22,18 @@ pub struct Core {
     /// The limit and the reserve here are the first ones. The stock has the present ones.
     pub settings: Builder,
     pub streams: Streams,
-    pub(super) memory: Memory,
+    pub memory: Memory,
     /// The least alignment of a block.
     pub(super) align: u64,
     pub(super) arenas: Arenas,
-    /// In pages.
-    pub(super) budget: Budget,
-    /// See `Tuning::resting_share`. In pages.
-    pub(super) resting_allowance: AtomicU64,
-    pub(super) stock: Mutex<Stock>,
-    /// Frees on their way to the stock's backlog. A free never takes the stock's lock, whose holder
-    /// may be mapping pages.
-    pub(super) inbox: Queue<Parked<Freed>>,
+    pub(super) stock: Arc<SharedStock>,
     pub(super) captures: Captures,
-    /// See [`Self::return_shared_pages`].
-    pub(super) returning: AtomicBool,
-    /// By offset.
-    pub(super) detached: Mutex<HashMap<u64, Detached>>,
+    pub(super) detached: DetachedBlocks,
     pub(super) observer: Option<Arc<Observer>>,
     pub(super) labels: Labels,
     #[cfg(feature = "ipc")]
-    pub(super) exports: super::exports::Exports,
+    pub(super) offers: super::offers::Offers,
     pub(super) counts: Counts,
-    pub(super) outside: Outside,
 }
 
 /// Counts of the slow paths, for the fields of [`Stats`](super::Stats) that have these names.
@@ -58,29 +44,61 @@ pub struct Counts {
     pub host_waits: AtomicU64,
     pub host_wait_nanos: AtomicU64,
     pub last_resort_waits: AtomicU64,
+    /// These four count the blocks that the driver serves while the pool only counts them.
+    pub outside_live: AtomicU64,
+    pub outside_peak_live: AtomicU64,
+    pub outside_footprint: AtomicU64,
+    pub outside_allocations: AtomicU64,
 }
 
-/// What the free of a detached block has to know, if anything.
-pub enum Detached {
-    /// With the stream and the thread that allocated it.
-    Captured {
-        capture: Arc<Capture>,
-        stream: Name,
-        thread: u64,
-    },
-    Guarded(Box<Guarded>),
-    Dedicated(Dedicated),
-    /// It lies in an alias, and these blocks of its arena are behind it.
-    Aliased(Vec<Block>, AliasUser),
+/// What to take from an arena.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Take {
+    Finished,
+    /// Its pending memory too, which goes to the backlog.
+    All,
 }
 
 impl Core {
-    pub(super) fn tuning(&self) -> &Tuning {
-        &self.settings.tuning
+    /// A pool that holds nothing, and has yet to be given its limit and its reserve.
+    pub(super) fn new(driver: Arc<dyn Driver>, memory: Memory, settings: Builder) -> Result<Self> {
+        settings.validate()?;
+        let (properties, tuning) = (driver.properties(), &settings.tuning);
+        if memory == Memory::Managed && !properties.concurrent_managed_access {
+            return Err(Error::Unsupported(
+                "the device lacks concurrent access to managed memory".into(),
+            ));
+        }
+        if settings.exportable && !(properties.can_export && memory == Memory::Device) {
+            return Err(Error::Unsupported(
+                "only device memory is exportable, on a device that has file descriptors for its pages".into(),
+            ));
+        }
+        let is_mapped = settings.maps_pages(memory, properties.granularity)?;
+        let least_align = if memory == Memory::Managed { host_page() } else { GRAIN };
+        let (streams, observer) = (Streams::new(driver.clone(), tuning), Observer::new(&settings)?);
+        let space = Space::new(driver.clone(), memory, is_mapped, settings.exportable);
+        let stock = Stock::new((driver.clone(), observer.clone()), space, tuning.windows_over_live);
+        Ok(Self {
+            memory,
+            align: least_align.max(settings.alignment.unwrap_or(1) as u64),
+            arenas: Arenas::new(settings.strategy, tuning, &streams.host),
+            stock: Arc::new(SharedStock::new(stock)),
+            captures: Default::default(),
+            detached: Default::default(),
+            labels: Default::default(),
+            #[cfg(feature = "ipc")]
+            offers: Default::default(),
+            counts: Default::default(),
+            streams,
+            observer,
+            driver,
+            settings,
+        })
     }
 
-    pub fn is_on_device(&self) -> bool {
-        self.memory == Memory::Device
+    pub(super) fn tuning(&self) -> &Tuning {
+        &self.settings.tuning
     }
 
     /// Whether blocks for `key` may take the warm paths.
@@ -101,60 +119,66 @@ impl Core {
         valid.then(|| (align_up(size, GRAIN), align.max(self.align)))
     }
 
-    /// Locks the stock, and brings it up to date without asking the driver anything.
-    pub(super) fn stock(&self) -> MutexGuard<'_, Stock> {
-        let mut stock = self.stock.lock();
-        self.receive(&mut stock);
-        stock
-    }
-
-    fn receive(&self, stock: &mut Stock) {
-        for _ in 0..self.inbox.len() {
-            let Some(parked) = self.inbox.pop() else { break };
-            stock.backlog.push(parked);
-        }
-    }
-
-    /// See [`Stock::collect`].
+    /// Polls the stream of `arena`, and takes memory from its shelf for `zone`. It also takes that
+    /// shelf's allowance, so that the stream's next free is fenced and can be taken too.
     pub(super) fn collect(
         &self,
         stock: &mut Stock,
-        shelf: (&Arena, Zone),
+        (arena, zone): (&Arena, Zone),
         take: Take,
         reach: Reach,
     ) -> Result<()> {
-        stock.collect((&self.arenas, &self.budget), shelf, take, reach)
-    }
+        let last_free = {
+            let state = &mut *arena.lock();
+            let (shelf, stream) = state.shelf_and_stream(zone);
+            if shelf.free_bytes() == 0 && shelf.allowance().claim() == 0 {
+                return Ok(());
+            }
+            Ticket { stream: stream.clone(), number: shelf.ticket() }
+        };
+        let polled = last_free.poll(Effort::Exact, reach);
+        let is_worth_polling = last_free.stream.is_worth_polling();
 
-    /// Collects from both shelves of every arena, and polls the whole backlog.
-    pub(super) fn collect_all(&self, stock: &mut Stock, take: Take, reach: Reach) -> Result<()> {
-        for arena in self.arenas.all().0 {
-            Zone::BOTH
-                .into_iter()
-                .try_for_each(|zone| self.collect(stock, (&arena, zone), take, reach))?;
+        let mut state = arena.lock();
+        let (shelf, stream) = state.shelf_and_stream(zone);
+        let (parts, stream) = (shelf.surrender(stream, take == Take::All), stream.clone());
+        shelf.resize_allowance(&self.arenas.budget, 0, &stream);
+        if is_worth_polling && (shelf.free_bytes() > 0 || shelf.allowance().claim() > 0) {
+            self.arenas.list(arena, &mut state, zone);
         }
-        self.poll_whole_backlog(stock, reach)
+        drop(state);
+        for (span, number) in parts {
+            match number {
+                0 => stock.add_finished(span),
+                _ => {
+                    let waits = Ticket { stream: stream.clone(), number }.into();
+                    stock.backlog.push(Parked { item: Freed::Span(span), waits });
+                }
+            }
+        }
+        polled.map(drop)
     }
 
-    pub(super) fn poll_whole_backlog(&self, stock: &mut Stock, reach: Reach) -> Result<()> {
-        self.receive(stock);
-        self.captures.collect(stock)?;
-        stock.poll_backlog(usize::MAX, Effort::Exact, reach)
+    /// Collects from every shelf of every arena, and polls the whole backlog.
+    pub(super) fn collect_all(&self, stock: &mut Locked, take: Take, reach: Reach) -> Result<()> {
+        for arena in self.arenas.all().0 {
+            for zone in Zone::ALL {
+                self.collect(stock, (&arena, zone), take, reach)?;
+            }
+        }
+        stock.poll_whole_backlog(reach)
     }
+}
 
-    /// Lets go of what earlier exports no longer need.
-    pub(super) fn tend_exports(&self) -> Result<()> {
-        #[cfg(feature = "ipc")]
-        self.exports.tend(&*self.driver)?;
-        Ok(())
+/// Prefetching and advice act on whole host pages.
+fn host_page() -> u64 {
+    #[cfg(unix)]
+    {
+        unsafe extern "C" {
+            safe fn getpagesize() -> std::ffi::c_int;
+        }
+        getpagesize() as u64
     }
-
-    /// Sums the live bytes of all arenas, and returns that with the highest peak of any one.
-    pub fn live_bytes(&self) -> (u64, u64) {
-        let (arenas, past) = self.arenas.all();
-        arenas.iter().fold((0, past.peak_live), |(live, peak), arena| {
-            let tally = &arena.lock().tally;
-            (live + tally.live, peak.max(tally.peak_live))
-        })
-    }
+    #[cfg(not(unix))]
+    4096
 }

@@ -2,21 +2,25 @@
 //!
 //! A block goes back into its arena if that arena's stream comes after all work on it: no other stream
 //! has used it, or the stream has waited for those that did. The free records a fence if it passes the
-//! stream's allowance: see [`Core::fence_arena`].
+//! stream's allowance: see [`fence_arena`].
 //!
 //! Any other block leaves its arena. The free draws a ticket on each stream that the block must wait
 //! for, fences every one of them that it may use, and sends the block through the inbox to the backlog:
-//! see [`Core::free`]. A later request that misses its arena polls those fences, or waits for them if
+//! see [`Release::free`]. A later request that misses its arena polls those fences, or waits for them if
 //! there is no room.
 //!
-//! A block in an alias goes either way as the spans behind it: see [`Core::free_aliased`].
+//! A block in a window goes either way as the parts behind it.
 
-use super::arena::{ALIASED, Arena, ArenaState, DETACHED};
-use super::core::{Core, Detached};
+use super::arena::{Arena, ArenaState, is_in_heap};
+use super::core::Core;
+use super::detached::Detached;
+use super::idle_windows::BlockWindow;
+use super::shelf::shelf_of;
 use super::stock::Freed;
+use super::warm;
 use crate::error::Result;
-use crate::order::{Key, Name, Parked, Stream, Ticket, Timing, Users, Waits};
-use crate::placement::{Block, Span};
+use crate::order::{Effort, Key, Name, Reach, Stream, Ticket, Timing, Users, Waits};
+use crate::placement::{Block, align_up};
 use crate::space::{PAGE, Zone, address};
 use crate::sync::{Arc, Ordering, SpinGuard};
 
@@ -61,152 +65,153 @@ impl Release<'_> {
         let fenced = waits.fence(self.named);
         fenced.and(self.users.fence_into(waits, self.named))
     }
-}
 
-impl Core {
     /// Takes the block back whatever happens. After an error it stays out of use until a later fence
     /// succeeds.
-    pub(super) fn free(&self, mut release: Release) -> Result<()> {
-        let Release { block, size, home, .. } = release;
-        if let Some(observer) = &self.observer {
-            observer.freed(address(block.span.start), size, release.stream);
+    pub fn free(mut self, core: &Core) -> Result<()> {
+        let Self { block, size, home, .. } = self;
+        if let Some(observer) = &core.observer {
+            observer.freed(address(block.span.start), size, self.stream);
         }
-        if block.node == ALIASED {
-            return self.free_aliased(release);
-        }
-        let mut state = home.lock();
-        if block.node != DETACHED && release.stays_home() {
-            if state.put(block, size) {
+        if is_in_heap(block) && self.stays_home() {
+            let mut state = home.lock();
+            if warm::put(&mut state, block, size) {
                 return Ok(());
             }
-            return self.fence_arena(home, state, block, |stream| Ok(release.names(stream)));
+            return fence_arena(core, (home, state), block, |stream| Ok(self.names(stream)));
         }
+
+        let (mut waits, mut result) = (Waits::default(), Ok(()));
+        let detail = (!is_in_heap(block)).then(|| core.detached.remove(block.span)).flatten();
+        let item = match detail {
+            Some(Detached::Windowed(parts, window)) => return self.free_parts(core, parts, window),
+            Some(Detached::Captured { capture, stream, thread }) => {
+                let may_ask = !self.is_drop || thread == core.driver.thread();
+                let users = self.captured_users.take().filter(|it| may_ask && it.contains(&stream));
+                match users.map_or(Ok(false), |it| capture.keep(&*core.driver, block.span, it)) {
+                    Ok(true) => {
+                        home.lock().forget(block, size);
+                        return Ok(());
+                    }
+                    kept => result = kept.map(drop),
+                }
+                waits.gates.push(capture.clone());
+                Freed::Captured(block.span, capture)
+            }
+            Some(Detached::Guarded(guarded)) => Freed::Guarded(guarded),
+            Some(Detached::Growable(it)) => Freed::Tail(it.pages_between(0, size), it.window),
+            Some(Detached::Shared) => Freed::Shared(block.span),
+            None => Freed::Span(block.span),
+        };
+        let mut state = home.lock();
         state.forget(block, size);
         let home_stream = state.stream.clone();
         drop(state);
 
-        let mut parked = Parked { item: Freed::Span(block.span), waits: Waits::default() };
-        let mut result = Ok(());
-        if block.node == DETACHED {
-            let users = release.captured_users.take();
-            match self.free_detached((block.span, size), &mut parked, users, release.is_drop) {
-                Ok(true) => return Ok(()),
-                kept => result = kept.map(drop),
-            }
-        }
-        result = result.and(release.fence_into(&mut parked.waits, &home_stream));
-        let is_shared = parked.item.goes_to_driver();
-        self.inbox.push(parked);
+        result = result.and(self.fence_into(&mut waits, &home_stream));
+        let is_shared = matches!(item, Freed::Shared(_));
+        core.stock.send(item, waits);
         if is_shared {
-            self.returning.store(true, Ordering::Release);
-            result = result.and(self.return_shared_pages());
+            core.stock.has_pages_to_return.store(true, Ordering::Release);
+            result = result.and(return_shared_pages(core));
         }
         result
     }
 
-    /// Frees the parts behind a block in an alias. It always records a fence, which also tells when the
-    /// block has stopped using the alias.
-    fn free_aliased(&self, release: Release) -> Result<()> {
-        let Release { block, size, home, .. } = release;
-        let detail = self.detached.lock().remove(&block.span.start);
-        let Some(Detached::Aliased(parts, user)) = detail else { return Ok(()) };
-        let mut state = home.lock();
-        state.tally.live -= size;
-        let (shelf, stream) = state.shelf_and_stream(Zone::Large);
-        let (stream, mut waits) = (stream.clone(), Waits::default());
-        let result;
-        if release.stays_home() {
-            parts.iter().for_each(|&part| _ = shelf.put(part, &stream));
-            waits.tickets.push(Ticket { stream, number: shelf.ticket() });
-            result = self.fence_arena(home, state, block, |stream| Ok(release.names(stream)));
-        } else {
-            parts.iter().for_each(|&part| shelf.forget(part));
+    /// Frees the `parts` behind a block in `window`. The window becomes idle, and remembers what it must
+    /// wait for before it can be unmapped.
+    fn free_parts(&self, core: &Core, parts: Vec<Block>, window: BlockWindow) -> Result<()> {
+        let (mut waits, mut result) = (Waits::default(), Ok(()));
+        let mut state = self.home.lock();
+        state.tally.live -= self.size;
+        let stream = state.stream.clone();
+        if self.stays_home() {
             drop(state);
-            result = release.fence_into(&mut waits, &stream);
+            waits.tickets.push(Ticket::now(&stream));
             for part in parts {
-                self.inbox.push(Parked { item: Freed::Span(part.span), waits: waits.clone() });
+                let mut state = self.home.lock();
+                if !state.shelf(shelf_of(part)).put(part, &stream) {
+                    let is_named = |stream: &Stream| Ok(self.names(stream));
+                    result = result.and(fence_arena(core, (self.home, state), part, is_named));
+                }
             }
+        } else {
+            parts.iter().for_each(|part| state.shelf(shelf_of(*part)).forget(*part));
+            drop(state);
+            result = self.fence_into(&mut waits, &stream);
+            parts.iter().for_each(|part| core.stock.send(Freed::Span(part.span), waits.clone()));
         }
-        self.inbox.push(Parked { item: Freed::AliasUse(user), waits });
+        core.stock.send(Freed::Window(window), waits);
         result
     }
+}
 
-    /// Adds what a detached block has to wait for. Returns true if nothing is left for the backlog.
-    fn free_detached(
-        &self,
-        (span, size): (Span, u64),
-        parked: &mut Parked<Freed>,
-        captured_users: Option<Vec<Name>>,
-        is_drop: bool,
-    ) -> Result<bool> {
-        let detail = self.detached.lock().remove(&span.start);
-        match detail {
-            Some(Detached::Captured { capture, stream, thread }) => {
-                parked.waits.gates.push(capture.clone());
-                let may_ask = !is_drop || thread == self.driver.thread();
-                let users = captured_users.filter(|users| may_ask && users.contains(&stream));
-                users.map_or(Ok(false), |users| capture.keep(&*self.driver, span, users))
-            }
-            Some(Detached::Guarded(guarded)) => {
-                parked.item = Freed::Guarded(guarded);
-                Ok(false)
-            }
-            Some(Detached::Dedicated(dedicated)) => {
-                Ok(dedicated.given_up(size, 0).map(|pages| parked.item = pages).is_none())
-            }
-            Some(Detached::Aliased(..)) | None => Ok(false),
-        }
+/// Records one prompt fence for all unfenced frees of a shelf, since the free of `block` has passed its
+/// allowance. The arena has been locked since that free. `is_named` says whether the current call names
+/// the arena's stream.
+#[cold]
+pub fn fence_arena(
+    core: &Core,
+    (arena, mut state): (&Arena, SpinGuard<ArenaState>),
+    block: Block,
+    is_named: impl FnOnce(&Stream) -> Result<bool>,
+) -> Result<()> {
+    let zone = shelf_of(block);
+    let wanted = next_allowance(core, &mut state, zone);
+    let (shelf, stream) = state.shelf_and_stream(zone);
+    shelf.resize_allowance(&core.arenas.budget, wanted, stream);
+    // Any other stream fences its small blocks in its next call, once a request has asked for them.
+    let may_hide = zone != Zone::Small || stream.key == Key::Null;
+    shelf.at_rest = match may_hide && core.arenas.is_shared() {
+        true => core.arenas.resting_allowance.load(Ordering::Relaxed),
+        false => u64::MAX,
+    };
+    let (ticket, stream): (u64, Arc<Stream>) = (shelf.ticket(), stream.clone());
+    core.arenas.list(arena, &mut state, zone);
+    drop(state);
+
+    let named = is_named(&stream);
+    let fenced = stream.fence(ticket, Timing::Prompt, matches!(named, Ok(true)));
+    // A request may have taken the arena off its list while there was no fence to poll.
+    core.arenas.list(arena, &mut arena.lock(), zone);
+    named.and(fenced).map(drop)
+}
+
+/// The allowance that a shelf asks for when a free has passed its present one.
+///
+/// A stream that has earned an allowance asks for twice what it has just left unfenced, but for
+/// little more than the shelf owns, so that the budget is enough for many streams. The allowance
+/// halves while the stream only frees, as it does before it ends or falls idle.
+fn next_allowance(core: &Core, state: &mut ArenaState, zone: Zone) -> u64 {
+    let present = state.shelf(zone).allowance().limit();
+    let (unfenced, has_reused) = (state.shelf(zone).unfenced(), state.tally.count_reuse());
+    let owned = align_up(state.shelf(zone).owned_bytes(), PAGE);
+    let stream = &state.stream;
+    let has_earned = state.tally.reuses >= core.tuning().reuses_for_allowance;
+    let wanted = match has_earned && has_reused {
+        true => present.max((2 * unfenced).min(owned.max(unfenced + unfenced / 8))),
+        false => present / 2,
+    };
+    let is_raw = matches!(stream.key, Key::Created(_) | Key::Unknown) && !stream.is_reachable();
+    // No wait for the whole context may be needed to bring the memory of these back.
+    if stream.peer.is_some() || (is_raw && core.settings.fence_every_free) { 0 } else { wanted }
+}
+
+/// No request needs the page of a shared block, so none would look for it. Instead its free polls it,
+/// and so does each allocation of a buffer until the page has gone back to the driver.
+pub fn return_shared_pages(core: &Core) -> Result<()> {
+    let flag = &core.stock.has_pages_to_return;
+    if !flag.load(Ordering::Relaxed) || !flag.swap(false, Ordering::Acquire) {
+        return Ok(());
     }
-
-    /// Records one prompt fence for all unfenced frees of an arena, since the free of `block` has
-    /// passed the allowance. `state` has been locked since that free. `is_named` says whether the
-    /// current call names the arena's stream.
-    #[cold]
-    pub(super) fn fence_arena(
-        &self,
-        arena: &Arena,
-        mut state: SpinGuard<ArenaState>,
-        block: Block,
-        is_named: impl FnOnce(&Stream) -> Result<bool>,
-    ) -> Result<()> {
-        let zone = Zone::for_len(block.span.len);
-        let wanted = self.next_allowance(&mut state, zone);
-        let (shelf, stream) = state.shelf_and_stream(zone);
-        shelf.resize_allowance(&self.budget, wanted, stream);
-        // Any other stream fences its small blocks in its next call, once a request has asked for them.
-        let may_hide = zone == Zone::Large || stream.key == Key::Null;
-        shelf.at_rest = match may_hide && self.arenas.is_shared() {
-            true => self.resting_allowance.load(Ordering::Relaxed),
-            false => u64::MAX,
-        };
-        let (ticket, stream): (u64, Arc<Stream>) = (shelf.ticket(), stream.clone());
-        self.arenas.list(arena, &mut state, zone);
-        drop(state);
-
-        let named = is_named(&stream);
-        let fenced = stream.fence(ticket, Timing::Prompt, matches!(named, Ok(true)));
-        // A request may have taken the arena off its list while there was no fence to poll.
-        self.arenas.list(arena, &mut arena.lock(), zone);
-        named.and(fenced).map(drop)
+    let stock = &mut *core.stock.lock();
+    let polled = stock.poll_backlog(usize::MAX, Effort::Exact, Reach::EVENTS);
+    // A graph or a stream that cannot be fenced may keep it for a long time.
+    let ends_soon = |waits: &Waits| {
+        !waits.has_graph() && waits.tickets.iter().all(|it| it.rank(Timing::Late).is_some())
+    };
+    if stock.backlog.iter().any(|it| matches!(it.item, Freed::Shared(_)) && ends_soon(&it.waits)) {
+        flag.store(true, Ordering::Relaxed);
     }
-
-    /// The allowance that a shelf asks for when a free has passed its present one, in pages.
-    ///
-    /// A stream that has earned an allowance asks for twice what it has just left unfenced, but for
-    /// little more than the shelf owns, so that the budget is enough for many streams. The allowance
-    /// halves while the stream only frees, as it does before it ends or falls idle.
-    fn next_allowance(&self, state: &mut ArenaState, zone: Zone) -> u64 {
-        let present = state.shelf(zone).allowance().limit();
-        let (unfenced, has_reused) = (state.shelf(zone).unfenced(), state.tally.count_reuse());
-        let owned = state.shelf(zone).owned_bytes().div_ceil(PAGE);
-        let stream = &state.stream;
-        let has_earned = state.tally.reuses >= self.tuning().reuses_for_allowance;
-        let wanted = match has_earned && has_reused {
-            true => present.max((2 * unfenced).min(owned.max(unfenced + unfenced / 8))),
-            false => present / 2,
-        };
-        let is_raw = matches!(stream.key, Key::Created(_) | Key::Unknown) && !stream.is_reachable();
-        // No wait for the whole context may be needed to bring the memory of these back.
-        if stream.peer.is_some() || (is_raw && self.settings.fence_every_free) { 0 } else { wanted }
-    }
+    polled
 }

@@ -1,6 +1,7 @@
 //! Guard bytes around a block, checked once the work before its free has finished.
 
-use super::observer::{Observer, Origin};
+use super::observer::Observer;
+use super::origin::Origin;
 use crate::driver::{Driver, Transfer};
 use crate::error::{Error, Result};
 use crate::placement::Span;

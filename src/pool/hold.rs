@@ -12,7 +12,7 @@ use super::labels::Label;
 use crate::driver::{Handle, forked, refuse_if_forked};
 use crate::error::{Error, Result};
 use crate::order::capture_lock::{after_a_capture, is_any_open, is_captured_elsewhere};
-use crate::order::{Key, Lease, Name, Stream, foreign_stream};
+use crate::order::{Key, Lease, Name, Stream, Timing, foreign_stream};
 use crate::space::Zone;
 use crate::sync::{Arc, AtomicUsize, Ordering, SpinGuard};
 
@@ -159,6 +159,26 @@ impl<P: Payload> Hold<P> {
         Ok(self.name.handle != Handle::NULL && self.core.driver.is_capturing(self.name.handle)?)
     }
 
+    /// A graph would not repeat what these calls do, and a capturing stream cannot be fenced.
+    pub fn check_outside_capture(&self) -> Result<()> {
+        self.check()?;
+        if self.is_capturing()? {
+            return Err(Error::Unsupported(
+                "a buffer cannot be made growable, resized or shared while its stream is capturing"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+
+    /// Fences the stream's frees, which nobody can do once it is capturing.
+    pub fn before_capture(&self) -> Result<()> {
+        self.check()?;
+        let stream = self.core.streams.find(self.name.handle, None)?;
+        let stream = if self.is_here() { self.stream() } else { &stream };
+        stream.fence(stream.now(), Timing::Late, true).map(drop)
+    }
+
     /// Counts one more reference. The guard proves that the arena is locked.
     #[inline(always)]
     pub(super) fn duplicate(&self, _locked: &ArenaState) -> Self {
@@ -209,9 +229,9 @@ impl<P: Payload> Binding<P> {
         let last_free = state.last_free();
         // Raw calls may go on, and they earn an allowance on their own terms.
         if self.core.settings.fence_every_free {
-            for zone in Zone::BOTH {
+            for zone in Zone::ALL {
                 let (shelf, stream) = state.shelf_and_stream(zone);
-                shelf.resize_allowance(&self.core.budget, 0, stream);
+                shelf.resize_allowance(&self.core.arenas.budget, 0, stream);
             }
         }
         drop(state);

@@ -7,10 +7,8 @@ use std::collections::BTreeMap;
 
 use crossbeam::utils::CachePadded;
 
-use super::core::Core;
+use super::arenas::Arenas;
 use super::raw_blocks::RawBlocks;
-use crate::driver::refuse_if_forked;
-use crate::error::Result;
 use crate::placement::{Block, Span};
 use crate::space::address;
 use crate::sync::{Arc, Mutex, SpinLock};
@@ -58,40 +56,27 @@ impl Labels {
     pub fn remove(&self, label: &Arc<Label>) {
         self.0.lock().remove(&Arc::as_ptr(label).addr());
     }
-}
 
-impl Core {
-    /// Gives a live raw block a label, in place of any that it has. Address 0 is ignored.
-    #[cfg_attr(not(feature = "capi"), allow(dead_code))]
-    pub fn label_raw(&self, address: u64, label: &str) -> Result<()> {
-        refuse_if_forked()?;
-        if address != 0 {
-            let label = label.into();
-            self.with_raw_block(address, &self.streams.host, |it| it.set_label(address, label))?;
-        }
-        Ok(())
-    }
-
-    pub(super) fn live_bytes_by_label(&self) -> BTreeMap<String, usize> {
+    pub fn live_bytes(&self, arenas: &Arenas) -> BTreeMap<String, usize> {
         let mut sums = BTreeMap::new();
         let mut add = |label: &str, bytes| *sums.entry(label.into()).or_default() += bytes as usize;
-        self.labels.0.lock().values().for_each(|label| add(&label.name, label.table.lock().live));
-        self.each_labelled_raw_block(|label, block| add(label, block.len));
+        self.0.lock().values().for_each(|label| add(&label.name, label.table.lock().live));
+        each_raw_block(arenas, |label, block| add(label, block.len));
         sums
     }
 
     /// `visit` gets each label, with the offset and the requested size of each of its blocks.
-    pub(super) fn each_labelled_block(&self, mut visit: impl FnMut(&str, Span)) {
-        for label in self.labels.0.lock().values() {
+    pub fn each_block(&self, arenas: &Arenas, mut visit: impl FnMut(&str, Span)) {
+        for label in self.0.lock().values() {
             label.table.lock().blocks.requests().for_each(|block| visit(&label.name, block));
         }
-        self.each_labelled_raw_block(visit);
+        each_raw_block(arenas, visit);
     }
+}
 
-    fn each_labelled_raw_block(&self, mut visit: impl FnMut(&str, Span)) {
-        for arena in self.arenas.all().0 {
-            let labelled = arena.lock().raw_blocks.labelled();
-            labelled.into_iter().for_each(|(label, block)| visit(&label, block));
-        }
+fn each_raw_block(arenas: &Arenas, mut visit: impl FnMut(&str, Span)) {
+    for arena in arenas.all().0 {
+        let labelled = arena.lock().raw_blocks.labelled();
+        labelled.into_iter().for_each(|(label, block)| visit(&label, block));
     }
 }

@@ -3,7 +3,7 @@
 //! The log is kept apart from the heap, which merges free ranges. If a range carried the ticket, one
 //! small free would make the whole of a large finished hole wait.
 //!
-//! It counts in pages, because a single unfinished byte keeps its page from moving. A free in a page
+//! It counts in pages, because a single unfinished byte keeps its page from a window and from the driver. A free in a page
 //! that already has one under the same ticket adds nothing, so a loop that reuses its blocks stays
 //! within its allowance for good.
 
@@ -26,12 +26,14 @@ struct Pages {
 const NO_PAGES: Pages = Pages { group: u64::MAX, bits: 0 };
 
 pub struct Log {
+    /// The logarithm of the size of a page.
+    shift: u32,
     /// The ticket of the frees in `open`.
     ticket: u64,
     /// The highest ticket in the log.
     latest: u64,
-    /// How many pages have had frees that have no prompt fence and have not finished. It may count
-    /// a page twice.
+    /// The bytes of the pages that have had frees which have no prompt fence and have not finished. It
+    /// may count a page twice.
     unfenced: u64,
     /// Which slots of `open` are in use.
     used: u128,
@@ -43,15 +45,15 @@ pub struct Log {
 
 impl Default for Log {
     fn default() -> Self {
-        let open = [NO_PAGES; SLOTS];
-        Self { ticket: 0, latest: 0, unfenced: 0, used: 0, open, closed: VecDeque::new() }
+        let (shift, open) = (PAGE.ilog2(), [NO_PAGES; SLOTS]);
+        Self { shift, ticket: 0, latest: 0, unfenced: 0, used: 0, open, closed: VecDeque::new() }
     }
 }
 
 /// Calls `visit` with the pages that `span` touches, one group at a time.
 #[inline(always)]
-fn for_each_group(span: Span, mut visit: impl FnMut(Pages)) {
-    let (first, last) = (span.start / PAGE, (span.end() - 1) / PAGE);
+fn for_each_group(span: Span, shift: u32, mut visit: impl FnMut(Pages)) {
+    let (first, last) = (span.start >> shift, (span.end() - 1) >> shift);
     let (mut group, mut bits) = (first / GROUP, u64::MAX << (first % GROUP));
     loop {
         let is_last = group == last / GROUP;
@@ -65,6 +67,11 @@ fn for_each_group(span: Span, mut visit: impl FnMut(Pages)) {
 }
 
 impl Log {
+    /// The size may change only when all frees in the log have finished.
+    pub fn set_page_len(&mut self, len: u64) {
+        self.shift = len.ilog2();
+    }
+
     /// A ticket that covers every free in the log.
     #[inline(always)]
     pub fn latest(&self) -> u64 {
@@ -75,11 +82,11 @@ impl Log {
         self.unfenced
     }
 
-    /// Notes that `span` is freed behind the work that is on `stream` now. Returns how many pages
+    /// Notes that `span` is freed behind the work that is on `stream` now. Returns how much
     /// the stream has left unfenced with that.
     #[inline(always)]
     pub fn note(&mut self, span: Span, stream: &Stream) -> u64 {
-        let (first, last) = (span.start / PAGE, (span.end() - 1) / PAGE);
+        let (first, last) = (span.start >> self.shift, (span.end() - 1) >> self.shift);
         let slot = &self.open[(first / GROUP) as usize % SLOTS];
         // The group's pages from `first` on that have had a free, counted up to the first that has not.
         let run = u64::from((slot.bits >> (first % GROUP)).trailing_ones());
@@ -94,12 +101,12 @@ impl Log {
         if stream.now() != self.ticket {
             self.close(stream);
         }
-        for_each_group(span, |Pages { group, bits }| {
+        for_each_group(span, self.shift, |Pages { group, bits }| {
             let at = group as usize % SLOTS;
             if self.open[at].group != group {
                 self.take_slot(at, group);
             }
-            self.unfenced += u64::from((bits & !self.open[at].bits).count_ones());
+            self.unfenced += u64::from((bits & !self.open[at].bits).count_ones()) << self.shift;
             self.open[at].bits |= bits;
         });
     }
@@ -134,7 +141,7 @@ impl Log {
 
     /// Notes that `span`, which was freed earlier under `ticket`, has come into the arena.
     pub fn insert(&mut self, span: Span, ticket: u64) {
-        for_each_group(span, |pages| self.closed.push_back((pages, ticket)));
+        for_each_group(span, self.shift, |pages| self.closed.push_back((pages, ticket)));
         self.latest = self.latest.max(ticket);
     }
 
@@ -157,12 +164,12 @@ impl Log {
         let mut parts: Vec<(Span, u64)> = Vec::new();
         for mut rest in spans {
             while rest.len > 0 {
-                let page = rest.start / PAGE;
+                let page = rest.start >> self.shift;
                 let (next_page, ticket) = match groups.get(&(page / GROUP)) {
                     Some(tickets) => (page + 1, tickets[(page % GROUP) as usize]),
                     None => ((page / GROUP + 1) * GROUP, 0),
                 };
-                let part = Span::between(rest.start, rest.end().min(next_page * PAGE));
+                let part = Span::between(rest.start, rest.end().min(next_page << self.shift));
                 match parts.last_mut() {
                     Some((last, its)) if last.end() == part.start && *its == ticket => {
                         last.len += part.len

@@ -7,11 +7,14 @@
 //!   free puts it into a queue, the *inbox*, which the next holder of the stock's lock empties;
 //! - the stock's *finished* memory, which no work can touch and anybody may take.
 //!
-//! The warm paths, in [`owned`] and [`raw`], touch one arena. A request that misses it goes to
-//! [`alloc`], and from there to the [`search`], which lists the order of attempts. [`free`] has the
-//! frees that need a fence or involve a second stream, and [`graphs`] the memory of captures. Blocks
-//! that grow in place or go to another process are [`dedicated`] ones. The interposer uses
-//! [`as_driver`], and counts what the driver serves with [`outside`].
+//! [`Core`] has those parts. To read how they work together, follow a block:
+//!
+//! 1. [`owned`] and [`raw`] are the two ways in, for buffers and for bare addresses.
+//! 2. [`warm`] has the allocation and the free that touch only one arena.
+//! 3. Any other allocation goes through [`alloc`] to [`miss`], which has the order of attempts.
+//! 4. Any other free is in [`free`]: one that needs a fence, or involves a second stream.
+//!
+//! The other modules are features. Each uses the core through its arenas, its stock and [`miss`].
 
 mod alloc;
 mod arena;
@@ -21,40 +24,53 @@ mod builder;
 mod callback;
 mod controls;
 mod core;
-mod dedicated;
+mod detached;
+mod ending;
+pub mod exportable;
 #[cfg(feature = "ipc")]
-mod exports;
+pub mod exports;
 mod free;
 mod graphs;
+pub mod growable;
 mod guard;
 mod hints;
 mod hold;
+mod idle_windows;
 mod labels;
+mod locked;
 mod log;
+mod miss;
 mod observer;
+#[cfg(feature = "ipc")]
+mod offers;
+mod origin;
 mod outside;
 mod owned;
 mod raw;
 mod raw_blocks;
 mod recording;
-mod search;
 mod shelf;
 mod sleep;
 mod stats;
 mod stock;
 mod survey;
-mod upkeep;
 mod waiting;
+mod warm;
 
-pub use as_driver::{Covered, Occupant};
+pub use as_driver::{AsDriver, Covered, Occupant};
 pub use builder::{Backing, Builder, Zeroing};
 pub use callback::Attempts;
 pub(crate) use callback::retrying;
+pub use controls::{Controls, build};
 pub use core::Core;
-#[cfg(feature = "ipc")]
-pub use exports::Export;
 pub use graphs::Capture;
+pub use graphs::capturing::capture_on;
+pub use graphs::sharing::{abandon_capture, note_capture_ended, share_scratch};
 pub use hold::{Hold, Payload};
 pub use outside::{Asked, Guards, Held, Holdings, Live};
 pub use owned::{EarlierOwners, Owned};
+pub use raw::Raw;
+pub use sleep::Sleep;
 pub use stats::{Region, RegionState, Snapshot, Stats, StreamStats};
+pub use survey::Survey;
+pub use waiting::Waiter;

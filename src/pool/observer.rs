@@ -1,20 +1,13 @@
 //! Sees every request while a debug setting is on: records it, and remembers who holds each block.
 
 use std::collections::HashMap;
-use std::panic::Location;
 
 use super::builder::Builder;
+use super::origin::Origin;
 use super::recording::{Action, Recording};
 use crate::error::{Error, Holder, Holders, Result, warn};
 use crate::order::Name;
 use crate::sync::{Arc, Mutex};
-
-/// Where a block was allocated, and the label of the handle that did it.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Origin {
-    pub site: &'static Location<'static>,
-    pub label: Option<Arc<str>>,
-}
 
 pub struct Observer {
     log: Mutex<Log>,

@@ -3,16 +3,19 @@
 
 use std::panic::Location;
 
-use super::core::Core;
+use super::alloc::note_failure;
+use super::controls::Controls;
+use super::core::{Core, Take};
 use super::guard::Guarded;
-use super::observer::Origin;
-use super::stock::{Stock, Take};
+use super::origin::Origin;
+use super::stock::Stock;
+use super::survey::Survey;
 use crate::driver::{Driver, Handle};
 use crate::error::{Error, Result};
 use crate::order::{Name, Reach};
 use crate::placement::{Span, align_up};
 use crate::space::{PAGE, TOO_LARGE};
-use crate::sync::{AtomicU64, Ordering};
+use crate::sync::Ordering;
 
 /// A request that the driver serves.
 #[derive(Clone, Copy)]
@@ -29,18 +32,22 @@ impl Asked {
         align_up(self.size.min(TOO_LARGE), if self.size > PAGE / 2 { PAGE } else { 512 })
     }
 
+    /// Counts and records that the limit or the driver had no room for it.
+    pub fn refused(self, core: &Core) -> Error {
+        let error = Survey(core).out_of_memory(&mut core.stock.lock(), self.size, self.footprint());
+        note_failure(
+            core,
+            &error,
+            self.size,
+            Name::new(&*core.driver, self.stream),
+            &self.origin(),
+        );
+        error
+    }
+
     fn origin(self) -> Origin {
         Origin { site: Location::caller(), label: Some(self.call.into()) }
     }
-}
-
-/// The counts of all [`Live`] values. The space's ledger has those of the [`Held`] ones.
-#[derive(Default)]
-pub struct Outside {
-    pub live: AtomicU64,
-    pub peak_live: AtomicU64,
-    pub footprint: AtomicU64,
-    pub allocations: AtomicU64,
 }
 
 /// The figures that bound what may be kept for reuse.
@@ -54,6 +61,12 @@ pub struct Holdings {
 }
 
 impl Holdings {
+    pub fn of(core: &Core) -> Self {
+        let stock = core.stock.lock();
+        let (ledger, limit) = (stock.space.ledger, stock.limit.map(|limit| limit as u64));
+        Self { own: ledger.held, outside: ledger.outside, reserve: stock.reserve, limit }
+    }
+
     pub fn left_by_limit(self) -> u64 {
         self.limit.map_or(u64::MAX, |limit| limit.saturating_sub(self.own + self.outside))
     }
@@ -70,9 +83,9 @@ impl Held {
     /// Sets a part of the limit aside, before the driver is asked. The pool gives finished pages back
     /// for that if it must, but waits for nothing. `None` if the request does not fit.
     pub fn admit(core: &'static Core, asked: Asked) -> Result<Option<Self>> {
-        let (stock, len) = (&mut *core.stock(), asked.footprint());
+        let (stock, len) = (&mut core.stock.lock(), asked.footprint());
         if let Some(limit) = stock.limit {
-            let Some(most) = (limit as u64).checked_sub(stock.space.ledger().outside + len) else {
+            let Some(most) = (limit as u64).checked_sub(stock.space.ledger.outside + len) else {
                 return Ok(None);
             };
             if stock.held() > most {
@@ -83,23 +96,23 @@ impl Held {
                 return Ok(None);
             }
         }
-        core.change_outside(stock, |bytes| bytes + len);
+        change_outside(core, stock, |bytes| bytes + len);
         Ok(Some(Self { core, len, is_confirmed: false }))
     }
 
     /// The driver has made the allocation.
     pub fn confirm(&mut self) {
         self.is_confirmed = true;
-        self.core.stock().space.count_outside_allocation();
+        self.core.stock.lock().space.ledger.took(0);
     }
 }
 
 impl Drop for Held {
     fn drop(&mut self) {
-        let stock = &mut *self.core.stock();
-        self.core.change_outside(stock, |bytes| bytes - self.len);
+        let stock = &mut *self.core.stock.lock();
+        change_outside(self.core, stock, |bytes| bytes - self.len);
         if self.is_confirmed {
-            stock.space.count_outside_free();
+            stock.space.ledger.returned(0);
         }
     }
 }
@@ -115,11 +128,11 @@ pub struct Live {
 impl Live {
     /// No other block may be live at `address`.
     pub fn new(core: &'static Core, address: u64, asked: Asked) -> Self {
-        let counts = &core.outside;
-        let live = counts.live.fetch_add(asked.size, Ordering::Relaxed) + asked.size;
-        counts.peak_live.fetch_max(live, Ordering::Relaxed);
-        counts.footprint.fetch_add(asked.footprint(), Ordering::Relaxed);
-        counts.allocations.fetch_add(1, Ordering::Relaxed);
+        let counts = &core.counts;
+        let live = counts.outside_live.fetch_add(asked.size, Ordering::Relaxed) + asked.size;
+        counts.outside_peak_live.fetch_max(live, Ordering::Relaxed);
+        counts.outside_footprint.fetch_add(asked.footprint(), Ordering::Relaxed);
+        counts.outside_allocations.fetch_add(1, Ordering::Relaxed);
         if let Some(observer) = &core.observer {
             let stream = Name::new(&*core.driver, asked.stream);
             observer.allocated(address, asked.size, stream, asked.origin());
@@ -131,8 +144,8 @@ impl Live {
 impl Drop for Live {
     fn drop(&mut self) {
         let Self { core, address, asked } = *self;
-        core.outside.live.fetch_sub(asked.size, Ordering::Relaxed);
-        core.outside.footprint.fetch_sub(asked.footprint(), Ordering::Relaxed);
+        core.counts.outside_live.fetch_sub(asked.size, Ordering::Relaxed);
+        core.counts.outside_footprint.fetch_sub(asked.footprint(), Ordering::Relaxed);
         if let Some(observer) = &core.observer {
             observer.freed(address, asked.size, Name::new(&*core.driver, asked.stream));
         }
@@ -159,26 +172,7 @@ impl Guards {
     }
 }
 
-impl Core {
-    fn change_outside(&self, stock: &mut Stock, change: impl FnOnce(u64) -> u64) {
-        stock.space.set_outside(change(stock.space.ledger().outside));
-        stock.most_held = self.most_held(stock, stock.limit);
-    }
-
-    pub fn holdings(&self) -> Holdings {
-        let stock = self.stock();
-        let (ledger, limit) = (stock.space.ledger(), stock.limit.map(|limit| limit as u64));
-        Holdings { own: ledger.held, outside: ledger.outside, reserve: stock.reserve, limit }
-    }
-
-    /// Counts and records a request that the limit or the driver had no room for.
-    pub fn refused(&self, asked: Asked) -> Error {
-        let error = self.out_of_memory(&mut self.stock(), asked.size, asked.footprint());
-        self.counts.failed_allocations.fetch_add(1, Ordering::Relaxed);
-        if let Some(observer) = &self.observer {
-            let stream = Name::new(&*self.driver, asked.stream);
-            observer.failed(&error, asked.size, stream, &asked.origin());
-        }
-        error
-    }
+fn change_outside(core: &Core, stock: &mut Stock, change: impl FnOnce(u64) -> u64) {
+    stock.space.ledger.outside = change(stock.space.ledger.outside);
+    stock.most_held = Controls(core).most_held(stock, stock.limit);
 }

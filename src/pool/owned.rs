@@ -1,4 +1,4 @@
-//! The warm path for a block that is freed by its drop, and that comes from a [`Hold`].
+//! A block that comes from a [`Hold`], and is freed by its drop.
 
 use std::mem::ManuallyDrop;
 use std::panic::Location;
@@ -7,19 +7,21 @@ use super::alloc::{Needs, Request};
 use super::arena::{ArenaState, DETACHED, is_in_heap};
 use super::builder::check_align;
 use super::callback::retrying;
-use super::core::Detached;
-use super::free::Release;
-use super::graphs::{Capture, REUSED_IN_CAPTURE};
+use super::detached::Detached;
+use super::free::{Release, fence_arena, return_shared_pages};
+use super::graphs::Capture;
+use super::graphs::capturing::REUSED_IN_CAPTURE;
 use super::hold::{Hold, Payload};
-use super::observer::Origin;
+use super::origin::Origin;
 use super::raw_blocks::RawBlock;
+use super::warm;
 use crate::driver::{Handle, forked};
 use crate::error::{Error, Result};
 use crate::order::capture_lock::Pass;
 use crate::order::{Ticket, Users};
 use crate::placement::{Block, Span};
 use crate::space::address;
-use crate::sync::{Arc, SpinGuard};
+use crate::sync::{Arc, Ordering, SpinGuard};
 
 /// The parts of an [`Owned`].
 type Grant<P> = (ManuallyDrop<Hold<P>>, Block, u64);
@@ -39,15 +41,16 @@ impl<P: Payload> Hold<P> {
 
     #[inline(always)]
     fn alloc_warm(&self, size: u64, align: u64) -> Option<Grant<P>> {
-        let is_usual = self.plain && !forked() && !self.core.has_pages_to_return();
-        let (len, align) = self.core.shape(size, align).filter(|_| is_usual && self.is_here())?;
+        let has_chores = self.core.stock.has_pages_to_return.load(Ordering::Relaxed);
+        let is_usual = self.plain && !forked() && !has_chores;
+        let shape = self.core.shape(size, align).filter(|_| is_usual && self.is_here())?;
         if self.name.handle != Handle::NULL
             && !self.core.driver.is_outside_capture(self.name.handle)
         {
             return None;
         }
         let mut state = self.arena.lock();
-        let (block, ticket) = state.take(size, len, align)?;
+        let (block, ticket) = warm::take(&mut state, size, shape)?;
         Some((ManuallyDrop::new(self.duplicate(&state)), block, ticket))
     }
 
@@ -60,14 +63,15 @@ impl<P: Payload> Hold<P> {
     ) -> Result<Grant<P>> {
         self.check()?;
         check_align(align)?;
-        self.core.return_shared_pages()?;
+        return_shared_pages(&self.core)?;
         if !self.is_here() {
             return self.renew(self.label_name()).alloc_slowly(size, align, site);
         }
         let attempt = || {
             let _pass = Pass::new(self.name.handle);
-            let needs = if self.is_capturing()? { Needs::CapturedZeros } else { Needs::Ordered };
-            self.core.alloc(self.request(size, align, needs, site))
+            let captured = Needs::Captured { is_zeroed: true };
+            let needs = if self.is_capturing()? { captured } else { Needs::Ordered };
+            self.request(size, align, needs, site).serve()
         };
         let (block, ticket) =
             if size == 0 { (NOTHING, 0) } else { retrying!(self.core, attempt())? };
@@ -82,7 +86,15 @@ impl<P: Payload> Hold<P> {
         site: &'static Location<'static>,
     ) -> Request<'_> {
         let origin = Origin { site, label: self.label_name() };
-        Request { size, align, arena: &self.arena, stream: self.name, needs, origin }
+        Request {
+            core: &self.core,
+            size,
+            align,
+            arena: &self.arena,
+            stream: self.name,
+            needs,
+            origin,
+        }
     }
 
     /// Takes over a raw block of this stream that has at least `size` bytes, with its other users.
@@ -143,7 +155,14 @@ impl<P: Payload> Owned<P> {
         Self { hold, block, size, ticket }
     }
 
-    /// A dedicated block that has no pages yet.
+    /// `hold` is for the calling thread, and `size` is not zero.
+    #[track_caller]
+    pub(super) fn request(hold: &Hold<P>, size: u64, align: u64, needs: Needs) -> Result<Self> {
+        let (block, ticket) = hold.request(size, align, needs, Location::caller()).serve()?;
+        Ok(Self::new(ManuallyDrop::new(hold.clone()), block, size, ticket))
+    }
+
+    /// A growable block that has no pages yet.
     pub(super) fn empty_at(hold: &Hold<P>, block: Block) -> Self {
         Self::new(ManuallyDrop::new(hold.clone()), block, 0, 0)
     }
@@ -177,24 +196,20 @@ impl<P: Payload> Owned<P> {
     /// The capture that it was allocated in, and whether this thread did that.
     pub fn capture(&self) -> Option<(Arc<Capture>, bool)> {
         let core = &self.hold.core;
-        match (self.block.node == DETACHED)
-            .then(|| core.detached.lock())?
-            .get(&self.block.span.start)?
-        {
+        (self.block.node == DETACHED).then_some(())?;
+        core.detached.read(self.block.span, |detail| match detail {
             Detached::Captured { capture, thread, .. } => {
                 Some((capture.clone(), *thread == core.driver.thread()))
             }
             _ => None,
-        }
+        })
     }
 
     /// Another block of the same size and at least the same alignment, which has no earlier owner at work.
     /// It touches no stream.
     #[track_caller]
     pub fn finished_replacement(&self, align: u64) -> Result<Self> {
-        let request = self.hold.request(self.size, align, Needs::Finished, Location::caller());
-        let (block, ticket) = self.hold.core.alloc(request)?;
-        Ok(Self::new(ManuallyDrop::new((*self.hold).clone()), block, self.size, ticket))
+        Self::request(&self.hold, self.size, align, Needs::Finished)
     }
 
     /// Frees the block behind `users` too, and leaves `self` empty.
@@ -207,7 +222,7 @@ impl<P: Payload> Owned<P> {
         self.leave_label(block);
         let found = self.add_stream_of_this_thread(&mut users);
         let captured_users = (block.node == DETACHED).then(|| users.captured()).flatten();
-        let freed = hold.core.free(Release {
+        let release = Release {
             block,
             size: self.size,
             home: &hold.arena,
@@ -218,8 +233,8 @@ impl<P: Payload> Owned<P> {
             is_drop: true,
             stream: hold.name,
             captured_users: captured_users.map(|names| [names, vec![hold.name]].concat()),
-        });
-        found.and(freed)
+        };
+        found.and(release.free(&hold.core))
     }
 
     /// If the handle means another stream on this thread, that one may have used the block too.
@@ -247,7 +262,8 @@ impl<P: Payload> Owned<P> {
     #[cold]
     fn drop_with_fence(&mut self, state: SpinGuard<ArenaState>) {
         let hold = &*self.hold;
-        if let Err(error) = hold.core.fence_arena(&hold.arena, state, self.block, |_| Ok(false)) {
+        if let Err(error) = fence_arena(&hold.core, (&hold.arena, state), self.block, |_| Ok(false))
+        {
             hold.payload.report(error);
         }
         // SAFETY: only `drop` calls this, once, and does not touch `hold` afterwards.
@@ -277,7 +293,7 @@ impl<P: Payload> Drop for Owned<P> {
         // SAFETY: the binding keeps its arena alive, and is freed only after the arena is unlocked.
         // Nobody else can free it until then, and unlocking is the guard's last access.
         let mut state = unsafe { &*Arc::as_ptr(&self.hold.arena.arena) }.lock();
-        if !state.put(self.block, self.size) {
+        if !warm::put(&mut state, self.block, self.size) {
             return self.drop_with_fence(state);
         }
         // SAFETY: `hold` is never dropped on this path.

@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use super::observer::Origin;
+use super::origin::Origin;
 use crate::error::{Error, OutOfMemory, Result};
 use crate::order::Name;
 

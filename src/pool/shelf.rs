@@ -3,23 +3,43 @@
 use super::log::Log;
 use crate::order::{Allowance, Budget, Key, Stream};
 use crate::placement::{Block, Heap, Placement, Span, Strategy};
-use crate::space::PAGE;
+use crate::space::Zone;
 
 /// More bytes than any shelf has.
 const CLOSED: u64 = 1 << 62;
 
+/// A block's `node` has its shelf's zone from this bit on, so that its free finds the shelf again.
+const ZONE_BIT: u32 = 30;
+
+/// The shelf that has handed out `block`.
+#[inline(always)]
+pub fn shelf_of(block: Block) -> Zone {
+    match block.node >> ZONE_BIT {
+        0 => Zone::Small,
+        1 => Zone::Medium,
+        _ => Zone::Large,
+    }
+}
+
+#[inline(always)]
+fn in_heap(Block { span, node }: Block) -> Block {
+    Block { span, node: node % (1 << ZONE_BIT) }
+}
+
 #[repr(C)]
 pub struct Shelf {
+    zone: Zone,
     /// The bytes in the heap.
     free: u64,
     /// The warm path leaves this many of them. See `Tuning::small_spare`. It includes [`CLOSED`] while
     /// the pool sleeps, so that the warm path needs no test of its own for that.
     spare: u64,
-    /// In pages.
+    /// The shelf of large blocks serves no shorter one.
+    least_len: u64,
     allowance: Allowance,
     /// The bytes in the heap and in the live blocks that came from it.
     owned: u64,
-    /// A free leaves at most this many pages unfenced, or as many as the shelf has live if that is
+    /// A free leaves at most this many bytes unfenced, or twice what the shelf has live if that is
     /// more. See `Tuning::resting_share`.
     pub at_rest: u64,
     /// While the stream's last finished ticket is this one, the heap has no finished memory.
@@ -33,10 +53,12 @@ pub struct Shelf {
 }
 
 impl Shelf {
-    pub fn new(strategy: Strategy, key: Key) -> Self {
+    pub fn new(zone: Zone, strategy: Strategy, key: Key) -> Self {
         Self {
+            zone,
             free: 0,
             spare: 0,
+            least_len: u64::MAX,
             allowance: if key == Key::Host { Allowance::unlimited() } else { Allowance::default() },
             owned: 0,
             at_rest: u64::MAX,
@@ -69,14 +91,21 @@ impl Shelf {
         self.spare
     }
 
+    #[inline(always)]
+    pub fn least_len(&self) -> u64 {
+        self.least_len
+    }
+
+    /// For the shelf of large blocks, before it is given memory. These change only while its zone has none.
+    pub fn set_lens(&mut self, least_block: u64, page: u64) {
+        self.least_len = least_block;
+        self.log.set_page_len(page);
+    }
+
     /// See `Tuning::small_spare` and `Tuning::loose_heap`.
     pub fn set_spare(&mut self, bytes: u64, is_loose: bool) {
         self.spare = self.spare & CLOSED | bytes;
         self.heap.set_loose(is_loose);
-    }
-
-    pub fn is_closed(&self) -> bool {
-        self.spare >= CLOSED
     }
 
     /// A closed shelf takes frees, but the warm path gets nothing from it.
@@ -104,7 +133,7 @@ impl Shelf {
         self.log.latest()
     }
 
-    /// How many pages its frees have left without a prompt fence.
+    /// The bytes of the pages that its frees have left without a prompt fence.
     pub fn unfenced(&self) -> u64 {
         self.log.unfenced()
     }
@@ -115,26 +144,31 @@ impl Shelf {
 
     #[inline(always)]
     pub fn alloc(&mut self, len: u64, align: u64) -> Option<Block> {
-        let block = self.heap.alloc(len, align)?;
-        self.free -= block.span.len;
-        Some(block)
+        self.heap.alloc(len, align).map(|block| self.hand_out(block))
+    }
+
+    #[inline(always)]
+    fn hand_out(&mut self, Block { span, node }: Block) -> Block {
+        self.free -= span.len;
+        Block { span, node: node | (self.zone as u32) << ZONE_BIT }
     }
 
     pub fn claim(&mut self, span: Span) -> Option<Block> {
-        self.heap.claim(span).inspect(|block| self.free -= block.span.len)
+        self.heap.claim(span).map(|block| self.hand_out(block))
     }
 
-    /// Hands out all of `spans`, or none of them.
-    pub fn claim_all(&mut self, spans: &[Span]) -> Option<Vec<Block>> {
-        let blocks: Vec<Block> = spans.iter().map_while(|&span| self.claim(span)).collect();
-        if blocks.len() == spans.len() {
-            return Some(blocks);
-        }
-        for block in blocks {
-            self.free += block.span.len;
-            self.heap.free(block);
-        }
-        None
+    /// Takes back a block that no work has used.
+    pub fn unclaim(&mut self, block: Block) {
+        self.free += block.span.len;
+        self.heap.free(in_heap(block));
+    }
+
+    pub fn hole_at(&mut self, offset: u64) -> Option<Span> {
+        self.heap.hole_at(offset)
+    }
+
+    pub fn longest(&mut self) -> Option<Span> {
+        self.heap.longest()
     }
 
     /// Takes back one of its blocks behind the work that is on `stream` now. Returns false if that
@@ -143,16 +177,16 @@ impl Shelf {
     #[must_use]
     pub fn put(&mut self, block: Block, stream: &Stream) -> bool {
         self.free += block.span.len;
-        self.heap.free(block);
+        self.heap.free(in_heap(block));
         let unfenced = self.log.note(block.span, stream);
         unfenced <= self.allowance.limit()
-            && (unfenced <= self.at_rest || unfenced <= (self.owned - self.free) / PAGE)
+            && (unfenced <= self.at_rest || unfenced <= 2 * (self.owned - self.free))
     }
 
     /// Gives up one of its live blocks.
     pub fn forget(&mut self, block: Block) {
         self.owned -= block.span.len;
-        self.heap.forget(block);
+        self.heap.forget(in_heap(block));
     }
 
     /// Takes over a span that only its stream's work up to `ticket` can touch. 0 means no work.
@@ -187,9 +221,9 @@ impl Shelf {
     }
 
     /// See [`Allowance::resize`].
-    pub fn resize_allowance(&mut self, budget: &Budget, pages: u64, stream: &Stream) {
+    pub fn resize_allowance(&mut self, budget: &Budget, bytes: u64, stream: &Stream) {
         if stream.key != Key::Host {
-            self.allowance.resize(budget, pages, stream, self.log.latest());
+            self.allowance.resize(budget, bytes, stream, self.log.latest());
         }
     }
 }

@@ -1,76 +1,85 @@
 //! The memory that no arena has: finished memory, the backlog of pending memory, and the space
-//! behind both. One lock guards all of it.
+//! behind both.
 
-use super::arena::Arena;
-use super::arenas::Arenas;
+use super::graphs::Capture;
 use super::guard::Guarded;
+use super::idle_windows::{BlockWindow, IdleWindows};
 use super::observer::Observer;
 use crate::driver::Driver;
 use crate::error::{Error, Result};
-use crate::order::{Backlog, Budget, Effort, Parked, Reach, Ticket};
+use crate::order::{Backlog, Effort, Parked, Reach, Waits};
 use crate::placement::{FirstFit, Placement, Span};
-use crate::space::{AliasUser, DedicatedRange, Saved, Space, Zone, is_dedicated};
+use crate::space::{PAGE, Saved, Space, Window, Zone};
 use crate::sync::Arc;
 
 /// What the backlog holds, by what becomes of it when its waits are over.
 pub enum Freed {
-    /// It becomes finished memory.
+    /// It becomes finished memory. It is the one kind that a stream can take earlier, by waiting itself.
     Span(Span),
     /// Its guards are checked first.
     Guarded(Box<Guarded>),
-    /// The old address of a page that has moved. It is unmapped.
-    Vacated(Span),
-    /// A block's use of an alias ends. The spans behind the block come back by themselves.
-    AliasUse(AliasUser),
-    /// Pages of a dedicated range, which gets no other block meanwhile. They become finished memory,
-    /// unless another process may have them. Then they go back to the driver.
-    Dedicated { pages: Span, is_reusable: bool, _range: DedicatedRange },
+    /// A block of a capture, which may lie in one of that capture's windows.
+    Captured(Span, #[expect(dead_code, reason = "it keeps the window")] Arc<Capture>),
+    /// All scratch of a graph.
+    Scratch(Arc<Capture>),
+    /// A part of a growable block's window. Until it has finished, only that block can have it again.
+    Tail(Span, Arc<Window>),
+    /// A page that another process may have. It goes back to the driver.
+    Shared(Span),
+    /// It is unmapped. The pages that it shows come back by themselves.
+    Window(BlockWindow),
 }
 
 impl Freed {
     /// Whether a request or a lower limit could gain anything by waiting for it.
     pub fn is_worth_a_wait(&self) -> bool {
-        !matches!(self, Self::AliasUse(_))
+        !matches!(self, Self::Scratch(_) | Self::Window(_))
     }
 
-    /// Whether another process may have it, so that the pool cannot reuse it.
-    pub fn goes_to_driver(&self) -> bool {
-        matches!(self, Self::Dedicated { is_reusable: false, .. })
+    /// The graph whose scratch it is.
+    pub fn graph(&self) -> Option<&Arc<Capture>> {
+        if let Self::Scratch(graph) = self { Some(graph) } else { None }
     }
 
-    /// The memory that comes back with it.
-    pub fn span(&self) -> Option<Span> {
+    /// The homes of the memory that comes back with it.
+    pub fn spans(&self, space: &Space) -> Vec<Span> {
         match self {
-            Self::Span(span) | Self::Dedicated { pages: span, .. } => Some(*span),
-            Self::Guarded(guarded) => Some(guarded.outer),
-            Self::Vacated(_) | Self::AliasUse(_) => None,
+            Self::Span(span)
+            | Self::Captured(span, _)
+            | Self::Tail(span, _)
+            | Self::Shared(span) => space.behind(*span),
+            Self::Guarded(guarded) => vec![guarded.outer],
+            Self::Scratch(graph) => {
+                graph.scratch().into_iter().flat_map(|span| space.behind(span)).collect()
+            }
+            Self::Window(_) => Vec::new(),
         }
     }
 }
 
-/// What to take from an arena.
-#[derive(Clone, Copy, PartialEq)]
-pub enum Take {
-    Finished,
-    /// Its pending memory too, which goes to the backlog.
-    All,
-}
-
-/// The most that statistics have shown. No decision depends on these.
+/// The peaks that the pool has seen.
 #[derive(Default)]
-pub struct Shown {
+pub struct Peaks {
+    /// The most live bytes that a request has found.
     pub live: u64,
-    pub pending: u64,
-    pub cached: u64,
+    /// How often that has been reset.
+    pub resets: u64,
+    /// Arenas that requests may visit before the live bytes are summed again.
+    pub survey_credit: usize,
+    /// The most live, pending and cached bytes that statistics have shown. No decision depends on these.
+    pub shown: [u64; 3],
 }
 
 pub struct Stock {
     pub driver: Arc<dyn Driver>,
     observer: Option<Arc<Observer>>,
     pub space: Space,
-    /// That of each zone, and then that of the dedicated ranges.
     finished: [FirstFit; 3],
     pub backlog: Backlog<Freed>,
+    pub idle_windows: IdleWindows,
+    freed_windows: Vec<(BlockWindow, Waits)>,
+    /// See `Tuning::windows_over_live`.
+    windows_over_live: u64,
     /// The limit as the user gave it, and the most that the pool may hold under it or with none.
     pub limit: Option<usize>,
     pub most_held: u64,
@@ -78,25 +87,20 @@ pub struct Stock {
     pub reserve: u64,
     /// The room when it was last measured.
     pub room: u64,
-    /// The most live bytes that a request has found.
-    pub peak_live: u64,
-    /// How often that has been reset.
-    pub peak_resets: u64,
-    /// Arenas that requests may visit before the live bytes are summed again.
-    pub survey_credit: usize,
+    pub peaks: Peaks,
     /// See `Tuning::growth_for_polls`.
     pub grown_for_polls: u64,
-    /// See `Tuning::wary_misses`: the count of waits at the last such miss, and how many are still to come.
-    pub stream_waits_seen: u64,
-    pub wary_misses: u32,
-    pub shown: Shown,
     /// While the pool sleeps, the blocks whose bytes were not saved.
     pub discarded: Option<Vec<Span>>,
     pub saved: Saved,
 }
 
 impl Stock {
-    pub fn new(driver: Arc<dyn Driver>, observer: Option<Arc<Observer>>, space: Space) -> Self {
+    pub fn new(
+        (driver, observer): (Arc<dyn Driver>, Option<Arc<Observer>>),
+        space: Space,
+        windows_over_live: u64,
+    ) -> Self {
         Self {
             discarded: None,
             saved: Saved::new(driver.clone()),
@@ -105,23 +109,20 @@ impl Stock {
             space,
             finished: Default::default(),
             backlog: Backlog::default(),
+            idle_windows: IdleWindows::default(),
+            freed_windows: Vec::new(),
+            windows_over_live,
             limit: None,
             most_held: 0,
             reserve: 0,
             room: 0,
-            peak_live: 0,
-            peak_resets: 0,
-            survey_credit: 0,
+            peaks: Peaks::default(),
             grown_for_polls: 0,
-            stream_waits_seen: 0,
-            wary_misses: 0,
-            shown: Shown::default(),
         }
     }
 
-    /// For a sleeping pool, what it will hold when it wakes.
     pub fn held(&self) -> u64 {
-        self.space.ledger().held + self.space.dormant_bytes()
+        self.space.held()
     }
 
     pub fn is_asleep(&self) -> bool {
@@ -136,135 +137,161 @@ impl Stock {
         &self.finished[zone as usize]
     }
 
-    /// Whole pages, which another block can use only by moving them.
-    pub fn finished_in_dedicated(&self) -> &FirstFit {
-        &self.finished[2]
-    }
-
-    fn finished_at(&mut self, offset: u64) -> &mut FirstFit {
-        &mut self.finished[if is_dedicated(offset) { 2 } else { Zone::at(offset) as usize }]
-    }
-
     pub fn finished_bytes(&self) -> u64 {
         self.finished.iter().map(FirstFit::bytes).sum()
     }
 
-    /// The runs of finished memory that have at least `least` bytes.
+    /// The runs of finished memory that have at least `least` bytes, in order.
     pub fn finished_spans(&self, least: u64) -> Vec<Span> {
         self.finished.iter().flat_map(|finished| finished.holes(least)).collect()
     }
 
     pub fn add_finished(&mut self, span: Span) {
-        self.finished_at(span.start).add(span);
+        self.finished[Zone::at(span.start) as usize].add(span);
     }
 
-    pub fn remove_finished(&mut self, span: Span) {
-        let claimed = self.finished_at(span.start).claim(span);
-        debug_assert!(claimed.is_some());
+    /// Returns false, and changes nothing, unless all of `span` is finished memory.
+    pub fn remove_finished(&mut self, span: Span) -> bool {
+        self.finished[Zone::at(span.start) as usize].claim(span).is_some()
+    }
+
+    /// Takes back whole pages that no work can touch. A pool of slabs gives its blocks no pages, so there
+    /// they go back to the driver.
+    pub fn take_back_pages(&mut self, runs: &[Span]) {
+        for &run in runs {
+            if self.space.is_mapped() {
+                self.add_finished(run);
+            } else {
+                let pages = Vec::from_iter(self.space.units_within(run));
+                pages.into_iter().for_each(|page| self.space.retire(page));
+            }
+        }
+    }
+
+    /// Takes in what a free has sent. It changes nothing else, so that reading statistics does not either.
+    pub fn receive(&mut self, parked: Parked<Freed>) {
+        match parked.item {
+            Freed::Window(window) => self.freed_windows.push((window, parked.waits)),
+            _ => self.backlog.push(parked),
+        }
+    }
+
+    /// Makes the windows idle whose blocks have been freed.
+    fn take_in_windows(&mut self) {
+        for (mut window, mut waits) in std::mem::take(&mut self.freed_windows) {
+            window
+                .waits
+                .tickets
+                .iter()
+                .filter(|it| !it.has_finished())
+                .for_each(|it| waits.add(it));
+            window.waits = waits;
+            // A gate can keep a stream or a graph's events alive, so no idle window may have one.
+            if window.waits.gates.is_empty() {
+                self.keep_idle(window)
+            } else {
+                self.close_window(window)
+            }
+        }
+    }
+
+    fn keep_idle(&mut self, window: BlockWindow) {
+        self.idle_windows.insert(window);
+        let most = self.peaks.live.div_ceil(PAGE) * self.windows_over_live;
+        while let Some(oldest) = self.idle_windows.remove_beyond(most) {
+            self.close_window(oldest);
+        }
+    }
+
+    pub fn close_idle_windows(&mut self) {
+        self.take_in_windows();
+        while let Some(window) = self.idle_windows.remove_beyond(0) {
+            self.close_window(window);
+        }
+    }
+
+    /// Has `window` unmapped once its work has finished.
+    pub fn close_window(&mut self, mut window: BlockWindow) {
+        let waits = std::mem::take(&mut window.waits);
+        self.backlog.push(Parked { item: Freed::Window(window), waits });
     }
 
     /// Polls up to `count` streams of the backlog, and takes in what has nothing left to wait for.
     pub fn poll_backlog(&mut self, count: usize, effort: Effort, reach: Reach) -> Result<()> {
+        self.take_in_windows();
         let mut ready = Vec::new();
         let mut result = self.backlog.poll(count, effort, reach, &mut ready);
         for freed in ready {
-            match freed {
-                Freed::Span(span) => self.add_finished(span),
-                Freed::Vacated(span) => self.space.retire(span),
-                Freed::AliasUse(user) => drop(user),
-                Freed::Dedicated { pages, is_reusable: true, .. } => self.add_finished(pages),
-                Freed::Dedicated { pages, .. } => self.space.retire(pages),
-                Freed::Guarded(guarded) if self.is_asleep() => self.add_finished(guarded.outer),
-                Freed::Guarded(guarded) => {
-                    result = result
-                        .and_then(|()| guarded.check(&*self.driver, self.observer.as_deref()));
-                    match result {
-                        Ok(()) => self.add_finished(guarded.outer),
-                        Err(_) => self.backlog.push(Parked {
-                            item: Freed::Guarded(guarded),
-                            waits: Default::default(),
-                        }),
-                    }
-                }
-            }
+            result = result.and(self.finish(freed));
         }
         result.and_then(|()| self.space.sweep())
     }
 
-    /// Polls the stream of `arena`, and takes memory from its shelf for `zone`. It also takes that
-    /// shelf's allowance, so that the stream's next free is fenced and can be taken too.
-    pub fn collect(
-        &mut self,
-        (arenas, budget): (&Arenas, &Budget),
-        (arena, zone): (&Arena, Zone),
-        take: Take,
-        reach: Reach,
-    ) -> Result<()> {
-        let last_free = {
-            let state = &mut *arena.lock();
-            let (shelf, stream) = state.shelf_and_stream(zone);
-            if shelf.free_bytes() == 0 && shelf.allowance().claim() == 0 {
+    fn finish(&mut self, freed: Freed) -> Result<()> {
+        let spans = match freed {
+            Freed::Span(span) => {
+                self.add_finished(span);
                 return Ok(());
             }
-            Ticket { stream: stream.clone(), number: shelf.ticket() }
-        };
-        let polled = last_free.poll(Effort::Exact, reach);
-        let is_worth_polling = last_free.stream.is_worth_polling();
-
-        let mut state = arena.lock();
-        let (shelf, stream) = state.shelf_and_stream(zone);
-        let (parts, stream) = (shelf.surrender(stream, take == Take::All), stream.clone());
-        shelf.resize_allowance(budget, 0, &stream);
-        if is_worth_polling && (shelf.free_bytes() > 0 || shelf.allowance().claim() > 0) {
-            arenas.list(arena, &mut state, zone);
-        }
-        drop(state);
-        for (span, number) in parts {
-            match number {
-                0 => self.add_finished(span),
-                _ => {
-                    let waits = Ticket { stream: stream.clone(), number }.into();
-                    self.backlog.push(Parked { item: Freed::Span(span), waits });
+            Freed::Guarded(guarded) if !self.is_asleep() => {
+                if let Err(error) = guarded.check(&*self.driver, self.observer.as_deref()) {
+                    let item = Freed::Guarded(guarded);
+                    self.backlog.push(Parked { item, waits: Default::default() });
+                    return Err(error);
                 }
+                vec![guarded.outer]
             }
-        }
-        polled.map(drop)
+            Freed::Scratch(graph) => {
+                graph.give_up().into_iter().flat_map(|span| self.space.behind(span)).collect()
+            }
+            Freed::Tail(span, window) => {
+                self.take_back_pages(&self.space.behind(span));
+                let has_pages = |window: &Window| !self.space.behind(window.range).is_empty();
+                if let Some(window) = Arc::into_inner(window).filter(has_pages) {
+                    let window = self.idle_windows.admit(&self.space, window, true);
+                    self.keep_idle(window);
+                }
+                Vec::new()
+            }
+            Freed::Shared(page) => {
+                self.space.retire(page);
+                Vec::new()
+            }
+            Freed::Guarded(_) | Freed::Captured(..) | Freed::Window(_) => freed.spans(&self.space),
+        };
+        spans.into_iter().for_each(|span| self.add_finished(span));
+        Ok(())
     }
 
-    /// The slabs or pages inside `runs`. Those of the shortest runs come first, so that long runs
+    /// The slabs and pages inside `runs`. Those of the shortest runs come first, so that long runs
     /// stay whole, and the highest first in each.
     pub fn units_within(&self, mut runs: Vec<Span>) -> impl Iterator<Item = Span> {
         runs.sort_by_key(|run| run.len);
         runs.into_iter().flat_map(|run| self.space.units_within(run).rev())
     }
 
-    pub fn bytes_of_units_within(&self, runs: Vec<Span>) -> u64 {
-        self.units_within(runs).map(|unit| unit.len).sum()
+    /// The slabs and pages of `zones` that are wholly finished.
+    pub fn finished_units(&self, zones: &[Zone]) -> impl Iterator<Item = Span> {
+        let least = |zone| if self.space.is_mapped() { self.space.page_len(zone) } else { 1 };
+        self.units_within(zones.iter().flat_map(|&it| self.finished(it).holes(least(it))).collect())
     }
 
-    /// The bytes of the slabs or pages that are wholly finished.
+    /// The bytes of all slabs and pages that are wholly finished.
     pub fn returnable_bytes(&self) -> u64 {
-        self.bytes_of_units_within(self.finished_spans(self.least_unit()))
+        self.finished_units(&Zone::ALL).map(|unit| unit.len).sum()
     }
 
-    /// The shortest run that can hold a whole slab or page.
-    pub fn least_unit(&self) -> u64 {
-        self.space.granularity().unwrap_or(1)
+    /// Returns wholly finished slabs and pages to the driver.
+    pub fn release(&mut self, units: &[Span]) -> Result<()> {
+        for &unit in units {
+            if self.remove_finished(unit) {
+                self.space.retire(unit);
+            }
+        }
+        self.space.sweep()
     }
 
-    #[cfg(feature = "model")]
-    pub fn validate(&self) {
-        self.space.validate();
-        self.backlog.validate();
-    }
-
-    /// Takes a finished slab or page out of use. The space's next sweep returns it.
-    pub fn retire(&mut self, unit: Span) {
-        self.remove_finished(unit);
-        self.space.retire(unit);
-    }
-
-    /// Returns wholly finished slabs or pages to the driver, as long as `keep` bytes stay held.
+    /// Returns all such slabs and pages, as long as `keep` bytes stay held.
     pub fn release_finished(&mut self, keep: u64) -> Result<()> {
         self.release_where(|held, len| held >= keep.saturating_add(len))
     }
@@ -277,13 +304,8 @@ impl Stock {
     /// `goes` gets the bytes that are still held, and the length of a finished slab or page.
     fn release_where(&mut self, goes: impl Fn(u64, u64) -> bool) -> Result<()> {
         let mut held = self.held();
-        let units: Vec<Span> = self.units_within(self.finished_spans(self.least_unit())).collect();
-        for unit in units {
-            if goes(held, unit.len) {
-                held -= unit.len;
-                self.retire(unit);
-            }
-        }
-        self.space.sweep()
+        let is_released = |unit: &Span| goes(held, unit.len).then(|| held -= unit.len).is_some();
+        let units = Vec::from_iter(self.finished_units(&Zone::ALL).filter(is_released));
+        self.release(&units)
     }
 }

@@ -4,19 +4,18 @@
 use std::collections::HashMap;
 
 use super::arena::ArenaState;
-use super::core::Core;
-use super::outside::Outside;
+use super::core::{Core, Counts};
 use super::stats::{Region, RegionState, Snapshot, Stats, StreamStats};
 use super::stock::Stock;
 use crate::driver::{Memory, forked};
 use crate::error::{Error, Holders, OutOfMemory, Shortage};
-use crate::order::{Key, Ticket};
+use crate::order::{Key, Ticket, Waits};
 use crate::placement::{Span, merged};
 use crate::space::{Zone, address};
 use crate::sync::Ordering;
 
 fn shelved(state: &mut ArenaState) -> Vec<Span> {
-    Zone::BOTH.into_iter().flat_map(|zone| state.shelf(zone).spans()).collect()
+    Zone::ALL.into_iter().flat_map(|zone| state.shelf(zone).spans()).collect()
 }
 
 fn largest(spans: Vec<Span>) -> usize {
@@ -27,36 +26,63 @@ fn sum(spans: impl IntoIterator<Item = Span>) -> u64 {
     spans.into_iter().map(|span| span.len).sum()
 }
 
-impl Core {
-    pub fn stats(&self) -> Stats {
-        if forked() { Stats::default() } else { self.stats_of(&mut self.stock()) }
+/// The memory of the backlog whose waits are `wanted`. A page that graphs share counts once.
+fn pending_spans(stock: &Stock, wanted: impl Fn(&Waits) -> bool) -> Vec<Span> {
+    let entries = stock.backlog.iter().filter(|parked| wanted(&parked.waits));
+    let mut spans = Vec::from_iter(entries.flat_map(|parked| parked.item.spans(&stock.space)));
+    spans.sort_unstable();
+    spans.dedup();
+    spans
+}
+
+/// The calls that read a pool's state.
+#[derive(Clone, Copy)]
+pub struct Survey<'a>(pub &'a Core);
+
+impl Survey<'_> {
+    pub fn stats(self) -> Stats {
+        if forked() { Stats::default() } else { self.stats_of(&mut self.0.stock.lock()) }
     }
 
     /// The pool's own pages or slabs. It is cheaper than [`Self::stats`], which visits every free span.
-    pub fn held_bytes(&self) -> u64 {
-        self.stock().space.ledger().held
+    pub fn held_bytes(self) -> u64 {
+        self.0.stock.lock().space.ledger.held
     }
 
     /// The most held bytes since [`Self::reset_recent_peak_held`].
-    pub fn recent_peak_held(&self) -> u64 {
-        self.stock().space.ledger().recent_peak
+    pub fn recent_peak_held(self) -> u64 {
+        self.0.stock.lock().space.ledger.recent_peak
     }
 
-    pub fn reset_recent_peak_held(&self) {
-        self.stock().space.reset_recent_peak();
+    pub fn reset_recent_peak_held(self) {
+        let ledger = &mut self.0.stock.lock().space.ledger;
+        ledger.recent_peak = ledger.held;
     }
 
-    pub fn last_resort_waits(&self) -> u64 {
-        self.counts.last_resort_waits.load(Ordering::Relaxed)
+    pub fn live_bytes(self) -> u64 {
+        self.0.arenas.live_bytes().0
     }
 
-    pub fn holders(&self) -> Holders {
-        let observer = self.observer.as_ref().filter(|_| !forked());
+    pub fn has_slabs(self) -> bool {
+        !self.0.stock.lock().space.is_mapped()
+    }
+
+    /// Whether `address` lies in memory that this pool holds.
+    pub fn covers(self, address: u64) -> bool {
+        !forked() && self.0.stock.lock().space.covers(address)
+    }
+
+    pub fn last_resort_waits(self) -> u64 {
+        self.0.counts.last_resort_waits.load(Ordering::Relaxed)
+    }
+
+    pub fn holders(self) -> Holders {
+        let observer = self.0.observer.as_ref().filter(|_| !forked());
         observer.map_or_else(Holders::default, |observer| observer.holders())
     }
 
-    fn cached_spans(&self, stock: &Stock) -> Vec<Span> {
-        let arenas = self.arenas.all().0;
+    fn cached_spans(self, stock: &Stock) -> Vec<Span> {
+        let arenas = self.0.arenas.all().0;
         arenas
             .iter()
             .flat_map(|arena| shelved(&mut arena.lock()))
@@ -64,75 +90,71 @@ impl Core {
             .collect()
     }
 
-    fn pending_spans(&self, stock: &Stock) -> Vec<Span> {
-        stock
-            .backlog
-            .iter()
-            .filter_map(|parked| parked.item.span())
-            .chain(self.captures.spans())
-            .collect()
-    }
-
-    fn stats_of(&self, stock: &mut Stock) -> Stats {
-        let (arenas, past) = self.arenas.all();
+    fn stats_of(self, stock: &mut Stock) -> Stats {
+        let (arenas, past) = self.0.arenas.all();
         let counted: u64 = arenas.iter().map(|arena| arena.lock().tally.allocations).sum();
-        let ((live, peak_on_one), cached_spans) = (self.live_bytes(), self.cached_spans(stock));
-        let (pending, cached) = (sum(self.pending_spans(stock)), sum(cached_spans.iter().copied()));
-        let tied =
-            stock.backlog.iter().filter(|parked| parked.waits.tickets.iter().any(Ticket::is_tied));
-        let gated = stock.backlog.iter().filter(|parked| parked.waits.has_graph());
-        let graphs =
-            sum(gated.filter_map(|parked| parked.item.span())) + sum(self.captures.spans());
-        let tied = sum(tied.filter_map(|parked| parked.item.span()));
+        let ((live, peak_on_one), cached_spans) =
+            (self.0.arenas.live_bytes(), self.cached_spans(stock));
+        let (pending, cached) =
+            (sum(pending_spans(stock, |_| true)), sum(cached_spans.iter().copied()));
+        let graphs = sum(pending_spans(stock, Waits::has_graph));
+        let tied = sum(pending_spans(stock, |waits| waits.tickets.iter().any(Ticket::is_tied)));
 
-        let (ledger, shown) = (stock.space.ledger(), &mut stock.shown);
-        let Outside { live: outside, peak_live: outside_peak, footprint, allocations } =
-            &self.outside;
+        let Counts {
+            outside_live, outside_peak_live, outside_footprint, outside_allocations, ..
+        } = &self.0.counts;
         let [outside, outside_peak, footprint, allocations] =
-            [outside, outside_peak, footprint, allocations].map(|it| it.load(Ordering::Relaxed));
+            [outside_live, outside_peak_live, outside_footprint, outside_allocations]
+                .map(|it| it.load(Ordering::Relaxed));
+        let (ledger, peaks) = (stock.space.ledger, &mut stock.peaks);
         let (live, cached) = (live + outside, cached + ledger.outside.saturating_sub(footprint));
-        shown.live = shown.live.max(live).max(peak_on_one).max(stock.peak_live).max(outside_peak);
-        shown.pending = shown.pending.max(pending);
-        shown.cached = shown.cached.max(cached);
-        let peak_live = self.observer.as_ref().map_or(shown.live, |log| log.peak_live());
+        let most_live = live.max(peak_on_one).max(peaks.live).max(outside_peak);
+        peaks
+            .shown
+            .iter_mut()
+            .zip([most_live, pending, cached])
+            .for_each(|(it, now)| *it = now.max(*it));
+        let [peak_live, peak_pending, peak_cached] = peaks.shown;
+        let peak_live = self.0.observer.as_ref().map_or(peak_live, |log| log.peak_live());
         Stats {
             live_bytes: live as usize,
             peak_live_bytes: peak_live as usize,
             pending_bytes: pending as usize,
-            peak_pending_bytes: shown.pending as usize,
+            peak_pending_bytes: peak_pending as usize,
             cached_bytes: cached as usize,
-            peak_cached_bytes: shown.cached as usize,
+            peak_cached_bytes: peak_cached as usize,
             held_bytes: (ledger.held + ledger.outside) as usize,
             peak_held_bytes: ledger.peak_held as usize,
             largest_free_block: largest(cached_spans),
             allocations: past.allocations + counted + allocations,
             driver_allocations: ledger.allocations,
             driver_frees: ledger.frees,
-            page_moves: ledger.moves + ledger.aliased,
-            fences: self.streams.fences(),
+            page_moves: ledger.second_mappings,
+            fences: self.0.streams.fences(),
             graph_bytes: graphs as usize,
             tied_bytes: tied as usize,
             last_resort_waits: self.last_resort_waits(),
             limit: stock.limit,
-            failed_allocations: self.counts.failed_allocations.load(Ordering::Relaxed),
-            stream_waits: self.counts.stream_waits.load(Ordering::Relaxed),
-            host_waits: self.counts.host_waits.load(Ordering::Relaxed),
-            host_wait_nanos: self.counts.host_wait_nanos.load(Ordering::Relaxed),
-            live_bytes_by_label: self.live_bytes_by_label(),
+            failed_allocations: self.0.counts.failed_allocations.load(Ordering::Relaxed),
+            stream_waits: self.0.counts.stream_waits.load(Ordering::Relaxed),
+            host_waits: self.0.counts.host_waits.load(Ordering::Relaxed),
+            host_wait_nanos: self.0.counts.host_wait_nanos.load(Ordering::Relaxed),
+            live_bytes_by_label: self.0.labels.live_bytes(&self.0.arenas),
             is_asleep: stock.discarded.is_some(),
             host_bytes: stock.saved.host_bytes() as usize,
         }
     }
 
-    fn stream_stats(&self, stock: &Stock) -> Vec<StreamStats> {
+    fn stream_stats(self, stock: &Stock) -> Vec<StreamStats> {
         let mut pending: HashMap<u64, u64> = HashMap::new();
         for parked in stock.backlog.iter() {
             for ticket in &parked.waits.tickets {
-                *pending.entry(ticket.stream.serial).or_default() += sum(parked.item.span());
+                *pending.entry(ticket.stream.serial).or_default() +=
+                    sum(parked.item.spans(&stock.space));
             }
         }
         let mut streams = Vec::new();
-        for arena in self.arenas.all().0 {
+        for arena in self.0.arenas.all().0 {
             let mut state = arena.lock();
             let (stream, cached, spans) =
                 (state.stream.clone(), state.cached(), shelved(&mut state));
@@ -168,13 +190,13 @@ impl Core {
     }
 
     /// The error for a request of `size` bytes that needs `len`.
-    pub(super) fn out_of_memory(&self, stock: &mut Stock, size: u64, len: u64) -> Error {
+    pub(super) fn out_of_memory(self, stock: &mut Stock, size: u64, len: u64) -> Error {
         let stats = self.stats_of(stock);
-        let is_on_device = self.memory == Memory::Device;
-        let device_free = is_on_device.then(|| self.driver.free_bytes().ok()).flatten();
+        let is_on_device = self.0.memory == Memory::Device;
+        let device_free = is_on_device.then(|| self.0.driver.free_bytes().ok()).flatten();
         let (held, cached) = (stats.held_bytes as u64, stats.cached_bytes as u64);
         let device = held + device_free.unwrap_or(0);
-        let most = stock.most_held + stock.space.ledger().outside;
+        let most = stock.most_held + stock.space.ledger.outside;
         let by_limit = stock.limit.is_some() && (device_free.is_none() || most <= device);
         let cause = match held.saturating_sub(cached) + len {
             needed if by_limit && needed > most => Shortage::Limit,
@@ -198,7 +220,7 @@ impl Core {
     }
 
     /// The error for a sleep that has found no host memory for `size` bytes.
-    pub(super) fn out_of_host_memory(&self, stock: &mut Stock, size: u64) -> Error {
+    pub(super) fn out_of_host_memory(self, stock: &mut Stock, size: u64) -> Error {
         let mut error = self.out_of_memory(stock, size, size);
         if let Error::OutOfMemory(details) = &mut error {
             details.cause = Shortage::Host;
@@ -209,19 +231,22 @@ impl Core {
     /// Checks each structure, that no byte is in two places, and that the counts add up. No other
     /// thread may be using the pool.
     #[cfg(feature = "model")]
-    pub fn validate(&self) -> Stats {
-        self.stock().validate();
+    pub fn validate(self) -> Stats {
+        let stock = self.0.stock.lock();
+        stock.space.validate();
+        stock.backlog.validate();
+        drop(stock);
         let (mut claimed, mut cached) = (0, 0);
-        for arena in self.arenas.all().0 {
+        for arena in self.0.arenas.all().0 {
             let state = &mut *arena.lock();
             assert_eq!(sum(shelved(state)), state.cached());
             cached += state.cached();
             claimed +=
-                Zone::BOTH.map(|zone| state.shelf(zone).allowance().claim()).iter().sum::<u64>();
+                Zone::ALL.map(|zone| state.shelf(zone).allowance().claim()).iter().sum::<u64>();
         }
-        assert_eq!(claimed, self.budget.claimed());
+        assert_eq!(claimed, self.0.arenas.budget.claimed());
         let Snapshot { stats, regions, .. } = &self.snapshot();
-        assert_eq!(cached + self.stock().finished_bytes(), stats.cached_bytes as u64);
+        assert_eq!(cached + self.0.stock.lock().finished_bytes(), stats.cached_bytes as u64);
         let overlap =
             regions.windows(2).find(|pair| pair[0].address + pair[0].len as u64 > pair[1].address);
         assert!(overlap.is_none(), "two regions overlap: {overlap:?}");
@@ -232,30 +257,23 @@ impl Core {
         stats.clone()
     }
 
-    /// How many pages have been mapped a second time: to move, and for an alias.
+    /// What the allowances have claimed of the budget, and all of it, in bytes.
     #[cfg(feature = "model")]
-    pub fn second_mappings(&self) -> (u64, u64) {
-        let ledger = self.stock().space.ledger();
-        (ledger.moves, ledger.aliased)
+    pub fn claimed_budget(self) -> (u64, u64) {
+        (self.0.arenas.budget.claimed(), self.0.arenas.budget.total())
     }
 
-    /// What the allowances have claimed of the budget, and all of it, in pages.
-    #[cfg(feature = "model")]
-    pub fn claimed_budget(&self) -> (u64, u64) {
-        (self.budget.claimed(), self.budget.total())
-    }
-
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn snapshot(self) -> Snapshot {
         if forked() {
             return Snapshot::default();
         }
-        let mut stock = self.stock();
+        let mut stock = self.0.stock.lock();
         let (stats, streams) = (self.stats_of(&mut stock), self.stream_stats(&stock));
         let (pending, cached) =
-            (merged(self.pending_spans(&stock)), merged(self.cached_spans(&stock)));
-        let slabs = merged(stock.space.units().chain(self.captures.shared_spans()).collect());
-        let tracked = self.observer.iter().flat_map(|observer| observer.blocks());
-        let tracked = tracked.flat_map(|(start, size)| stock.space.behind(Span::new(start, size)));
+            (merged(pending_spans(&stock, |_| true)), merged(self.cached_spans(&stock)));
+        let slabs = merged(stock.space.units().collect());
+        let tracked = self.0.observer.iter().flat_map(|observer| observer.blocks());
+        let tracked = tracked.flat_map(|(start, size)| stock.space.behind_address(start, size));
         let tracked = Vec::from_iter(tracked.map(|part| (address(part.start), 0)));
         drop(stock);
 

@@ -3,12 +3,13 @@
 
 use std::time::Instant;
 
-use super::core::Core;
-use super::stock::{Stock, Take};
+use super::core::{Core, Take};
+use super::locked::Locked;
+use super::stock::Stock;
 use crate::driver::Handle;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::order::{Gate, Key, Reach, Stream, Ticket, Timing, Waits, lost_fence};
-use crate::sync::{Arc, MutexGuard, Ordering};
+use crate::sync::{Arc, Ordering};
 
 /// It borrows nothing, so a request can release the stock's lock while it waits.
 pub enum HostWait {
@@ -51,9 +52,13 @@ pub fn last_resorts(stock: &Stock) -> Vec<HostWait> {
     tickets.into_iter().map(HostWait::Late).chain([contexts]).collect()
 }
 
-impl Core {
+/// The pool's waits of the host.
+#[derive(Clone, Copy)]
+pub struct Waiter<'a>(pub &'a Core);
+
+impl Waiter<'_> {
     /// Returns whether it has waited for anything. `named` is the stream that the call names.
-    pub(super) fn host_wait(&self, wait: &HostWait, named: Option<&Stream>) -> Result<bool> {
+    fn host_wait(self, wait: &HostWait, named: Option<&Stream>) -> Result<bool> {
         match wait {
             HostWait::Prompt(ticket) => {
                 Ok(!ticket.has_finished() && ticket.host_wait(Timing::Prompt)?)
@@ -69,23 +74,23 @@ impl Core {
                     return Ok(false);
                 }
                 // The wait also finishes the frees that are still in arenas.
-                let streams = self.arenas.all().0.into_iter().map(|it| it.lock().stream.clone());
+                let streams = self.0.arenas.all().0.into_iter().map(|it| it.lock().stream.clone());
                 let is_covered = |stream: &Arc<Stream>| {
                     stream.key != Key::Host && left.iter().any(|it| it.stream.peer == stream.peer)
                 };
                 left.extend(Vec::from_iter(streams.filter(is_covered).map(|it| Ticket::now(&it))));
-                self.streams.wait_for_contexts(&left)
+                self.0.streams.wait_for_contexts(&left)
             }
         }
     }
 
     /// The same, and the wait shows in the statistics.
-    fn counted_wait(&self, wait: &HostWait, named: Option<&Stream>) -> Result<bool> {
+    fn counted_wait(self, wait: &HostWait, named: Option<&Stream>) -> Result<bool> {
         let start = Instant::now();
         let waited = self.host_wait(wait, named);
         if !matches!(waited, Ok(false)) {
             let is_last_resort = matches!(wait, HostWait::Late(_) | HostWait::Contexts(_));
-            let (counts, nanos) = (&self.counts, start.elapsed().as_nanos() as u64);
+            let (counts, nanos) = (&self.0.counts, start.elapsed().as_nanos() as u64);
             counts.host_waits.fetch_add(1, Ordering::Relaxed);
             counts.host_wait_nanos.fetch_add(nanos, Ordering::Relaxed);
             counts.last_resort_waits.fetch_add(is_last_resort.into(), Ordering::Relaxed);
@@ -93,69 +98,59 @@ impl Core {
         waited
     }
 
-    /// Makes the host wait for each of `waits`, until `attempt` succeeds after one. The stock's lock is
-    /// released for the waits, unless `keep_lock` is set.
-    pub(super) fn wait_in_turn<'a, T>(
-        &'a self,
-        mut stock: MutexGuard<'a, Stock>,
-        waits: &[HostWait],
+    /// Makes the host wait for the next of `waits`, of which `done` are over, without the stock's lock.
+    /// Returns whether the caller has a reason to try again.
+    pub(super) fn wait_for_next(
+        self,
+        stock: &mut Locked,
+        (waits, done): (&[HostWait], &mut usize),
         named: Option<&Stream>,
-        keep_lock: bool,
-        mut attempt: impl FnMut(&mut Stock) -> Result<Option<T>>,
-    ) -> Result<(MutexGuard<'a, Stock>, Option<T>)> {
-        let mut rest = waits;
-        while !rest.is_empty() {
+    ) -> Result<bool> {
+        while *done < waits.len() {
             // An attempt reads the whole backlog, so the attempts thin out when there are many waits.
-            let batch;
-            (batch, rest) = rest.split_at(rest.len().min(1 + (waits.len() - rest.len()) / 8));
-            let (kept, mut has_waited) = (keep_lock.then_some(stock), false);
-            for wait in batch {
-                has_waited |= self.counted_wait(wait, named)?;
-            }
-            stock = kept.unwrap_or_else(|| self.stock());
-            if (has_waited || rest.is_empty())
-                && let Some(outcome) = attempt(&mut stock)?
-            {
-                return Ok((stock, Some(outcome)));
+            let batch = &waits[*done..waits.len().min(*done + 1 + *done / 8)];
+            let wait = |any, wait| Ok::<_, Error>(any | self.counted_wait(wait, named)?);
+            let has_waited = stock.unlocked(|| batch.iter().try_fold(false, wait))?;
+            *done += batch.len();
+            if has_waited || *done == waits.len() {
+                return Ok(true);
             }
         }
-        Ok((stock, None))
+        Ok(false)
     }
 
-    /// The driver says that a graph is gone only a moment after it has been destroyed. This pauses for
-    /// that news, until `attempt` succeeds after some has come.
-    pub(super) fn pause_for_graphs<'a, T>(
-        &'a self,
-        mut stock: MutexGuard<'a, Stock>,
-        mut attempt: impl FnMut(&mut Stock) -> Result<Option<T>>,
-    ) -> Result<(MutexGuard<'a, Stock>, Option<T>)> {
-        for _ in 0..if self.captures.is_empty() { 0 } else { self.tuning().pauses_for_graphs } {
-            drop(stock);
-            self.driver.pause();
-            stock = self.stock();
-            if self.captures.is_any_gone()
-                && let Some(outcome) = attempt(&mut stock)?
-            {
-                return Ok((stock, Some(outcome)));
+    /// The driver says that a graph is gone only a moment after it has been destroyed. This makes up to
+    /// `pauses` for that news, and returns whether some has come.
+    pub(super) fn pause_for_graphs(self, stock: &mut Locked, pauses: &mut usize) -> bool {
+        let endings = |stock: &Stock| {
+            let graphs = stock.backlog.iter().filter_map(|parked| parked.item.graph());
+            Vec::from_iter(graphs.map(|graph| graph.ending.has_come()))
+        };
+        while *pauses > 0 && !endings(stock).is_empty() {
+            *pauses -= 1;
+            stock.unlocked(|| self.0.driver.pause());
+            if endings(stock).contains(&true) {
+                return true;
             }
         }
-        Ok((stock, None))
+        false
     }
 
     /// A wait for the whole context destroys every capture in progress. It is not allowed while a
     /// stream that the pool can ask is capturing, or a capture that it has seen may not have ended.
-    fn may_wait_for_context(&self, named: Option<&Stream>) -> Result<bool> {
-        if self.settings.fence_every_free {
+    fn may_wait_for_context(self, named: Option<&Stream>) -> Result<bool> {
+        if self.0.settings.fence_every_free {
             return Ok(false);
         }
-        Ok(self.streams.outside_captures(named)?.is_some_and(|outside| {
-            self.captures
+        Ok(self.0.streams.outside_captures(named)?.is_some_and(|outside| {
+            self.0
+                .captures
                 .note_ended(|name| name.handle == Handle::PER_THREAD || outside.contains(&name))
         }))
     }
 
     /// Blocks until `ticket` has finished. It is for the host's access to a live block.
-    pub fn finish(&self, ticket: &Ticket) -> Result<()> {
+    pub fn finish(self, ticket: &Ticket) -> Result<()> {
         self.host_wait(&HostWait::Late(ticket.clone()), None)?;
         if !ticket.has_finished() {
             self.host_wait(&HostWait::Contexts(vec![ticket.clone()]), None)?;
@@ -164,12 +159,12 @@ impl Core {
     }
 
     /// Blocks until all freed memory that can finish has finished.
-    pub(super) fn wait_for_frees(&self) -> Result<()> {
-        let mut stock = self.stock();
-        self.collect_all(&mut stock, Take::All, Reach::ALL)?;
+    pub(super) fn wait_for_frees(self) -> Result<()> {
+        let mut stock = self.0.stock.lock();
+        self.0.collect_all(&mut stock, Take::All, Reach::ALL)?;
         let waits = [prompt_waits(&stock), last_resorts(&stock)];
         drop(stock);
         waits.iter().flatten().try_for_each(|wait| self.host_wait(wait, None).map(drop))?;
-        self.poll_whole_backlog(&mut self.stock(), Reach::ALL)
+        self.0.stock.lock().poll_whole_backlog(Reach::ALL)
     }
 }

@@ -8,7 +8,8 @@
 
 use std::alloc::{Layout, alloc_zeroed};
 
-use super::{PAGE, Space, address};
+use super::offset::{PAGE, address};
+use super::units::Space;
 use crate::driver::{Driver, Transfer};
 use crate::error::Result;
 use crate::placement::{Span, align_up, intersection};

@@ -98,12 +98,12 @@ impl Simulated {
     }
 
     pub fn set_limit(&self, limit: Option<usize>) -> Result<()> {
-        self.0.core.set_limit(limit)
+        self.0.controls().set_limit(limit)
     }
 
     /// Cheaper than `stats`.
     pub fn held_bytes(&self) -> u64 {
-        self.0.core.held_bytes()
+        self.0.survey().held_bytes()
     }
 }
 
@@ -139,7 +139,7 @@ impl Target for Simulated {
     }
 
     fn stats(&self) -> Result<Stats> {
-        Ok(self.0.core.stats())
+        Ok(self.0.survey().stats())
     }
 }
 

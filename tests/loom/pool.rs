@@ -1,6 +1,6 @@
 //! The pool on the host model.
 
-use cuslab::model::{Hold, Memory, Owned, Sim, SimPool, SimStream, Tuning};
+use cuslab::model::{Hold, Memory, Owned, Sim, SimPool, SimStream, Sleep, Tuning};
 use cuslab::{Builder, Error};
 
 use crate::{beside, interleave};
@@ -59,7 +59,7 @@ fn loom_a_free_against_an_allocation_on_the_same_stream() {
         let a = leased(&pool);
         let (block, mut second) = (written(&a, PAGE).unwrap(), None);
         beside(|| drop(block), || second = written(&a, PAGE));
-        assert_eq!(pool.core.validate().live_bytes as u64, PAGE);
+        assert_eq!(pool.survey().validate().live_bytes as u64, PAGE);
     });
 }
 
@@ -113,7 +113,7 @@ fn loom_growth_against_trim() {
         a.payload.synchronize();
         let grow = || assert!(written(&a, PAGE).is_some() && written(&a, 2 * PAGE).is_some());
         beside(move || core.trim(), grow).unwrap();
-        pool.core.validate();
+        pool.survey().validate();
     });
 }
 
@@ -148,11 +148,11 @@ fn about_to_earn_an_allowance(pool: &SimPool) -> Owned<SimStream> {
 fn loom_two_streams_ask_for_the_last_page_of_the_budget() {
     explore_tuned(64, Tuning::tiny(), |pool| {
         let [a, b] = [(); 2].map(|()| about_to_earn_an_allowance(&pool));
-        assert_eq!(pool.core.claimed_budget(), (0, 1));
+        assert_eq!(pool.survey().claimed_budget(), (0, 1));
         let _leases = [a.hold().clone(), b.hold().clone()];
         beside(|| drop(a), || drop(b));
-        assert_eq!(pool.core.claimed_budget(), (1, 1));
-        pool.core.validate();
+        assert_eq!(pool.survey().claimed_budget(), (1, 1));
+        pool.survey().validate();
     });
 }
 
@@ -161,11 +161,11 @@ fn loom_a_stream_earns_an_allowance_while_a_trim_takes_it() {
     explore_tuned(64, Tuning::tiny(), |pool| {
         let block = about_to_earn_an_allowance(&pool);
         let lease = block.hold().clone();
-        beside(|| drop(block), || _ = pool.core.trim().unwrap());
-        pool.core.validate();
+        beside(|| drop(block), || _ = pool.controls().trim().unwrap());
+        pool.survey().validate();
         lease.payload.synchronize();
-        pool.core.trim().unwrap();
-        assert_eq!((pool.core.stats().held_bytes, pool.core.claimed_budget().0), (0, 0));
+        pool.controls().trim().unwrap();
+        assert_eq!((pool.survey().stats().held_bytes, pool.survey().claimed_budget().0), (0, 0));
     });
 }
 
@@ -175,8 +175,8 @@ fn loom_a_free_against_a_wait_for_the_whole_context() {
     explore(2, |pool| {
         let ([home, reader], b) = ([(); 2].map(|()| SimStream::new(&pool.sim)), leased(&pool));
         let [first, second] = [(); 2].map(|()| {
-            let address = pool.core.alloc_raw(PAGE, 1, home.handle()).unwrap();
-            pool.core.record_stream_raw(address, reader.handle()).unwrap();
+            let address = pool.raw().alloc(PAGE, 1, home.handle()).unwrap();
+            pool.raw().record_stream(address, reader.handle()).unwrap();
             address
         });
         let core = pool.core.clone();
@@ -187,7 +187,7 @@ fn loom_a_free_against_a_wait_for_the_whole_context() {
         read_and_free(first);
         let mut taken = None;
         beside(move || read_and_free(second), || taken = written(&b, PAGE));
-        assert!(taken.is_some() && pool.core.last_resort_waits() > 0);
+        assert!(taken.is_some() && pool.survey().last_resort_waits() > 0);
         assert!(written(&b, PAGE).is_some());
     });
 }
@@ -202,7 +202,7 @@ fn loom_a_lower_limit_against_an_allocation() {
             second = written(&b, PAGE);
             drop(first);
         });
-        let stats = pool.core.validate();
+        let stats = pool.survey().validate();
         assert_eq!(stats.limit, Some(if lowered.is_ok() { PAGE } else { 2 * PAGE } as usize));
         assert!(Some(stats.held_bytes) <= stats.limit);
     });
@@ -226,12 +226,12 @@ fn loom_a_guarded_allocation_against_a_sleep() {
     explore_built(settings, Tuning::default(), |pool| {
         let (a, core, mut block) = (leased(&pool), pool.core.clone(), None);
         beside(move || core.sleep(&[]), || block = Some(a.alloc(4096, 1))).unwrap();
-        pool.core.wake().unwrap();
+        Sleep(&pool.core).wake().unwrap();
         match block.unwrap() {
             Ok(block) => drop(block),
             Err(error) => assert!(matches!(error, Error::Asleep), "{error}"),
         }
-        pool.core.trim().unwrap();
-        assert_eq!(pool.core.validate().held_bytes, 0);
+        pool.controls().trim().unwrap();
+        assert_eq!(pool.survey().validate().held_bytes, 0);
     });
 }

@@ -13,13 +13,13 @@ fn a_new_stream_with_a_dead_streams_handle_is_another_stream() {
         each_pool(limited(8 * MIB), |pool| {
             let old = SimStream::new(&pool.sim);
             for _ in 0..frees {
-                pool.core.free_raw(written_raw(pool, &old, 8 * MIB), old.handle()).unwrap();
+                pool.raw().free(written_raw(pool, &old, 8 * MIB), old.handle()).unwrap();
             }
             let handle = old.handle();
             drop(old);
             let new = SimStream::new(&pool.sim);
             assert_eq!(new.handle(), handle);
-            pool.core.free_raw(written_raw(pool, &new, 8 * MIB), handle).unwrap();
+            pool.raw().free(written_raw(pool, &new, 8 * MIB), handle).unwrap();
         });
     }
 }
@@ -30,7 +30,7 @@ fn fencing_every_free_brings_a_dead_streams_memory_back_without_the_context() {
         for size in [4096, 8 * MIB, 4096, 8 * MIB] {
             let stream = SimStream::new(&pool.sim);
             for _ in 0..300 {
-                pool.core.free_raw(written_raw(pool, &stream, size), stream.handle()).unwrap();
+                pool.raw().free(written_raw(pool, &stream, size), stream.handle()).unwrap();
             }
         }
         assert_eq!(calls(pool, "cuCtxSynchronize"), 0);
@@ -45,7 +45,7 @@ fn a_block_freed_on_another_threads_per_thread_stream_waits_for_both() {
         let on_another_thread = || {
             stream.wait_for(second);
             stream.read(first, 8 * MIB);
-            pool.core.free_raw(first, Handle::PER_THREAD).unwrap();
+            pool.raw().free(first, Handle::PER_THREAD).unwrap();
         };
         std::thread::scope(|scope| scope.spawn(on_another_thread).join().unwrap());
         assert_eq!(written(&pool.lease(&stream), 8 * MIB).address() % 256, 0);
@@ -71,12 +71,12 @@ fn a_block_recorded_on_two_more_streams_waits_for_both() {
         let block = written_raw(pool, &a, 8 * MIB);
         for reader in [&b, &c] {
             reader.wait_for(a.on());
-            pool.core.record_stream_raw(block, reader.handle()).unwrap();
+            pool.raw().record_stream(block, reader.handle()).unwrap();
             reader.read(block, 8 * MIB);
         }
-        pool.core.free_raw(block, a.handle()).unwrap();
-        assert_eq!(pool.core.stats().pending_bytes as u64, 8 * MIB);
-        pool.core.free_raw(written_raw(pool, &a, 8 * MIB), a.handle()).unwrap();
+        pool.raw().free(block, a.handle()).unwrap();
+        assert_eq!(pool.survey().stats().pending_bytes as u64, 8 * MIB);
+        pool.raw().free(written_raw(pool, &a, 8 * MIB), a.handle()).unwrap();
     });
 }
 
@@ -134,7 +134,7 @@ fn a_host_that_runs_far_ahead_waits_and_does_not_run_out() {
             consumer.payload.read(block.address(), size);
             block.free(pool.users(&[&consumer.payload]).unwrap()).unwrap();
         }
-        assert_eq!(pool.core.stats().allocations, 100);
+        assert_eq!(pool.survey().stats().allocations, 100);
     });
 }
 
@@ -169,7 +169,7 @@ fn after_two_streams_interleave_one_block_can_take_the_whole_limit() {
             (0..30).map(|i| written(&streams[i % 2], 1 + random() % (2 * MIB))).collect();
         drop(blocks);
         let _whole = written(&streams[0], 64 * MIB);
-        assert_eq!(pool.core.stats().live_bytes as u64, 64 * MIB);
+        assert_eq!(pool.survey().stats().live_bytes as u64, 64 * MIB);
     });
 }
 
@@ -182,7 +182,7 @@ fn held_memory_follows_the_peak_when_sizes_grow_step_by_step() {
                 written(&stream, size * MIB);
                 stream.payload.synchronize();
             }
-            let stats = pool.core.stats();
+            let stats = pool.survey().stats();
             assert!(stats.peak_held_bytes as f64 <= most * stats.peak_live_bytes as f64, "{stats}");
         }
     };
@@ -197,10 +197,10 @@ fn a_loop_that_synchronises_takes_memory_only_in_its_first_round() {
         let round = |_| {
             drop([100, 3 * MIB, 70_000, 33 * MIB].map(|size| written(&stream, size)));
             stream.payload.synchronize();
-            pool.core.stats().driver_allocations
+            pool.survey().stats().driver_allocations
         };
         let counts: Vec<u64> = (0..10).map(round).collect();
-        assert_eq!(counts, [counts[0]; 10]);
+        assert_eq!(counts, [counts[0]; 10], "{:?}", pool.core.settings);
     });
 }
 
@@ -215,7 +215,7 @@ fn another_threads_capture_survives_allocating_freeing_and_growing() {
                 for size in 1..24 {
                     written(&leased(pool), size * MIB);
                 }
-                pool.core.trim().unwrap();
+                pool.controls().trim().unwrap();
             };
             std::thread::scope(|scope| scope.spawn(churn).join().unwrap());
             let model = &mut *pool.sim.model();
@@ -246,16 +246,13 @@ fn a_graphs_memory_belongs_to_nobody_else_until_the_graph_is_gone() {
 #[test]
 fn a_huge_size_is_an_error_that_changes_nothing() {
     each_pool(Builder::default(), |pool| {
-        let (stream, mut before) = (leased(pool), pool.core.stats());
+        let (stream, mut before) = (leased(pool), pool.survey().stats());
         for size in [u64::MAX, u64::MAX - 255, 1 << 63, 1 << 52, (1 << 52) - 1, 1 << 45] {
             assert!(matches!(stream.alloc(size, 1), Err(Error::OutOfMemory(_))));
-            assert!(matches!(
-                pool.core.alloc_raw(size, 1, Handle::NULL),
-                Err(Error::OutOfMemory(_))
-            ));
+            assert!(matches!(pool.raw().alloc(size, 1, Handle::NULL), Err(Error::OutOfMemory(_))));
         }
         before.failed_allocations = 12;
-        assert_eq!(pool.core.stats(), before);
+        assert_eq!(pool.survey().stats(), before);
         assert_eq!(calls(pool, "cuMemAddressReserve"), 0);
     });
 }
@@ -264,9 +261,9 @@ fn a_huge_size_is_an_error_that_changes_nothing() {
 fn size_zero_succeeds_and_takes_no_memory() {
     each_pool(limited(0), |pool| {
         assert_eq!(leased(pool).alloc(0, 1).unwrap().address(), 0);
-        assert_eq!(pool.core.alloc_raw(0, 1, Handle::NULL).unwrap(), 0);
-        pool.core.free_raw(0, Handle::NULL).unwrap();
-        assert_eq!(pool.core.stats().peak_held_bytes, 0);
+        assert_eq!(pool.raw().alloc(0, 1, Handle::NULL).unwrap(), 0);
+        pool.raw().free(0, Handle::NULL).unwrap();
+        assert_eq!(pool.survey().stats().peak_held_bytes, 0);
     });
 }
 
@@ -292,14 +289,14 @@ fn a_double_foreign_or_interior_free_is_an_error_that_changes_nothing() {
         let stream = SimStream::new(&pool.sim);
         let [live, freed] = [(); 2].map(|()| written_raw(pool, &stream, 4096));
         let buffer = written(&pool.lease(&stream), 4096);
-        pool.core.free_raw(freed, stream.handle()).unwrap();
-        let before = pool.core.stats();
+        pool.raw().free(freed, stream.handle()).unwrap();
+        let before = pool.survey().stats();
         for address in [freed, 0x1234_5600, live + 256, live + 1, buffer.address(), u64::MAX] {
-            let error = pool.core.free_raw(address, stream.handle()).unwrap_err();
+            let error = pool.raw().free(address, stream.handle()).unwrap_err();
             assert!(error.to_string().contains(&format!("{address:#x} is not a live")), "{error}");
         }
-        assert_eq!(pool.core.stats(), before);
-        pool.core.free_raw(live, stream.handle()).unwrap();
+        assert_eq!(pool.survey().stats(), before);
+        pool.raw().free(live, stream.handle()).unwrap();
     });
 }
 

@@ -1,7 +1,6 @@
 //! The pool on the host model.
 #![cfg(not(loom))]
 
-mod aliases;
 mod check;
 mod failures;
 mod faults;
@@ -13,3 +12,4 @@ mod raw_streams;
 mod scaling;
 mod support;
 mod traces;
+mod windows;

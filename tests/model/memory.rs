@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use cuslab::model::{Memory, Peer, Sim, SimPool, SimStream};
+use cuslab::model::{Memory, Peer, Sim, SimPool, SimStream, Survey};
 use cuslab::{Backing, Builder, Error, Shortage};
 
 use crate::support::*;
@@ -17,7 +17,7 @@ fn free_pages_between_live_blocks_move_to_a_large_request() {
             let kept: Vec<_> = blocks.into_iter().step_by(2).collect();
             kept.iter().for_each(|block| pool.sim.model().memory.fill(block.address(), size, 7));
             let _large = written(&stream, 480 * MIB * 35 / 100);
-            assert!(pool.core.stats().page_moves > 0);
+            assert!(pool.survey().stats().page_moves > 0);
             for (block, offset) in kept.iter().flat_map(|block| [(block, 0), (block, size - 1)]) {
                 let mut byte = [0];
                 pool.sim.model().memory.read(block.address() + offset, &mut byte);
@@ -35,7 +35,7 @@ fn moving_pages_for_a_long_time_reuses_addresses() {
         for _ in 0..5000 {
             blocks[random() as usize % 8] = stream.alloc(1 + random() % (16 * MIB), 1).ok();
         }
-        assert!(pool.core.stats().page_moves > 1000);
+        assert!(pool.survey().stats().page_moves > 1000);
         // Each alias has a range of its own, and few have less than a large block.
         assert!(calls(pool, "cuMemAddressReserve") - calls(pool, "cuMemAddressFree") <= 100);
     });
@@ -50,7 +50,7 @@ fn small_blocks_of_varying_sizes_share_their_classes() {
             drop(slot.take());
             *slot = Some(written(&stream, 1 + random() % MIB));
         }
-        let stats = pool.core.validate();
+        let stats = pool.survey().validate();
         assert!(stats.held_bytes * 10 <= stats.peak_live_bytes * 16, "{stats}");
     });
 }
@@ -63,8 +63,8 @@ fn trim_returns_the_pages_between_live_blocks_and_waits_for_no_stream() {
         written(&busy, 64 * MIB);
         drop(middle);
         stream.payload.synchronize();
-        assert!(pool.core.trim().unwrap() >= 64 * MIB);
-        assert_eq!(pool.core.stats().held_bytes as u64 / (64 * MIB), 3);
+        assert!(pool.controls().trim().unwrap() >= 64 * MIB);
+        assert_eq!(pool.survey().stats().held_bytes as u64 / (64 * MIB), 3);
         assert!(busy.payload.is_busy());
     });
 }
@@ -76,7 +76,7 @@ fn the_callback_can_free_memory_and_have_the_request_tried_again() {
     let settings = limited(8 * MIB).on_out_of_memory(move |_| {
         // Reading the statistics would deadlock if the pool held a lock.
         let block: Option<cuslab::model::Owned<SimStream>> = taken.lock().unwrap().take();
-        block.is_some_and(|block| block.hold().core.stats().live_bytes > 0)
+        block.is_some_and(|block| Survey(&block.hold().core).stats().live_bytes > 0)
     });
     each_pool(settings, |pool| {
         let stream = leased(pool);
@@ -105,12 +105,12 @@ fn running_out_names_the_limit_or_fragmentation() {
 #[test]
 fn a_reserve_serves_small_and_large_blocks_without_the_driver() {
     each_pool(Builder::default().reserve(128 << 20), |pool| {
-        let before = pool.core.stats();
+        let before = pool.survey().stats();
         assert!(before.held_bytes as u64 >= 128 * MIB);
         let streams = [leased(pool), leased(pool)];
         let _blocks =
             streams.each_ref().map(|stream| [100, 20 * MIB, MIB].map(|size| written(stream, size)));
-        assert_eq!(pool.core.stats().driver_allocations, before.driver_allocations);
+        assert_eq!(pool.survey().stats().driver_allocations, before.driver_allocations);
     });
 }
 
@@ -122,12 +122,12 @@ fn a_second_device_can_use_present_and_future_memory() {
         peer.read(present.address(), MIB);
         assert_eq!(pool.sim.model().violations.drain(..).count(), 1, "there is no access yet");
 
-        pool.core.share_with(Peer { context: 1, ordinal: 1 }).unwrap();
+        pool.controls().share_with(Peer { context: 1, ordinal: 1 }).unwrap();
         let future = stream.alloc(100 * MIB, 1).unwrap();
         peer.write(present.address(), MIB);
         peer.write(future.address(), 100 * MIB);
         peer.synchronize();
-        assert!(matches!(pool.core.alloc_raw(1, 1, peer.handle()), Err(Error::InvalidArgument(_))));
+        assert!(matches!(pool.raw().alloc(1, 1, peer.handle()), Err(Error::InvalidArgument(_))));
     });
 }
 
@@ -178,7 +178,7 @@ fn managed_memory_needs_concurrent_access() {
 fn a_vast_alignment_fails_and_asks_the_driver_for_no_addresses() {
     each_strategy(Builder::default(), |pool| {
         assert!(leased(pool).alloc(1, 1 << 50).is_err());
-        assert_eq!((calls(pool, "cuMemAddressReserve"), pool.core.stats().held_bytes), (0, 0));
+        assert_eq!((calls(pool, "cuMemAddressReserve"), pool.survey().stats().held_bytes), (0, 0));
     });
 }
 

@@ -1,21 +1,22 @@
 //! Work on memory that comes from elsewhere than its own stream: a second stream, thread or device.
 
-use cuslab::model::{Memory, Peer, Sim, SimPool, SimStream, Tuning};
+use cuslab::model::{
+    Memory, Peer, Sim, SimPool, SimStream, Sleep, Tuning, growable, share_scratch,
+};
 
 use crate::support::*;
 
 const BLOCK: u64 = 8 * MIB;
 
-/// Runs `test` on a pool with room for 16 blocks, which keeps no alias that is not in use.
+/// Runs `test` on a pool with room for 16 blocks, which keeps few idle windows.
 fn with_small_pool(test: impl FnOnce(&SimPool)) {
-    let (sim, tuning) =
-        (Sim::new(1 << 30), Tuning { aliases_over_live: (0, 1), ..Tuning::default() });
+    let (sim, tuning) = (Sim::new(1 << 30), Tuning { windows_over_live: 1, ..Tuning::default() });
     test(&SimPool::tuned(&sim, Memory::Device, limited(16 * BLOCK), tuning).unwrap());
     assert_eq!(sim.model().violations.clone(), [""; 0]);
 }
 
 #[test]
-fn an_alias_stays_mapped_for_a_reader_on_another_stream() {
+fn a_window_stays_mapped_for_a_reader_on_another_stream() {
     with_small_pool(|pool| {
         let (stream, reader) = (leased(pool), SimStream::new(&pool.sim));
         let mut blocks = Vec::from_iter((0..16).map(|_| Some(written(&stream, BLOCK))));
@@ -36,11 +37,11 @@ fn a_sleep_waits_for_the_work_of_a_peer() {
     with_small_pool(|pool| {
         let (block, peer) =
             (leased(pool).alloc(BLOCK, 1).unwrap(), SimStream::on_device(&pool.sim, 1));
-        pool.core.share_with(Peer { context: 1, ordinal: 1 }).unwrap();
+        pool.controls().share_with(Peer { context: 1, ordinal: 1 }).unwrap();
         peer.write(block.address(), BLOCK);
-        pool.core.sleep(&[]).unwrap();
+        Sleep(&pool.core).sleep(&[]).unwrap();
         assert!(!peer.is_busy());
-        pool.core.wake().unwrap();
+        Sleep(&pool.core).wake().unwrap();
     });
 }
 
@@ -54,7 +55,7 @@ fn every_branch_of_a_graph_takes_its_turn() {
             side.payload.wait_for(streams[0]);
             drop([written(&main, BLOCK), written(&side, BLOCK)]);
             main.payload.wait_for(streams[1]);
-            pool.core.share_scratch(main.payload.handle()).unwrap();
+            share_scratch(&pool.core, main.payload.handle()).unwrap();
             pool.sim.model().end_capture(streams[0]).unwrap()
         });
         for (graph, stream) in graphs.into_iter().zip(streams) {
@@ -69,11 +70,11 @@ fn a_tail_waits_for_the_per_thread_stream_that_cuts_it() {
         let stream = SimStream::per_thread(&pool.sim);
         Sim::pretend_thread(Some(1));
         let lease = pool.lease(&stream);
-        let mut growable = lease.alloc_growable(BLOCK).unwrap();
-        growable.resize(BLOCK, &mut Default::default()).unwrap();
+        let mut growable = growable::alloc(&lease, BLOCK).unwrap();
+        growable::resize(&mut growable, BLOCK, &mut Default::default()).unwrap();
         Sim::pretend_thread(Some(2));
         stream.write(growable.address(), BLOCK);
-        growable.resize(1, &mut Default::default()).unwrap();
+        growable::resize(&mut growable, 1, &mut Default::default()).unwrap();
         Sim::pretend_thread(Some(1));
         written(&lease, 15 * BLOCK + BLOCK / 2);
         Sim::pretend_thread(None);

@@ -59,8 +59,8 @@ fn random_programs_reach_the_rare_paths() {
         assert!(found >= least, "too few programs reach {what}");
     };
     at_least(20, "a lack of memory", |run| run.out_of_memory as u64);
-    at_least(10, "a move of a page", |run| run.page_moves);
-    at_least(10, "an alias", |run| run.aliased_pages);
+    at_least(10, "a window", |run| run.page_moves);
+    at_least(10, "a large page", |run| run.reached.on_large_pages);
     at_least(10, "graphs that share", |run| run.shared_graphs);
     at_least(10, "a limit below the held bytes", |run| run.lowered_limits);
     at_least(20, "a block that changes its size", |run| run.resizes);

@@ -23,7 +23,7 @@ fn streams<const N: usize>(pool: &SimPool) -> [SimStream; N] {
 }
 
 fn use_once(pool: &SimPool, stream: &SimStream, size: u64) {
-    pool.core.free_raw(written_raw(pool, stream, size), stream.handle()).unwrap();
+    pool.raw().free(written_raw(pool, stream, size), stream.handle()).unwrap();
 }
 
 #[test]
@@ -34,7 +34,7 @@ fn a_raw_free_in_a_capture_waits_for_the_streams_earlier_work() {
         b.wait_for(a.on());
         b.read(block, 2 * MIB);
         begin(pool, &b);
-        pool.core.free_raw(block, b.handle()).unwrap();
+        pool.raw().free(block, b.handle()).unwrap();
         end_and_destroy(pool, &b);
         use_once(pool, &a, 2 * MIB);
     });
@@ -48,7 +48,7 @@ fn a_raw_block_of_a_capture_waits_for_the_stream_that_allocated_it() {
         let block = written_raw(pool, &a, 2 * MIB);
         end_and_destroy(pool, &a);
         a.write(block, 2 * MIB);
-        pool.core.free_raw(block, b.handle()).unwrap();
+        pool.raw().free(block, b.handle()).unwrap();
         use_once(pool, &b, 2 * MIB);
     });
 }
@@ -60,10 +60,10 @@ fn a_raw_stream_that_was_recorded_in_a_capture_holds_up_the_free() {
         let block = written_raw(pool, &a, 2 * MIB);
         b.wait_for(a.on());
         begin(pool, &b);
-        pool.core.record_stream_raw(block, b.handle()).unwrap();
+        pool.raw().record_stream(block, b.handle()).unwrap();
         end_and_destroy(pool, &b);
         b.read(block, 2 * MIB);
-        pool.core.free_raw(block, a.handle()).unwrap();
+        pool.raw().free(block, a.handle()).unwrap();
         use_once(pool, &a, 2 * MIB);
     });
 }
@@ -75,11 +75,11 @@ fn a_capture_that_was_seen_to_end_does_not_keep_unfenced_memory_from_a_request()
         begin(pool, &capturing);
         use_once(pool, &capturing, 2 * MIB);
         let graph = end(pool, &capturing);
-        pool.core.record_stream_raw(0x100, capturing.handle()).unwrap_err();
+        pool.raw().record_stream(0x100, capturing.handle()).unwrap_err();
         let block = written_raw(pool, &gone, 2 * MIB);
         asking.wait_for(gone.on());
         drop(gone);
-        pool.core.free_raw(block, asking.handle()).unwrap();
+        pool.raw().free(block, asking.handle()).unwrap();
         use_once(pool, &asking, 2 * MIB);
         pool.sim.model().destroy_graph(graph).unwrap();
     });
@@ -95,7 +95,7 @@ fn a_free_does_not_take_the_pools_lock() {
         let (others, before) = (streams::<50>(pool), calls(pool, "cuMemcpyAsync"));
         let _lease = pool.lease(&home);
         for (block, other) in blocks.into_iter().zip(&others) {
-            pool.core.free_raw(block, other.handle()).unwrap();
+            pool.raw().free(block, other.handle()).unwrap();
         }
         assert_eq!(calls(pool, "cuMemcpyAsync"), before);
     });
@@ -106,13 +106,13 @@ fn a_lease_from_a_capture_does_not_hide_the_stream_that_a_block_is_tied_to() {
     with_pool(Sim::new(1 << 30), Builder::default(), |pool| {
         let [home, other] = streams(pool);
         let block = written_raw(pool, &home, 2 * MIB);
-        pool.core.free_raw(block, other.handle()).unwrap();
+        pool.raw().free(block, other.handle()).unwrap();
         begin(pool, &home);
         let _lease = pool.lease(&home);
         end_and_destroy(pool, &home);
-        assert_eq!(pool.core.stats().tied_bytes as u64, 2 * MIB);
+        assert_eq!(pool.survey().stats().tied_bytes as u64, 2 * MIB);
         use_once(pool, &home, 4096);
-        assert_eq!(pool.core.stats().tied_bytes, 0);
+        assert_eq!(pool.survey().stats().tied_bytes, 0);
     });
 }
 
@@ -122,9 +122,9 @@ fn an_asynchronous_free_waits_for_the_blocks_own_stream_if_that_was_recorded() {
         let [home, other] = streams(pool);
         let block = written_raw(pool, &home, 2 * MIB);
         other.wait_for(home.on());
-        pool.core.record_stream_raw(block, home.handle()).unwrap();
+        pool.raw().record_stream(block, home.handle()).unwrap();
         home.read(block, 2 * MIB);
-        pool.core.free_raw_async(block, other.handle()).unwrap();
+        pool.raw().free_async(block, other.handle()).unwrap();
         use_once(pool, &other, 2 * MIB);
     });
 }
@@ -137,13 +137,13 @@ fn a_recorded_stream_that_has_ended_vouches_for_no_later_stream_with_its_handle(
         let _users = pool.users(&[&first]).unwrap();
         first.synchronize();
         drop(first);
-        pool.core.trim().unwrap();
+        pool.controls().trim().unwrap();
 
         let second = SimStream::new(&pool.sim);
         assert_eq!(second.handle(), handle);
         second.write(address, 2 * MIB);
-        pool.core.free_raw(address, handle).unwrap();
-        pool.core.trim().unwrap();
+        pool.raw().free(address, handle).unwrap();
+        pool.controls().trim().unwrap();
         written(&leased(pool), 2 * MIB);
     });
 }
@@ -157,9 +157,9 @@ fn one_wait_for_the_context_also_finishes_the_frees_that_are_in_arenas() {
         drop(gone);
         let [heir] = streams(pool);
         assert_eq!(heir.handle(), handle);
-        pool.core.free_raw(large, handle).unwrap();
-        pool.core.free_raw(small, other.handle()).unwrap();
-        pool.core.trim().unwrap();
+        pool.raw().free(large, handle).unwrap();
+        pool.raw().free(small, other.handle()).unwrap();
+        pool.controls().trim().unwrap();
         use_once(pool, &other, 32 * MIB);
         assert_eq!(calls(pool, "cuCtxSynchronize"), 1);
     });
@@ -178,5 +178,5 @@ fn recording_a_per_thread_stream_again_does_not_make_the_block_wait_for_other_th
     let (mut block, user) = (written(&home, 2 * MIB), stream_of(2));
     block.free(pool.users(&[&user, &user]).unwrap()).unwrap();
     use_once(&pool, &home.payload, 2 * MIB);
-    assert_eq!(pool.core.stats().last_resort_waits, 0);
+    assert_eq!(pool.survey().stats().last_resort_waits, 0);
 }

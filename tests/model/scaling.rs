@@ -99,7 +99,7 @@ fn stays_flat(visit: impl Fn(&SimPool, u64)) {
         pool.sim.model().eager = true;
         let after = |visits: std::ops::Range<u64>| {
             visits.for_each(|number| visit(pool, number));
-            (USE.get().1, pool.core.stats().held_bytes)
+            (USE.get().1, pool.survey().stats().held_bytes)
         };
         let (early, late) = (after(0..1000), after(1000..100_000));
         assert!(
@@ -122,7 +122,7 @@ fn memory_stays_flat_through_100_000_streams() {
 fn memory_stays_flat_through_100_000_raw_streams() {
     stays_flat(|pool, number| {
         let stream = SimStream::new(&pool.sim);
-        pool.core.free_raw(written_raw(pool, &stream, size(number)), stream.handle()).unwrap();
+        pool.raw().free(written_raw(pool, &stream, size(number)), stream.handle()).unwrap();
     });
 }
 

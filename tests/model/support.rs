@@ -65,7 +65,7 @@ pub fn written(lease: &Hold<SimStream>, size: u64) -> Owned<SimStream> {
 
 /// The same through the raw API.
 pub fn written_raw(pool: &SimPool, stream: &SimStream, size: u64) -> u64 {
-    let address = pool.core.alloc_raw(size, 1, stream.handle()).unwrap();
+    let address = pool.raw().alloc(size, 1, stream.handle()).unwrap();
     stream.write(address, size);
     address
 }

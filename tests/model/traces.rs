@@ -45,15 +45,15 @@ impl Target for Raw {
     }
 
     fn alloc(&self, size: u64, stream: &SimStream) -> Result<u64, Error> {
-        self.0.core.alloc_raw(size, 1, stream.handle())
+        self.0.raw().alloc(size, 1, stream.handle())
     }
 
     fn free(&self, slot: &mut Option<u64>, stream: &SimStream, _: bool) -> Result<(), Error> {
-        self.0.core.free_raw(slot.take().unwrap(), stream.handle())
+        self.0.raw().free(slot.take().unwrap(), stream.handle())
     }
 
     fn stats(&self) -> Result<Stats, Error> {
-        Ok(self.0.core.stats())
+        Ok(self.0.survey().stats())
     }
 }
 
@@ -102,7 +102,7 @@ fn warm_traces_move_no_page_even_with_three_per_cent_to_spare() {
             for settings in [Builder::default(), limited(trace.peak_live_bytes * 103 / 100)] {
                 let pool = SimPool::new(&Sim::new(SIMULATED_BYTES), Memory::Device, settings);
                 let (pool, mut moves) = (pool.unwrap(), Vec::new());
-                let before_pass = |_| moves.push(pool.core.stats().page_moves);
+                let before_pass = |_| moves.push(pool.survey().stats().page_moves);
                 match api {
                     Api::Typed => measure(&trace, &Simulated(pool.clone()), 6, before_pass),
                     Api::Raw => measure(&trace, &Raw(pool.clone()), 6, before_pass),
@@ -110,7 +110,7 @@ fn warm_traces_move_no_page_even_with_three_per_cent_to_spare() {
                 .unwrap();
                 // With several streams, the long-lived blocks take a pass more to settle.
                 let warm = if trace.streams.len() <= 2 { moves[2] } else { moves[3] };
-                assert_eq!(pool.core.stats().page_moves, warm, "{name}, {api:?}: {moves:?}");
+                assert_eq!(pool.survey().stats().page_moves, warm, "{name}, {api:?}: {moves:?}");
                 assert_eq!(calls(&pool, "cuMemUnmap"), 0, "{name}, {api:?}");
             }
         }

@@ -7,23 +7,23 @@ use crate::bridge::tracker::{Access, wait_for};
 use crate::driver::forked;
 use crate::error::Result;
 use crate::order::Users;
-use crate::pool::Owned;
+use crate::pool::{Owned, growable};
 
 impl Memory {
     pub fn dedicated(owned: Owned<Home>) -> Self {
         Self::new(owned, Place::Original, 1)
     }
 
-    /// See [`Owned::most`].
+    /// See [`growable::most`].
     pub fn most(&self) -> Option<u64> {
-        if forked() { None } else { self.owned.most() }
+        if forked() { None } else { growable::most(&self.owned) }
     }
 
     /// The buffer keeps its events and its users, so its free covers the work from before this call too.
     #[track_caller]
     pub fn resize(&mut self, size: u64) -> Result<()> {
-        if !self.owned.would_give_up_pages(size)? {
-            return self.owned.resize(size, &mut Users::default());
+        if !growable::would_give_up_pages(&self.owned, size)? {
+            return growable::resize(&mut self.owned, size, &mut Users::default());
         }
         let mut state = self.state();
         state.note_failures(self.hold())?;
@@ -34,16 +34,16 @@ impl Memory {
         let mut users = state.users.clone();
         state.graphs.add_gates(&mut users, None);
         drop(state);
-        self.owned.resize(size, &mut users)
+        growable::resize(&mut self.owned, size, &mut users)
     }
 
-    /// See [`Owned::export`].
+    /// See [`export`](crate::pool::exports::export).
     #[cfg(feature = "ipc")]
-    pub fn export(&self) -> Result<(crate::pool::Export, i32)> {
+    pub fn export(&self) -> Result<(crate::pool::exports::Export, i32)> {
         // On another thread, the buffer's handle means another stream than the one that has its work.
         if !self.hold().is_here() {
             self.finish()?;
         }
-        self.owned.export()
+        crate::pool::exports::export(&self.owned)
     }
 }

@@ -7,6 +7,7 @@ use crate::bridge::tracker::{Access, wait_for};
 use crate::driver::{Transfer, refuse_if_forked};
 use crate::error::Result;
 use crate::order::{Ticket, Timing, Waits, lost_fence};
+use crate::pool::Waiter;
 use crate::sync::Ordering;
 
 impl Memory {
@@ -42,7 +43,7 @@ impl Memory {
             return Err(unordered());
         }
         drop(state);
-        waits.tickets.iter().try_for_each(|ticket| hold.core.finish(ticket))?;
+        waits.tickets.iter().try_for_each(|ticket| Waiter(&hold.core).finish(ticket))?;
         // The gate of a graph comes from a raw block, and stands for no work that is queued.
         let mut gates = waits.gates.iter().filter(|gate| !gate.is_graph());
         gates.try_for_each(|gate| if gate.wait()? { Ok(()) } else { Err(lost_fence()) })

@@ -67,7 +67,8 @@ impl Memory {
         let tools = (self.driver(), hold.payload.common.shadow);
         let signal = state.history.signal(tools, user, access, is_sole_writer)?;
         // The free waits for the buffer's own stream, but the host and a launch wait only for the event.
-        let is_covered = is_home && hold.core.is_on_device() && state.graphs.is_empty();
+        let is_covered =
+            is_home && hold.core.memory == crate::driver::Memory::Device && state.graphs.is_empty();
         // SAFETY: the history and the witnesses last until the buffer is dropped, which the borrow prevents.
         let guard = unsafe { state.witnesses.guard(signal.lend(), stream, is_covered) }?;
         state.graphs.note(

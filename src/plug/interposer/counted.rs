@@ -16,7 +16,7 @@ pub fn allocate(device: &'static Device, asked: Asked, driver: impl Call) -> Res
     let refused = || {
         // The error tells what the device has free, which only a pool that is bound can ask.
         device.find_primary();
-        device.core.refused(asked)
+        asked.refused(device.core)
     };
     // The relief goes by what is held, so a request that has failed holds nothing.
     let attempt = || match Held::admit(device.core, asked)?.map(|held| (held, driver())) {

@@ -9,7 +9,7 @@ use crossbeam::utils::CachePadded;
 use super::context::Context;
 use crate::driver::{Location, Peer};
 use crate::error::Result;
-use crate::pool::Core;
+use crate::pool::{Controls, Core, Survey};
 
 /// `CUmemPool_attribute`. The first three allow the ways in which the pool reuses memory.
 const REUSES: [u32; 3] = [1, 2, 3];
@@ -62,7 +62,7 @@ impl DefaultPool {
         let is_shared = self.share_as_driver(primary, core).is_ok();
         let may_reuse = REUSES.into_iter().all(|reuse| self.figure(primary, reuse) != 0);
         // Slabs would not survive a reset of the context, as stream-ordered blocks must.
-        self.can_stand_in.store(is_shared && may_reuse && !core.has_slabs(), Relaxed);
+        self.can_stand_in.store(is_shared && may_reuse && !Survey(core).has_slabs(), Relaxed);
     }
 
     /// Gives the global pool's pages to each device that may use the default pool's.
@@ -77,7 +77,7 @@ impl DefaultPool {
             ordinal != own && primary.ask(ask).is_ok_and(|rights| rights != 0)
         };
         // Access to pages is given to a device, so none of its contexts has to be kept alive.
-        let share = |ordinal| core.share_with(Peer { context: primary.handle, ordinal });
+        let share = |ordinal| Controls(core).share_with(Peer { context: primary.handle, ordinal });
         (0..devices).filter(has_access).try_for_each(share)
     }
 

@@ -10,7 +10,7 @@ use super::default_pool::DefaultPool;
 use crate::driver::library;
 use crate::error::{Error, Result};
 use crate::plug::globals::{Global, MOST_DEVICES};
-use crate::pool::Core;
+use crate::pool::{AsDriver, Core};
 use crate::sync::Mutex;
 
 static ALL: [OnceLock<Device>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
@@ -205,8 +205,8 @@ impl Device {
         self.serving.store(INACTIVE, Ordering::Release);
         self.marker.store(0, Ordering::Relaxed);
         self.core.driver.note_reset();
-        self.core.finish_covered(self.core.cover_context());
+        AsDriver(self.core).finish_covered(AsDriver(self.core).cover_context());
         // This fails once the driver has shut down, when the process is about to end.
-        let _ = self.core.give_back(0);
+        let _ = AsDriver(self.core).give_back(0);
     }
 }

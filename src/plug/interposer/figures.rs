@@ -7,6 +7,7 @@ use super::default_pool::{DefaultPool, RESERVED, RESERVED_PEAK, USED, USED_PEAK}
 use super::device::Device;
 use super::kept::{self, Kept};
 use crate::error::Result;
+use crate::pool::{AsDriver, Holdings, Survey};
 
 /// Calls the driver, and then `more` if that has succeeded and a global pool stands in for `handle`.
 fn after(
@@ -30,8 +31,8 @@ pub unsafe fn attribute(
 ) -> Result<Code> {
     after(handle, driver, |device, pool| {
         let ours = match attribute {
-            RESERVED => device.core.held_bytes(),
-            RESERVED_PEAK => device.core.recent_peak_held(),
+            RESERVED => Survey(device.core).held_bytes(),
+            RESERVED_PEAK => Survey(device.core).recent_peak_held(),
             USED => pool.used(),
             USED_PEAK => pool.used_peak(),
             _ => return,
@@ -44,7 +45,7 @@ pub unsafe fn attribute(
 /// The only value that the driver accepts for a peak is 0, which resets it.
 pub fn set_attribute(handle: usize, attribute: u32, driver: impl Call) -> Result<Code> {
     after(handle, driver, |device, pool| match attribute {
-        RESERVED_PEAK => device.core.reset_recent_peak_held(),
+        RESERVED_PEAK => Survey(device.core).reset_recent_peak_held(),
         USED_PEAK => pool.reset_used_peak(),
         _ => device.read_pool_settings(),
     })
@@ -70,11 +71,14 @@ pub unsafe fn memory_info(free: *mut u64, driver: impl Call) -> Result<Code> {
     let in_pool = match Kept::on(device).pool_surplus() {
         0 => 0,
         surplus => surplus.min(
-            device.unless_ending(|| device.core.returnable_bytes().ok()).flatten().unwrap_or(0),
+            device
+                .unless_ending(|| AsDriver(device.core).returnable_bytes().ok())
+                .flatten()
+                .unwrap_or(0),
         ),
     };
     let spare = in_pool + device.cache.returnable_bytes(context);
     // SAFETY: the driver has just written it.
-    unsafe { free.write(free.read().min(device.core.holdings().left_by_limit()) + spare) };
+    unsafe { free.write(free.read().min(Holdings::of(device.core).left_by_limit()) + spare) };
     Ok(code)
 }

@@ -11,7 +11,7 @@ use super::context::Context;
 use super::default_pool::DefaultPool;
 use super::device::{Device, Measure};
 use crate::error::Result;
-use crate::pool::Holdings;
+use crate::pool::{AsDriver, Holdings, Survey};
 
 /// What a device keeps, at one moment.
 pub struct Kept {
@@ -25,11 +25,12 @@ pub struct Kept {
 
 impl Kept {
     pub fn on(device: &'static Device) -> Self {
-        let holdings = device.core.holdings();
+        let holdings = Holdings::of(device.core);
         let reserve = holdings.reserve.max(device.global.untaken_reserve());
         // A pool that has not served the program's own requests holds what its other callers want.
         let wanted = device.pool().map_or(u64::MAX, DefaultPool::wanted_bytes).max(reserve);
-        let wanted = wanted.max(device.global.opened().map_or(0, |_| device.core.live_bytes().0));
+        let wanted =
+            wanted.max(device.global.opened().map_or(0, |_| Survey(device.core).live_bytes()));
         Self { device, holdings, wanted, reserve, cached: device.cache.cost() }
     }
 
@@ -108,7 +109,7 @@ pub fn tend_pool(device: &'static Device) {
     let most = kept.most_in_pool(pool, primary);
     if (kept.holdings.own > most || settings.guards) && pool.begin_shrinking(most) {
         // A page goes back only whole.
-        let keep = most.saturating_sub(settings.tuning.largest_page).max(kept.wanted);
+        let keep = most.saturating_sub(settings.tuning.large_page.1).max(kept.wanted);
         if shrink_pool(device, keep) {
             pool.forget_shrinking();
         }
@@ -119,9 +120,10 @@ pub fn tend_pool(device: &'static Device) {
 /// follow, once the work on it has finished.
 pub fn shrink_pool(device: &Device, keep: u64) -> bool {
     // The program meets the error of a broken context in a call of its own.
-    let give_back = || device.core.give_back(keep).unwrap_or(false);
+    let give_back = || AsDriver(device.core).give_back(keep).unwrap_or(false);
     let shrink = || {
-        give_back() && (device.core.held_bytes() <= keep || !finish_if_idle(device) || give_back())
+        give_back()
+            && (Survey(device.core).held_bytes() <= keep || !finish_if_idle(device) || give_back())
     };
     device.unless_ending(shrink).unwrap_or(true)
 }
@@ -130,8 +132,8 @@ pub fn shrink_pool(device: &Device, keep: u64) -> bool {
 /// whether it is.
 pub fn finish_if_idle(device: &Device) -> bool {
     let finish = |primary: Context| {
-        let covered = device.core.cover_context();
-        primary.is_idle().then(|| device.core.finish_covered(covered))
+        let covered = AsDriver(device.core).cover_context();
+        primary.is_idle().then(|| AsDriver(device.core).finish_covered(covered))
     };
     device.primary().and_then(|it| captures::without_any(device.ordinal, || finish(it))?).is_some()
 }

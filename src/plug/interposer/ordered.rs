@@ -13,7 +13,7 @@ use super::device::Device;
 use super::{captures, guarded, kept};
 use crate::driver::{Driver, Handle, Library, Peer, library};
 use crate::error::{Error, Result};
-use crate::pool::Asked;
+use crate::pool::{AsDriver, Asked, Raw};
 
 /// `from` is the driver's pool that the call names, if it names one.
 #[inline(always)]
@@ -56,19 +56,13 @@ type Server = (&'static Device, &'static DefaultPool, Context);
 #[inline(always)]
 fn alloc_in_pool(server: Server, size: u64, stream: Handle) -> Result<Option<u64>> {
     let (device, pool, context) = server;
-    if size >= device.core.settings.tuning.least_for_driver
-        && takes_most_of_the_device(server, size)
-    {
-        return Ok(None);
-    }
     let relieve = || {
         kept::finish_if_idle(device)
             | pool.trim_driver(context)
             | kept::empty_cache(device, context, size)
     };
-    device
-        .core
-        .alloc_as_driver(size, stream, relieve)
+    AsDriver(device.core)
+        .alloc(size, stream, relieve)
         .or_else(|error| after_error(server, size, error))
 }
 
@@ -84,22 +78,6 @@ fn after_error((device, pool, context): Server, size: u64, error: Error) -> Resu
             Ok(None)
         }
     }
-}
-
-/// Such a request is a program's cache, or a probe for the largest size that fits, as PyTorch makes for
-/// each convolution under `cudnn.benchmark`. The driver maps it several times faster, since rule 3
-/// limits the pool's large pages. A request that cannot fit stays here, where it fails at once.
-#[cold]
-fn takes_most_of_the_device((device, pool, context): Server, size: u64) -> bool {
-    let (settings, holdings) = (&device.core.settings, device.core.holdings());
-    // What the driver's pool keeps after a free would be beyond a limit.
-    holdings.limit.is_none()
-        && !settings.guards
-        && pool.used().saturating_add(size) > holdings.own
-        && context.free_bytes().is_some_and(|free| {
-            let room = free + pool.spare_in_driver(context);
-            (room / settings.tuning.share_for_driver..=room).contains(&size)
-        })
 }
 
 #[cold]
@@ -139,7 +117,7 @@ pub unsafe fn free(address: u64, stream: Handle, driver: impl Call) -> Result<Co
     {
         // SAFETY: the contract keeps the stream alive.
         unsafe { take_part_in_order(device, stream) };
-        if let Some(size) = device.core.free_as_driver(address, stream, None)? {
+        if let Some(size) = AsDriver(device.core).free(address, stream, None)? {
             pool.count_free(size);
             return Ok(SUCCESS);
         }
@@ -217,7 +195,7 @@ unsafe fn free_elsewhere(address: u64, stream: Handle, driver: &dyn Fn() -> Code
         // SAFETY: the contract keeps the stream alive.
         unsafe { take_part_in_order(device, stream) };
     }
-    let size = device.core.free_as_driver(address, stream, peer)?;
+    let size = AsDriver(device.core).free(address, stream, peer)?;
     Ok(count_free(device, size))
 }
 
@@ -229,7 +207,7 @@ fn count_free(device: &Device, size: Option<u64>) -> Code {
 /// The device whose pool has the memory at `address`. The driver must never be asked to free such an
 /// address: given a slab's first, it would free the whole slab.
 pub fn owner(address: u64) -> Option<&'static Device> {
-    Device::all().find(|device| device.core.occupant(address).is_some())
+    Device::all().find(|device| AsDriver(device.core).occupant(address).is_some())
 }
 
 /// `cuMemFree` of a stream-ordered block. The program has waited for its uses, so this does not wait.
@@ -242,6 +220,7 @@ pub fn free_now(device: &Device, address: u64) -> Result<Code> {
             return Ok(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED as Code);
         }
     }
-    let size = device.core.is_raw_block(address).then(|| device.core.free_unused(address));
+    let size =
+        Raw(device.core).is_block(address).then(|| AsDriver(device.core).free_unused(address));
     Ok(count_free(device, size.transpose()?))
 }

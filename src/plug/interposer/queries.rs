@@ -13,7 +13,7 @@ use super::plain;
 use crate::driver::library;
 use crate::error::Result;
 use crate::placement::Span;
-use crate::pool::Occupant;
+use crate::pool::{AsDriver, Occupant, Survey};
 
 /// `CUpointer_attribute`.
 const CONTEXT: u32 = 1;
@@ -38,10 +38,10 @@ enum Found {
 }
 
 fn find(address: u64) -> Found {
-    match Device::all().find_map(|it| Some((it, it.core.occupant(address)?))) {
+    match Device::all().find_map(|it| Some((it, AsDriver(it.core).occupant(address)?))) {
         // A slab is left as the driver sees it, so that a program can export it with legacy IPC.
-        Some((device, _)) if device.core.has_slabs() => Found::Other,
-        Some((device, Occupant::Raw(block))) => Found::Block(device, block),
+        Some((device, _)) if Survey(device.core).has_slabs() => Found::Other,
+        Some((device, Occupant::Block(block))) => Found::Block(device, block),
         Some((_, Occupant::Nobody)) => Found::FreeInPool,
         None if Device::has_cached(address) => Found::Cached,
         Some((_, Occupant::Unknown)) | None => Found::Other,
@@ -73,7 +73,7 @@ pub unsafe fn address_range(
 fn answer(device: &Device, block: Span, attribute: u32) -> Option<u64> {
     match attribute {
         CONTEXT => Some(0),
-        BUFFER_ID => device.core.block_id(block.start),
+        BUFFER_ID => AsDriver(device.core).block_id(block.start),
         RANGE_START => Some(block.start),
         RANGE_SIZE => Some(block.len),
         POOL => device.pool().map(|pool| pool.handle as u64),

@@ -11,7 +11,7 @@ use super::{captures, kept};
 use crate::driver::Handle;
 use crate::error::Result;
 use crate::plug::globals::Global;
-use crate::pool::Covered;
+use crate::pool::{AsDriver, Covered};
 
 /// Makes the program's wait. `covered` is what that wait covers in one device's pool.
 fn wait(covered: Option<(&'static Device, Covered)>, driver: impl Call) -> Result<Code> {
@@ -20,7 +20,7 @@ fn wait(covered: Option<(&'static Device, Covered)>, driver: impl Call) -> Resul
         return Ok(code);
     }
     let known = covered.map(|(device, covered)| {
-        device.core.finish_covered(covered);
+        AsDriver(device.core).finish_covered(covered);
         device
     });
     let keeps = |device: &Device| device.cache.cost() > 0 || device.pool().is_some();
@@ -39,7 +39,10 @@ fn users_of(stream: Handle) -> impl Iterator<Item = &'static Device> {
 }
 
 pub fn for_stream(stream: Handle, driver: impl Call) -> Result<Code> {
-    wait(users_of(stream).find_map(|it| Some((it, it.core.cover_stream(stream)?))), driver)
+    wait(
+        users_of(stream).find_map(|it| Some((it, AsDriver(it.core).cover_stream(stream)?))),
+        driver,
+    )
 }
 
 /// A null `handle` means the current context.
@@ -48,7 +51,10 @@ pub fn for_context(handle: usize, driver: impl Call) -> Result<Code> {
         0 => Context::current(),
         _ => Device::all().filter_map(Device::primary).find(|it| it.handle == handle),
     };
-    wait(context.and_then(Device::serving).map(|(it, _)| (it, it.core.cover_context())), driver)
+    wait(
+        context.and_then(Device::serving).map(|(it, _)| (it, AsDriver(it.core).cover_context())),
+        driver,
+    )
 }
 
 /// The pool does not know where the event was recorded, so it can only poll.
@@ -60,7 +66,7 @@ pub fn destroy_stream(stream: Handle, driver: impl Call) -> Result<Code> {
     // Without this fence, the stream's last frees come back when the context is idle.
     users_of(stream)
         .filter(|_| !stream.is_default())
-        .for_each(|it| drop(it.core.before_stream_ends(stream)));
+        .for_each(|it| drop(AsDriver(it.core).before_stream_ends(stream)));
     Ok(driver())
 }
 

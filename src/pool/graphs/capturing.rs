@@ -6,118 +6,157 @@
 use cudarc::driver::sys::CUresult;
 
 use super::capture::{Capture, Class, State};
-use crate::driver::{Handle, Memory, Transfer};
+use crate::driver::{CaptureInfo, Handle, Memory, Transfer};
 use crate::error::{Error, Result};
-use crate::order::{Name, Parked, Progress, Waits};
-use crate::placement::Span;
-use crate::pool::core::{Core, Detached};
-use crate::pool::search::{Growth, pages_for_capture};
+use crate::order::{Name, Progress, Waits};
+use crate::placement::{Span, align_up};
+use crate::pool::core::Core;
+use crate::pool::miss::{self, Kind, Patience, Wanted};
 use crate::pool::stock::Freed;
-use crate::space::address;
+use crate::space::{Window, Zone, address, refuses_addresses};
 use crate::sync::Arc;
 
 /// The ticket of a block whose earlier owner is in the same capture.
 pub const REUSED_IN_CAPTURE: u64 = u64::MAX;
 
-struct Wanted<'a> {
+/// The capture that `stream`, which is alive, is in. There is none once that has been invalidated.
+/// From now on the pool watches for the end of its graph.
+pub fn capture_on(core: &Core, stream: Handle) -> Result<Option<Arc<Capture>>> {
+    let watch = |info| watch(core, Name::new(&*core.driver, stream), &info);
+    core.driver.capture_without_frontier(stream)?.map(watch).transpose()
+}
+
+fn watch(core: &Core, stream: Name, info: &CaptureInfo) -> Result<Arc<Capture>> {
+    let (capture, is_new) = core.captures.watch((&*core.driver, core.tuning()), stream, info)?;
+    if is_new {
+        let waits = Waits { gates: vec![capture.clone()], ..Waits::default() };
+        core.stock.send(Freed::Scratch(capture.clone()), waits);
+    }
+    Ok(capture)
+}
+
+/// One allocation on a stream that is capturing.
+pub struct Capturing<'a> {
+    core: &'a Core,
+    pub capture: Arc<Capture>,
     stream: Name,
-    now: &'a Progress,
-    len: u64,
-    align: u64,
+    frontier: Vec<usize>,
+    wanted: Wanted,
+    /// Whether the block must show nothing of its earlier owners before the graph's first launch.
+    is_zeroed: bool,
 }
 
-impl Wanted<'_> {
-    fn class(&self) -> usize {
-        Class::for_len(self.len) as usize
-    }
-
-    /// Adds `fresh` to the stream's heap, and takes a block from there.
-    fn take(&self, state: &mut State, fresh: Option<Span>) -> Option<(Span, u64)> {
-        let mut heap = state.scratch[self.class()].reach(self.stream, self.now);
-        fresh.into_iter().for_each(|span| heap.add(span));
-        let (span, was_used) = heap.take(self.len, self.align)?;
-        Some((span, if was_used { REUSED_IN_CAPTURE } else { 0 }))
-    }
-
-    /// `None` if the block is to be packed among the pool's other small blocks.
-    fn growth(&self, state: &mut State) -> Option<Growth> {
-        if let Some(left) = state.may_pack[self.class()].checked_sub(self.len) {
-            state.may_pack[self.class()] = left;
-            return None;
-        }
-        let tail = state.top[self.class()].map(|top| {
-            let mut heap = state.scratch[self.class()].reach(self.stream, self.now);
-            heap.hole_before(top).unwrap_or(Span::new(top, 0))
-        });
-        Some(Growth { tail, len: self.len, align: self.align })
-    }
-}
-
-impl Core {
-    /// Returns the block, the ticket of its earlier owners, and what its free has to know.
-    pub fn place_captured(
-        &self,
-        stream: Name,
-        (size, len, align): (u64, u64, u64),
-        is_zeroed: bool,
-    ) -> Result<(Span, u64, Detached)> {
+impl<'a> Capturing<'a> {
+    pub fn new(core: &'a Core, stream: Name, wanted: Wanted, is_zeroed: bool) -> Result<Self> {
         let invalidated = CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED as u32;
-        let info = (self.driver.capture(stream.handle)?)
+        let info = (core.driver.capture(stream.handle)?)
             .ok_or_else(|| Error::driver("cuStreamGetCaptureInfo", invalidated))?;
-        let capture = self.captures.watch(&*self.driver, self.tuning(), stream, &info)?;
-        let detail =
-            Detached::Captured { capture: capture.clone(), stream, thread: self.driver.thread() };
+        let capture = watch(core, stream, &info)?;
         capture.state.lock().has_allocated = true;
+        Ok(Self { core, capture, stream, frontier: info.frontier, wanted, is_zeroed })
+    }
+
+    /// Returns the block and the ticket of its earlier owners.
+    pub fn place(&self) -> Result<(Span, u64)> {
+        let Self { core, wanted, .. } = *self;
         // What the host wrote to a reused block, the graph's earlier nodes would overwrite.
-        if self.memory == Memory::Device && !self.settings.pass_through {
-            let mut state = capture.state.lock();
-            let now = state.nodes.progress(&*self.driver, &info.frontier)?;
-            let wanted = Wanted { stream, now: &now, len, align };
-            // No node runs before the capture ends, so memory that is zeroed once stays so.
-            state.has_old_bytes |= !is_zeroed;
-            let mut fresh = None;
-            loop {
-                // After growth, this fails only if another thread has just taken the free end of the old pages.
-                if let Some((span, ticket)) = wanted.take(&mut state, fresh) {
-                    if is_zeroed && state.has_old_bytes {
-                        self.zero(span, size).inspect_err(|_| state.private.push(span))?;
-                    }
-                    return Ok((span, ticket, detail));
-                }
-                let Some(growth) = wanted.growth(&mut state) else { break };
-                drop(state);
-                let Some(pages) = pages_for_capture(self, size, growth)? else { break };
-                if is_zeroed {
-                    self.zero_or_give_back(pages, pages.len)?;
-                }
-                state = capture.state.lock();
-                (state.top[wanted.class()], fresh) = (Some(pages.end()), Some(pages));
-            }
+        if core.memory == Memory::Device
+            && !core.settings.pass_through
+            && let Some(found) = self.place_in_scratch()?
+        {
+            return Ok(found);
         }
-        let span = self.finished_span(size, len, align)?;
+        let span = miss::finished_span(core, wanted)?;
         // The constructors of host memory write it on the host.
-        if is_zeroed && self.memory == Memory::Device {
+        if self.is_zeroed && core.memory == Memory::Device {
             // The whole span may become scratch, unless it is an allocation of exactly `size` bytes.
-            self.zero_or_give_back(span, if self.settings.pass_through { size } else { span.len })?;
+            let len = if core.settings.pass_through { wanted.size } else { span.len };
+            self.zero(span, len)
+                .inspect_err(|_| core.stock.send(Freed::Span(span), Waits::default()))?;
         }
-        Ok((span, 0, detail))
+        Ok((span, 0))
+    }
+
+    /// `None` if the block is to lie among the pool's others.
+    fn place_in_scratch(&self) -> Result<Option<(Span, u64)>> {
+        let (Wanted { size, len, align, .. }, class) = (self.wanted, self.class());
+        let mut state = self.capture.state.lock();
+        let now = state.nodes.progress(&*self.core.driver, &self.frontier)?;
+        // No node runs before the capture ends, so memory that is zeroed once stays so.
+        state.has_old_bytes |= !self.is_zeroed;
+        // This repeats only if another thread has just taken the free end of the old pages.
+        loop {
+            if let Some((span, was_used)) =
+                state.scratch[class].reach(self.stream, &now).take(len, align)
+            {
+                if self.is_zeroed && state.has_old_bytes {
+                    self.zero(span, size).inspect_err(|_| state.private.push(span))?;
+                }
+                return Ok(Some((span, if was_used { REUSED_IN_CAPTURE } else { 0 })));
+            }
+            if let Some(left) = state.may_pack[class].checked_sub(len) {
+                state.may_pack[class] = left;
+                return Ok(None);
+            }
+            let tail = self.tail(&mut state, &now);
+            drop(state);
+            let Some(pages) = self.add_pages(tail)? else { return Ok(None) };
+            let zeroed = if self.is_zeroed { self.zero(pages, pages.len) } else { Ok(()) };
+            state = self.capture.state.lock();
+            zeroed.inspect_err(|_| state.private.push(pages))?;
+            state.top[class] = Some(pages.end());
+            state.scratch[class].reach(self.stream, &now).add(pages);
+        }
+    }
+
+    fn class(&self) -> usize {
+        Class::for_len(self.wanted.len) as usize
+    }
+
+    /// The free end of the pages that the capture was given last. It may be empty.
+    fn tail(&self, state: &mut State, now: &Progress) -> Option<Span> {
+        let top = state.top[self.class()]?;
+        let hole = state.scratch[self.class()].reach(self.stream, now).hole_before(top);
+        Some(hole.unwrap_or(Span::new(top, 0)))
+    }
+
+    /// Returns new pages of the capture that hold the block, alone or together with `tail`. `None` if
+    /// that would need a wait, or if the pool maps no pages.
+    fn add_pages(&self, tail: Option<Span>) -> Result<Option<Span>> {
+        let Some(window) = unless_refused(self.open_window(tail))?.flatten() else {
+            return Ok(None);
+        };
+        let range = window.range;
+        let wanted = Wanted::new(self.wanted.size, range.len, Kind::Pages, Patience::None);
+        let Some(pages) = miss::try_pages(self.core, wanted)? else { return Ok(None) };
+        let mut stock = self.core.stock.lock();
+        let mapped = stock.map(&[range], &pages).inspect_err(|_| stock.take_back_pages(&pages));
+        self.capture.windows.lock().push(window);
+        Ok(unless_refused(mapped)?.map(|()| range))
+    }
+
+    /// The addresses right after `tail`, or else some where the capture can go on growing.
+    fn open_window(&self, tail: Option<Span>) -> Result<Option<Window>> {
+        let (Wanted { len, align, .. }, stock) = (self.wanted, &mut *self.core.stock.lock());
+        if !stock.space.is_mapped() || len.max(align) > stock.most_held {
+            return Ok(None);
+        }
+        let page = stock.space.page_len(Zone::Medium);
+        let end = |tail: Span| align_up(align_up(tail.start, align) + len, page);
+        let after = tail.map(|tail| Span::between(tail.end(), end(tail)));
+        let apart = (align_up(len, page), align);
+        match after.and_then(|range| stock.space.open_window_at(range)) {
+            None => stock.space.open_window_apart(apart, stock.most_held).map(Some),
+            window => Ok(window),
+        }
     }
 
     fn zero(&self, span: Span, len: u64) -> Result<()> {
-        self.driver.transfer_one(Transfer::Fill(address(span.start), len, 0))
+        self.core.driver.transfer_one(Transfer::Fill(address(span.start), len, 0))
     }
+}
 
-    fn zero_or_give_back(&self, span: Span, len: u64) -> Result<()> {
-        self.zero(span, len).inspect_err(|_| {
-            self.inbox.push(Parked { item: Freed::Span(span), waits: Waits::default() });
-        })
-    }
-
-    /// The capture that `stream`, which is alive, is in. There is none once that has been invalidated.
-    /// From now on the pool watches for the end of its graph.
-    pub fn capture_on(&self, stream: Handle) -> Result<Option<Arc<Capture>>> {
-        let (driver, name) = (&*self.driver, Name::new(&*self.driver, stream));
-        let watch = |info| self.captures.watch(driver, self.tuning(), name, &info);
-        driver.capture_without_frontier(stream)?.map(watch).transpose()
-    }
+/// `None` if the driver has no addresses, or no memory for its page tables.
+fn unless_refused<T>(result: Result<T>) -> Result<Option<T>> {
+    result.map(Some).or_else(|error| if refuses_addresses(&error) { Ok(None) } else { Err(error) })
 }

@@ -3,18 +3,19 @@
 //! A graph can be launched at any time on any stream, so what it may touch stays out of the pool
 //! until the graph is gone.
 //!
-//! 1. While it is captured, a graph gets finished memory of its own ([`capturing`]). It reuses the blocks
-//!    that it frees wherever its edges order that ([`scratch`]).
+//! 1. While it is captured, a graph gets finished pages in windows of its own ([`capturing`]). It reuses
+//!    the blocks that it frees wherever its edges order that ([`scratch`]).
 //! 2. If the pool sees the capture end, the pages that hold only scratch are replaced by those of the
 //!    stream's earlier graphs, and the graphs are made to take turns ([`sharing`]). Only then is it
 //!    known which blocks are scratch, and the addresses in the graph's nodes stay as they are.
-//! 3. When the graph is gone, its memory is finished ([`Captures::collect`]), even if the pool has
-//!    been dropped by then.
+//! 3. The scratch waits in the backlog for the end of the graph, as any freed memory waits for its work.
 
 mod capture;
-mod capturing;
+mod captures;
+pub mod capturing;
 mod scratch;
-mod sharing;
+mod shared;
+pub mod sharing;
 
-pub use capture::{Capture, Captures};
-pub use capturing::REUSED_IN_CAPTURE;
+pub use capture::Capture;
+pub use captures::Captures;

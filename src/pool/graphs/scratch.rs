@@ -78,7 +78,7 @@ impl Reach<'_> {
 
     /// The free span that ends at `end`, if there is one.
     pub fn hole_before(&mut self, end: u64) -> Option<Span> {
-        self.own().holes.ending_at(end)
+        self.own().holes.hole_with(end - 1).filter(|hole| hole.end() == end)
     }
 
     fn drain_queues(&mut self, is_wanted: impl Fn(&[Name]) -> bool) {

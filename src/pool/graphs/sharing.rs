@@ -1,115 +1,83 @@
 //! The end of a capture, when its graph begins to share scratch with the stream's other graphs.
 
-use super::capture::{Shared, State};
+use super::capture::State;
+use super::shared::{Share, SharedScratch};
 use crate::driver::{Handle, forked, refuse_if_forked};
 use crate::error::Result;
-use crate::order::{Event, Name, Timing, take_turns};
-use crate::placement::{Span, merged, subtract};
+use crate::order::{Event, Name, take_turns};
+use crate::placement::{Span, difference, merged};
 use crate::pool::core::Core;
-use crate::pool::hold::{Hold, Payload};
-use crate::pool::stock::Stock;
-use crate::space::Zone;
+use crate::pool::locked::Locked;
 
-impl<P: Payload> Hold<P> {
-    /// Fences the stream's frees, which nobody can do once it is capturing.
-    pub fn before_capture(&self) -> Result<()> {
-        self.check()?;
-        let stream = self.core.streams.find(self.name.handle, None)?;
-        let stream = if self.is_here() { self.stream() } else { &stream };
-        stream.fence(stream.now(), Timing::Late, true).map(drop)
+/// Is called right before the capture on `handle`, which is alive, is ended. After an error the
+/// graph may lack memory, and must be destroyed without a launch.
+pub fn share_scratch(core: &Core, handle: Handle) -> Result<()> {
+    refuse_if_forked()?;
+    let (driver, stream) = (&*core.driver, Name::new(&*core.driver, handle));
+    let id = if handle == Handle::NULL { None } else { driver.capture_id(handle)? };
+    let Some(capture) = id.and_then(|id| core.captures.note_ending(id, stream)) else {
+        return Ok(());
+    };
+    let Some(info) = driver.capture(handle)? else { return Ok(()) };
+    let mut stock = core.stock.lock();
+    let mut state = capture.state.lock();
+    // The nodes that take turns can make a launch slower, and a capture that has only used older blocks needs none.
+    if state.share.is_some() || !state.has_allocated {
+        return state.failure.clone().map_or(Ok(()), Err);
+    }
+    let free = merged(state.own_spans());
+    let whole_pages = |&run: &Span| {
+        stock.space.pages_in(run).into_iter().filter(move |&(shown, _)| run.contains(shown))
+    };
+    let (places, own): (Vec<Span>, Vec<Span>) = free.iter().flat_map(whole_pages).unzip();
+
+    // A graph that shares nothing still takes turns with other executables of itself.
+    let scratch = match core.captures.shared_on(stream).filter(|_| !own.is_empty()) {
+        Some(scratch) => scratch,
+        None => SharedScratch::new(Event::new(&core.driver)?),
+    };
+    take_turns(driver, handle, &info, scratch.turn.raw)?;
+    if !own.is_empty() {
+        core.captures.set_shared(stream, &scratch);
+    }
+    let (share, theirs) = Share::join(scratch, &own);
+    *state = State { private: difference(&free, &places), share: Some(share), ..State::default() };
+    drop(state);
+
+    let replaced = replace(&mut stock, (&places[..theirs.len()], &own[..theirs.len()]), &theirs);
+    replaced.inspect_err(|error| capture.state.lock().failure = Some(error.clone()))
+}
+
+/// Maps `theirs` at the `places` of the pages `own`, which no work has touched. Those go back to the
+/// driver unless the reserve needs them, so that graphs together hold no more than the largest.
+fn replace(stock: &mut Locked, (places, own): (&[Span], &[Span]), theirs: &[Span]) -> Result<()> {
+    let mut held = stock.held();
+    for (&place, &page) in places.iter().zip(own) {
+        stock.space.unmap_window(place);
+        if held >= stock.reserve.saturating_add(page.len) {
+            held -= page.len;
+            stock.space.retire(page);
+        } else {
+            stock.add_finished(page);
+        }
+    }
+    stock.map(places, theirs)
+}
+
+/// Makes sure that `handle`, which is alive, is not capturing. It destroys the graph of a capture
+/// that it has to end for that.
+pub fn abandon_capture(core: &Core, handle: Handle) {
+    if handle != Handle::NULL && !forked() {
+        // The caller has an error already, which says more than those of a failed capture.
+        let _ = core.driver.abandon_capture(handle);
+        note_capture_ended(core, handle);
     }
 }
 
-impl Core {
-    /// Is called right before the capture on `handle`, which is alive, is ended. After an error the
-    /// graph may lack memory, and must be destroyed without a launch.
-    pub fn share_scratch(&self, handle: Handle) -> Result<()> {
-        self.note_capture_ending(handle)?;
-        let info = if handle == Handle::NULL { None } else { self.driver.capture(handle)? };
-        let Some((capture, info)) =
-            info.and_then(|info| Some((self.captures.find(info.id)?, info)))
-        else {
-            return Ok(());
-        };
-        let (stream, stock) = (Name::new(&*self.driver, handle), &mut *self.stock());
-        self.captures.collect(stock)?;
-        let largest = self.captures.largest_sharers().remove(&stream);
-        let state = &mut *capture.state.lock();
-        // The nodes that take turns can make a launch slower, and a capture that has only used older blocks needs none.
-        if state.shared.is_some() || !state.has_allocated {
-            return state.failure.clone().map_or(Ok(()), Err);
-        }
-        let free = merged(state.own_spans());
-        let mut pages: Vec<Span> =
-            free.iter().flat_map(|&run| stock.space.units_within(run)).collect();
-        pages.retain(|&page| stock.space.is_movable(page));
-
-        // A graph that shares nothing still takes turns with other executables of itself.
-        let largest = largest.filter(|_| !pages.is_empty());
-        let turn =
-            largest.as_ref().map_or_else(|| Event::new(&self.driver), |it| Ok(it.turn.clone()))?;
-        take_turns(&*self.driver, handle, &info, turn.raw)?;
-
-        let theirs = largest.map_or_else(Vec::new, |it| it.addresses);
-        let mut addresses = Vec::new();
-        let kept = self.keep_reserve(stock, &pages[..pages.len().min(theirs.len())]);
-        let shared = stock.space.share(&pages, &theirs, &mut addresses);
-        let without_pages = |&run: &Span| {
-            let inside = |page: &Span| page.start < run.end();
-            subtract(
-                run,
-                &pages[pages.partition_point(|page| page.start < run.start)
-                    ..pages.partition_point(inside)],
-            )
-        };
-        let private = free.iter().flat_map(without_pages).collect();
-        let (failure, shared) = (kept.and(shared).err(), Some(Shared { stream, turn, addresses }));
-        *state = State { private, shared, failure, ..State::default() };
-        state.failure.clone().map_or(Ok(()), Err)
-    }
-
-    /// The `replaced` pages go back to the driver. Those that the reserve needs first get a new
-    /// address, as finished memory.
-    fn keep_reserve(&self, stock: &mut Stock, replaced: &[Span]) -> Result<()> {
-        let page = stock.least_unit();
-        let spare = stock.held().saturating_sub(stock.reserve) / page;
-        let kept = replaced.get(spare as usize..).unwrap_or_default();
-        let len = kept.len() as u64 * page;
-        let gaps =
-            if len > 0 { stock.space.gaps(Zone::Large, len, stock.most_held)? } else { Vec::new() };
-        if let Some(target) = gaps.iter().find_map(|gap| gap.fit(len, page)) {
-            stock.space.map(&[target], kept, Default::default())?;
-            stock.add_finished(target);
-        }
-        Ok(())
-    }
-
-    /// Makes sure that `handle`, which is alive, is not capturing. It destroys the graph of a capture
-    /// that it has to end for that.
-    pub fn abandon_capture(&self, handle: Handle) {
-        if handle != Handle::NULL && !forked() {
-            // The caller has an error already, which says more than those of a failed capture.
-            let _ = self.driver.abandon_capture(handle);
-            self.note_capture_ended(handle);
-        }
-    }
-
-    /// Is called right before the capture on `handle` is ended. The pool may have seen only other
-    /// streams of that capture, and may never see those again.
-    fn note_capture_ending(&self, handle: Handle) -> Result<()> {
-        refuse_if_forked()?;
-        let id = if handle == Handle::NULL { None } else { self.driver.capture_id(handle)? };
-        if let Some(capture) = id.and_then(|id| self.captures.find(id)) {
-            *capture.origin.lock() = Name::new(&*self.driver, handle);
-        }
-        Ok(())
-    }
-
-    /// Lets the pool wait for the whole context again, if the capture on `handle` has ended.
-    pub fn note_capture_ended(&self, handle: Handle) {
-        if self.driver.is_outside_capture(handle) {
-            let stream = Name::new(&*self.driver, handle);
-            self.captures.note_ended(|name| name == stream);
-        }
+/// Lets the pool wait for the whole context again, if the capture on `handle` has ended.
+pub fn note_capture_ended(core: &Core, handle: Handle) {
+    if core.driver.is_outside_capture(handle) {
+        let stream = Name::new(&*core.driver, handle);
+        core.captures.note_ended(|name| name == stream);
     }
 }

@@ -20,10 +20,31 @@ fn cut(ranges: &mut Ranges, holes: &Ranges) {
     }
 }
 
-/// The bytes of all the whole units that `ranges` touch.
-fn measure<'a>(ranges: impl Iterator<Item = &'a Range<u64>>, unit: u64) -> u64 {
-    let mut units: Vec<_> =
-        ranges.map(|range| (range.start / unit, range.end.div_ceil(unit))).collect();
+/// The end of each large page, by its start.
+#[derive(Default)]
+struct LargePages(BTreeMap<u64, u64>);
+
+impl LargePages {
+    fn of(memory: &Memory) -> Self {
+        Self(memory.large_pages().map(|page| (page.start, page.end)).collect())
+    }
+
+    fn around(&self, byte: u64) -> Option<Range<u64>> {
+        let (&start, &end) = self.0.range(..=byte).next_back()?;
+        (byte < end).then_some(start..end)
+    }
+
+    /// `range`, with the whole of the large pages at its ends.
+    fn widened(&self, range: &Range<u64>) -> Range<u64> {
+        let start = self.around(range.start).map_or(range.start, |page| page.start);
+        start..self.around(range.end - 1).map_or(range.end, |page| page.end)
+    }
+}
+
+/// The bytes of all the whole units and large pages that `ranges` touch.
+fn measure<'a>(ranges: impl Iterator<Item = &'a Range<u64>>, unit: u64, pages: &LargePages) -> u64 {
+    let ranges = ranges.map(|range| pages.widened(range));
+    let mut units = Vec::from_iter(ranges.map(|it| (it.start / unit, it.end.div_ceil(unit))));
     units.sort_unstable();
     let (mut count, mut reached) = (0, 0);
     for (start, end) in units {
@@ -123,13 +144,23 @@ pub struct Ledger {
     /// The live blocks, by address.
     live: BTreeMap<u64, Extent>,
     frees: Vec<Free>,
+    pages: LargePages,
     /// The streams that the pool has leased without their id. It cannot tell whose such a fence is.
     pub blurred: Vec<u64>,
 }
 
 impl Ledger {
     pub fn allocated(&mut self, memory: &Memory, address: u64, size: u64, padding: Padding) {
+        self.pages = LargePages::of(memory);
         self.add(Extent::new(memory, address, size, padding));
+    }
+
+    /// The size of the largest large page that the live block at `address` lies on, or 0.
+    pub fn large_page_under(&self, address: u64) -> u64 {
+        let ends = self.live[&address].least.iter().flat_map(|it| [it.start, it.end - 1]);
+        ends.filter_map(|byte| self.pages.around(byte))
+            .map(|it| it.end - it.start)
+            .fold(0, u64::max)
     }
 
     /// A dedicated block now has `len` bytes of pages. What it has given up is freed behind `ties`.
@@ -227,6 +258,7 @@ impl Ledger {
     pub fn update(&mut self, model: &Model) {
         let proven = &model.watch.as_ref().expect("the model is watched").proven;
         let mut provable = None;
+        self.pages = LargePages::of(&model.memory);
         self.frees.retain_mut(|free| {
             free.finished = free.finished || model.has_finished(&free.work);
             free.graphs.retain(|&graph| model.has_graph(graph));
@@ -249,17 +281,17 @@ impl Ledger {
 
     /// The most that live blocks can touch, in whole units.
     pub fn live(&self, unit: u64) -> u64 {
-        measure(self.live_and(|_| false), unit)
+        measure(self.live_and(|_| false), unit, &self.pages)
     }
 
     /// The same with the exceptions to rule 3.
     pub fn live_or_excepted(&self, unit: u64) -> u64 {
-        measure(self.live_and(Free::is_exception), unit)
+        measure(self.live_and(Free::is_exception), unit, &self.pages)
     }
 
     /// The same with unfinished frees too.
     pub fn busy(&self, unit: u64) -> u64 {
-        measure(self.live_and(Free::is_busy), unit)
+        measure(self.live_and(Free::is_busy), unit, &self.pages)
     }
 
     /// For a pool of fixed slabs: the bytes of the slabs that it cannot know to be wholly finished, and the
@@ -293,6 +325,6 @@ impl Ledger {
         if ranges.is_empty() {
             return 0;
         }
-        measure(self.live_and(Free::is_busy).chain(ranges), unit) - self.busy(unit)
+        measure(self.live_and(Free::is_busy).chain(ranges), unit, &self.pages) - self.busy(unit)
     }
 }

@@ -86,6 +86,15 @@ pub fn run(strategy: Strategy, steps: &[Step]) {
                 assert_eq!(claimed.map(|block| block.span), free.remove(span).then_some(span));
                 blocks.extend(claimed);
             }
+            (14, _) => {
+                let near = pick(which, free.0.len()).map_or(ALL, |at| free.0[at]);
+                let offset = near.start + u64::from(place).pow(3);
+                let hole = free.0.iter().find(|hole| (hole.start..hole.end()).contains(&offset));
+                assert_eq!(heap.hole_at(offset), hole.copied());
+                let (found, most) = (heap.longest(), free.0.iter().map(|hole| hole.len).max());
+                assert!(found.is_none_or(|hole| free.0.contains(&hole)));
+                assert!(found.map(|hole| 4 * hole.len) >= most, "{found:?} is not near {most:?}");
+            }
             (13, _) if which < 64 => {
                 let drained = heap.drain();
                 assert_eq!(Ranges::of(drained.clone()).0, std::mem::take(&mut free).0);

@@ -63,6 +63,8 @@ pub struct Reached {
     pub near_the_edge: u64,
     /// Those that only a hole in a slab could serve.
     pub in_full_slabs: u64,
+    /// Blocks that lie on a large page.
+    pub on_large_pages: u64,
     /// Waits inside allocations.
     pub device_waits: u64,
     pub host_waits: u64,
@@ -281,10 +283,24 @@ impl Oracle {
         request: Request,
         call: impl FnOnce() -> Result<(u64, T), Error>,
     ) -> Result<(u64, T), Error> {
+        let promises = self.reached.promised;
         self.request(subject, request, call).inspect(|&(address, _)| {
             let padding = self.setup.padding(request.align);
             self.ledger.allocated(&self.sim.model().memory, address, request.size, padding);
             self.tally.add(address, request);
+            // Rule 3 counts whole pages, so it holds only if those are small for the room and the block.
+            let (page, len) =
+                (self.ledger.large_page_under(address), request.size + padding.0 + padding.1);
+            let room = self.setup.room(self.tally.peak).max(self.earlier_room);
+            let had_no_choice = self.reached.promised == promises;
+            assert!(
+                !self.rules.served_at_once
+                    || (page * self.setup.large_pages_in_room() <= room
+                        && (page < 2 * len.next_multiple_of(256) || had_no_choice)),
+                "rule 3: {request:?} lies on a page of {page} bytes, with {:?}",
+                self.setup
+            );
+            self.reached.on_large_pages += u64::from(page > 0);
         })
     }
 

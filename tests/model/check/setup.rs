@@ -56,7 +56,12 @@ impl Setup {
         Self {
             memory,
             mapped,
-            capacity: if bound % 4 == 3 { room } else { (1 << 30).max(4 * room) },
+            capacity: match bound % 4 {
+                3 => room,
+                // This is enough for large pages with the shipped tuning.
+                2 if is_large && mapped => 16 << 30,
+                _ => (1 << 30).max(4 * room),
+            },
             limit: (bound % 4 < 2).then_some(room),
             slack: (options >> 4 & 3 == 3).then_some(if options < 128 { 0.05 } else { 0.25 }),
             guards: debug % 16 == 14,
@@ -101,6 +106,11 @@ impl Setup {
     pub fn room(&self, peak: u64) -> u64 {
         let bound = |share| peak + LEAST_SLACK.max((peak as f64 * share) as u64);
         self.slack.map_or(u64::MAX, bound).max(self.reserve).min(self.hard_room())
+    }
+
+    /// The room has at least this many of its large pages.
+    pub fn large_pages_in_room(&self) -> u64 {
+        if self.tiny_tuning { 4 } else { 1024 }
     }
 
     pub fn tuning(&self) -> Tuning {

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use cuslab::model::{
-    EarlierOwners, Export, Handle, Hold, Owned, Sim, SimPool, SimStream, Timing, Users,
+    EarlierOwners, Export, Handle, Hold, Owned, Sim, SimPool, SimStream, Sleep, Timing, Users,
+    exportable, exports, growable, note_capture_ended, share_scratch,
 };
 use cuslab::{Error, Snapshot, Stats};
 
@@ -47,32 +48,32 @@ impl Subject {
     }
 
     pub fn alloc_growable(&self, lease: &Lease, most: u64) -> Result<Block, Error> {
-        lease.0.alloc_growable(most).map(Block::new)
+        growable::alloc(&lease.0, most).map(Block::new)
     }
 
     pub fn resize(&self, Block(owned, users): &mut Block, size: u64) -> Result<(), Error> {
-        owned.resize(size, users)
+        growable::resize(owned, size, users)
     }
 
     pub fn alloc_exportable(&self, lease: &Lease, size: u64) -> Result<Block, Error> {
-        lease.0.alloc_exportable(size).map(Block::new)
+        exportable::alloc(&lease.0, size).map(Block::new)
     }
 
     /// Also returns a descriptor of the block's page.
     pub fn export(&self, block: &Block) -> Result<(Export, i32), Error> {
-        block.0.export()
+        exports::export(&block.0)
     }
 
     pub fn import(&self, lease: &Lease, export: Export, page: i32) -> Result<Block, Error> {
-        lease.0.import(export, page).map(Block::new)
+        exports::import(&lease.0, export, page).map(Block::new)
     }
 
     pub fn sleep(&self, discard: &[&str]) -> Result<(), Error> {
-        self.0.core.sleep(discard)
+        Sleep(&self.0.core).sleep(discard)
     }
 
     pub fn wake(&self) -> Result<(), Error> {
-        self.0.core.wake()
+        Sleep(&self.0.core).wake()
     }
 
     /// Makes `stream` wait for the block's earlier owners alone, and says whether that was possible.
@@ -97,69 +98,64 @@ impl Subject {
     }
 
     pub fn alloc_raw(&self, stream: &SimStream, size: u64, align: u64) -> Result<u64, Error> {
-        self.0.core.alloc_raw(size, align, stream.handle())
+        self.0.raw().alloc(size, align, stream.handle())
     }
 
     pub fn record_stream(&self, address: u64, stream: &SimStream) -> Result<(), Error> {
-        self.0.core.record_stream_raw(address, stream.handle())
+        self.0.raw().record_stream(address, stream.handle())
     }
 
     /// Frees behind `stream`, the recorded streams and the allocating stream.
     pub fn free_raw(&self, address: u64, stream: &SimStream) -> Result<(), Error> {
-        self.0.core.free_raw(address, stream.handle())
+        self.0.raw().free(address, stream.handle())
     }
 
     /// Frees behind `stream` and the recorded streams.
     pub fn free_async(&self, address: u64, stream: &SimStream) -> Result<(), Error> {
-        self.0.core.free_raw_async(address, stream.handle())
+        self.0.raw().free_async(address, stream.handle())
     }
 
     /// Is called right before the capture on the stream `handle` ends.
     pub fn share_scratch(&self, handle: usize) -> Result<(), Error> {
-        self.0.core.share_scratch(Handle(handle))
+        share_scratch(&self.0.core, Handle(handle))
     }
 
     pub fn note_capture_ended(&self, handle: usize) {
-        self.0.core.note_capture_ended(Handle(handle));
+        note_capture_ended(&self.0.core, Handle(handle));
     }
 
     pub fn trim_to(&self, keep: u64) -> Result<u64, Error> {
-        if keep == 0 { self.0.core.trim() } else { self.0.core.trim_to(keep) }
+        if keep == 0 { self.0.controls().trim() } else { self.0.controls().trim_to(keep) }
     }
 
     pub fn set_limit(&self, limit: Option<u64>) -> Result<(), Error> {
-        self.0.core.set_limit(limit.map(|limit| limit as usize))
+        self.0.controls().set_limit(limit.map(|limit| limit as usize))
     }
 
     pub fn reserve(&self, bytes: u64) -> Result<(), Error> {
-        self.0.core.reserve(bytes as usize)
+        self.0.controls().reserve(bytes as usize)
     }
 
     pub fn reset_peaks(&self) -> Result<(), Error> {
-        self.0.core.reset_peaks()
+        self.0.controls().reset_peaks()
     }
 
     pub fn stats(&self) -> Stats {
-        self.0.core.stats()
-    }
-
-    /// The pages that have moved, and those that were mapped into aliases.
-    pub fn second_mappings(&self) -> (u64, u64) {
-        self.0.core.second_mappings()
+        self.0.survey().stats()
     }
 
     pub fn snapshot(&self) -> Snapshot {
-        self.0.core.snapshot()
+        self.0.survey().snapshot()
     }
 
     /// Takes a snapshot, runs the pool's validators, and returns the statistics.
     pub fn validate(&self) -> Stats {
-        self.0.core.validate()
+        self.0.survey().validate()
     }
 
     /// How often the pool has waited on a fence that no free recorded. This is read around every
     /// allocation.
     pub fn last_resorts(&self) -> u64 {
-        self.0.core.last_resort_waits()
+        self.0.survey().last_resort_waits()
     }
 }

@@ -361,6 +361,12 @@ impl Memory {
         parts
     }
 
+    /// The physical bytes of each page that is larger than the least size.
+    pub fn large_pages(&self) -> impl Iterator<Item = Range<u64>> {
+        let pages = self.pages.values().filter(|page| page.len > GRANULARITY);
+        pages.map(|page| page.physical..page.physical + page.len)
+    }
+
     /// Whether a physical address is that of a page.
     pub fn is_in_page(physical: u64) -> bool {
         physical >= ADDRESS_END

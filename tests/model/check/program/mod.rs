@@ -39,7 +39,6 @@ pub struct Summary {
     pub driver_errors: usize,
     pub out_of_memory: usize,
     pub page_moves: u64,
-    pub aliased_pages: u64,
     /// Captures that have ended with pages of an earlier graph.
     pub shared_graphs: u64,
     /// New limits that made the pool give memory back.
@@ -337,7 +336,7 @@ impl Program {
         self.check_rules();
         self.check_statistics();
         (0..self.streams.len()).for_each(|on| self.drop_lease(on));
-        (self.summary.page_moves, self.summary.aliased_pages) = self.subject.second_mappings();
+        self.summary.page_moves = self.subject.stats().page_moves;
         self.summary.reached = self.oracle.reached;
         self.summary
     }

@@ -1,6 +1,8 @@
 //! Blocks that are made of free pages which lie apart.
 
-use cuslab::model::{Hold, Memory, Owned, Peer, Sim, SimPool, SimStream, Tuning};
+use cuslab::model::{
+    Hold, Memory, Owned, Peer, Sim, SimPool, SimStream, Tuning, note_capture_ended, share_scratch,
+};
 use cuslab::{Builder, Snapshot};
 
 use crate::support::*;
@@ -30,19 +32,20 @@ fn a_program_that_repeats_itself_maps_nothing_again_and_waits_for_nothing() {
         let (first, before) = (round(), mappings(pool));
         assert!((0..20).all(|_| round() == first));
         assert_eq!((mappings(pool), before[1]), (before, 0));
-        assert!(stream.payload.is_busy() && pool.core.stats().host_waits == 0);
+        assert!(stream.payload.is_busy() && pool.survey().stats().host_waits == 0);
     });
 }
 
 #[test]
-fn two_blocks_can_share_an_alias() {
+fn a_shorter_block_can_use_an_idle_window() {
     each_strategy(limited(LIMIT), |pool| {
         let stream = leased(pool);
         let _kept = holes(&stream, |at| at % 2 == 0);
         let whole = written(&stream, 8 * HOLE).address();
-        let (before, halves) = (mappings(pool), [(); 2].map(|()| written(&stream, 4 * HOLE)));
-        assert_eq!(halves.each_ref().map(Owned::address), [whole, whole + 4 * HOLE]);
-        assert!(mappings(pool) == before && stream.alloc(1, 1).is_err());
+        let (before, half) = (mappings(pool), written(&stream, 4 * HOLE));
+        assert_eq!((half.address(), mappings(pool)), (whole, before));
+        let _rest = [(); 4].map(|()| written(&stream, HOLE));
+        assert!(stream.alloc(1, 1).is_err());
     });
 }
 
@@ -55,19 +58,19 @@ fn the_pages_behind_a_block_wait_for_all_its_users() {
         reader.wait_for(stream.payload.on());
         reader.read(block.address(), 8 * HOLE);
         block.free(pool.users(&[&reader]).unwrap()).unwrap();
-        assert_eq!(pool.core.validate().pending_bytes as u64, 8 * HOLE);
+        assert_eq!(pool.survey().validate().pending_bytes as u64, 8 * HOLE);
         let _at_their_own_addresses = [(); 8].map(|()| written(&stream, HOLE));
     });
 }
 
 #[test]
-fn an_old_alias_makes_way_only_once_its_work_has_finished() {
+fn an_old_window_is_unmapped_only_once_its_work_has_finished() {
     for has_finished in [false, true] {
-        let tuning = Tuning { aliases_over_live: (0, 1), ..Tuning::default() };
+        let tuning = Tuning { windows_over_live: 1, ..Tuning::default() };
         let sim = Sim::new(1 << 30);
         let pool = &SimPool::tuned(&sim, Memory::Device, limited(LIMIT), tuning).unwrap();
         let stream = leased(pool);
-        // Each round needs another alias of 12 holes, and two are more than the peak of 16.
+        // Each round needs another window of 12 holes, and two are more than the peak of 16.
         for kept in [3, 1] {
             let _kept = holes(&stream, |at| at % 4 != kept);
             written(&stream, 12 * HOLE);
@@ -75,36 +78,36 @@ fn an_old_alias_makes_way_only_once_its_work_has_finished() {
                 stream.payload.synchronize();
             }
         }
-        let (moved, aliased) = pool.core.second_mappings();
-        assert_eq!((moved == 0, aliased), (has_finished, if has_finished { 96 } else { 48 }));
+        assert!(stream.alloc(LIMIT + 1, 1).is_err());
+        assert_eq!(calls(pool, "cuMemUnmap"), if has_finished { 48 } else { 0 });
         assert_eq!(sim.model().violations, [""; 0]);
     }
 }
 
 #[test]
-fn trim_returns_pages_that_are_in_an_alias() {
+fn trim_returns_pages_that_are_in_a_window() {
     each_strategy(limited(LIMIT), |pool| {
         let stream = leased(pool);
         let _kept = holes(&stream, |at| at % 2 == 0);
         written(&stream, 8 * HOLE);
         let half = written(&stream, 4 * HOLE);
         stream.payload.synchronize();
-        assert_eq!(pool.core.trim().unwrap(), 4 * HOLE);
-        // The trimmed addresses get new pages, which the alias must not be taken to show.
+        assert_eq!(pool.controls().trim().unwrap(), 4 * HOLE);
+        // The trimmed addresses get new pages, which the window must not be taken to show.
         let other = written(&stream, 4 * HOLE);
-        assert!(pool.core.covers(half.address()) && pool.core.covers(other.address()));
-        pool.core.validate();
+        assert!(pool.survey().covers(half.address()) && pool.survey().covers(other.address()));
+        pool.survey().validate();
     });
 }
 
 #[test]
-fn a_second_device_can_use_an_alias() {
+fn a_second_device_can_use_a_window() {
     each_strategy(limited(LIMIT), |pool| {
         let (stream, peer) = (leased(pool), SimStream::on_device(&pool.sim, 1));
         let _kept = holes(&stream, |at| at % 2 == 0);
         stream.payload.synchronize();
         let present = stream.alloc(4 * HOLE, 1).unwrap();
-        pool.core.share_with(Peer { context: 1, ordinal: 1 }).unwrap();
+        pool.controls().share_with(Peer { context: 1, ordinal: 1 }).unwrap();
         let future = stream.alloc(4 * HOLE, 1).unwrap();
         [&present, &future].into_iter().for_each(|block| peer.write(block.address(), 4 * HOLE));
         peer.synchronize();
@@ -112,20 +115,20 @@ fn a_second_device_can_use_an_alias() {
 }
 
 #[test]
-fn a_pool_with_room_grows_once_its_aliases_have_had_their_share() {
+fn a_pool_with_room_grows_once_its_windows_have_had_their_share() {
     with_pool(Sim::new(1 << 40), Builder::default(), |pool| {
         let (stream, mut random, mut blocks) = (leased(pool), random(3), [const { None }; 12]);
         for _ in 0..5000 {
             blocks[random() as usize % 12] = Some(written(&stream, 1 + random() % (1024 * MIB)));
         }
-        let (stats, (moved, aliased)) = (pool.core.stats(), pool.core.second_mappings());
-        assert!((1..=3 * stats.peak_live_bytes as u64 / (2 * MIB)).contains(&aliased));
-        assert_eq!((moved, calls(pool, "cuMemUnmap")), (0, 0));
+        let stats = pool.survey().stats();
+        assert!((1..=5 * stats.peak_live_bytes as u64 / (2 * MIB)).contains(&stats.page_moves));
+        assert_eq!(calls(pool, "cuMemUnmap"), 0);
     });
 }
 
 #[test]
-fn the_host_does_not_wait_for_an_alias_whose_pages_are_live_again() {
+fn the_host_does_not_wait_for_a_window_whose_pages_are_live_again() {
     with_pool(Sim::new(1 << 30), Builder::default().slack(0.0), |pool| {
         // The holes between these have no whole page, so the last request must pass the slack.
         let stream = leased(pool);
@@ -135,12 +138,12 @@ fn the_host_does_not_wait_for_an_alias_whose_pages_are_live_again() {
         stream.payload.synchronize();
         written(&stream, 8 * HOLE);
         let _blocks = [8 * HOLE, 12 * MIB].map(|size| written(&stream, size));
-        assert_eq!(pool.core.stats().host_waits, 0);
+        assert_eq!(pool.survey().stats().host_waits, 0);
     });
 }
 
 #[test]
-fn a_graph_gives_back_pages_that_were_in_an_alias_to_the_reserve() {
+fn a_graph_gives_back_pages_that_were_in_a_window_to_the_reserve() {
     with_pool(Sim::new(1 << 30), limited(LIMIT).reserve(LIMIT as usize), |pool| {
         let (stream, capturing) = (leased(pool), leased(pool));
         let _kept = holes(&stream, |at| at % 2 == 0);
@@ -148,13 +151,13 @@ fn a_graph_gives_back_pages_that_were_in_an_alias_to_the_reserve() {
         let (on, handle) = (capturing.payload.on(), capturing.payload.handle());
         pool.sim.model().begin_capture(on).unwrap();
         written(&capturing, HOLE);
-        pool.core.share_scratch(handle).unwrap();
+        share_scratch(&pool.core, handle).unwrap();
         let graph = pool.sim.model().end_capture(on).unwrap();
-        pool.core.note_capture_ended(handle);
+        note_capture_ended(&pool.core, handle);
         pool.sim.model().destroy_graph(graph).unwrap();
         pool.sim.model().advance_all();
-        pool.core.trim_to(LIMIT).unwrap();
-        assert_eq!(pool.core.stats().held_bytes as u64, LIMIT);
+        pool.controls().trim_to(LIMIT).unwrap();
+        assert_eq!(pool.survey().stats().held_bytes as u64, LIMIT);
     });
 }
 
@@ -164,7 +167,7 @@ fn a_snapshot_shows_a_block_as_its_parts_and_counts_the_growth_for_it() {
         let stream = leased(pool);
         let _kept = holes(&stream, |at| at % 2 == 0);
         let _block = written(&stream, 9 * HOLE);
-        let Snapshot { stats, streams, regions, .. } = pool.core.snapshot();
+        let Snapshot { stats, streams, regions, .. } = pool.survey().snapshot();
         assert_eq!(Vec::from_iter(regions.iter().map(|region| region.len as u64)), [HOLE; 17]);
         assert_eq!(streams[0].stats.driver_allocations, stats.driver_allocations);
     });

@@ -1,0 +1,86 @@
+//! The slow calls that take memory from the driver or map it. A job borrows nothing, so the pool holds
+//! no lock while one runs.
+
+use super::offset::{Zone, address};
+use crate::driver::{Driver, Memory};
+use crate::error::Result;
+use crate::placement::Span;
+use crate::sync::Arc;
+
+/// Where the pages for new home addresses come from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    /// New pages of the zone's size.
+    Pool,
+    /// One new page, which other processes can map.
+    Exportable,
+    /// The page of another process, given by this file descriptor.
+    #[cfg_attr(not(feature = "ipc"), allow(dead_code))]
+    Imported(i32),
+}
+
+/// One page, and how far the job has come with it.
+pub(super) struct Step {
+    pub target: Span,
+    /// It is `target` unless the page goes into a window.
+    pub home: Span,
+    pub handle: Option<u64>,
+    pub is_mapped: bool,
+}
+
+pub(super) enum Work {
+    Slab { zone: Zone, memory: Memory, len: u64, address: u64 },
+    NewPages { source: Source, is_exportable: bool, span: Span },
+    SecondMappings,
+}
+
+/// It comes from a [`Space`](super::Space), and must go back to [`finish`](super::Space::finish) there.
+#[must_use]
+pub struct Job {
+    pub(super) driver: Arc<dyn Driver>,
+    /// The devices that get access to the pages.
+    pub(super) ordinals: Vec<usize>,
+    pub(super) work: Work,
+    pub(super) steps: Vec<Step>,
+}
+
+impl Job {
+    /// How many slabs or pages it works on.
+    pub fn allocations(&self) -> u64 {
+        self.steps.len().max(1) as u64
+    }
+
+    /// It stops at the first error, and undoes nothing.
+    pub fn run(&mut self) -> Result<()> {
+        let driver = &*self.driver;
+        if let Work::Slab { memory, len, address, .. } = &mut self.work {
+            return driver.alloc(*memory, *len).map(|start| *address = start);
+        }
+        for Step { target, handle, is_mapped, .. } in &mut self.steps {
+            let page = match (*handle, &self.work) {
+                (Some(page), _) => page,
+                (_, &Work::NewPages { source: Source::Imported(descriptor), .. }) => {
+                    driver.import_page(descriptor)?
+                }
+                (_, work) => {
+                    let is_exportable = matches!(work, Work::NewPages { is_exportable: true, .. });
+                    driver.create_page(target.len, is_exportable)?
+                }
+            };
+            *handle = Some(page);
+            driver.map(address(target.start), target.len, page)?;
+            *is_mapped = true;
+        }
+        grant_access(driver, self.steps.iter().map(|step| step.target).collect(), &self.ordinals)
+    }
+}
+
+/// Lets the devices `ordinals` use the pages at `spans`.
+pub fn grant_access(driver: &dyn Driver, spans: Vec<Span>, ordinals: &[usize]) -> Result<()> {
+    for span in crate::placement::merged(spans) {
+        for &ordinal in ordinals {
+            driver.set_access(address(span.start), span.len, ordinal)?;
+        }
+    }
+    Ok(())
+}
