@@ -1,7 +1,8 @@
 //! What needs no GPU: placement beside other crates, and cost against the number of live blocks.
 //!
-//! `cargo bench --bench host [-- SECTION...]`, with the sections `placement` and `scaling`.
+//! `cargo bench --bench host [-- SECTION...]`, with the sections `placement`, `scaling` and `growth`.
 
+mod growth;
 mod heaps;
 #[path = "../workloads.rs"]
 mod workloads;
@@ -75,7 +76,28 @@ fn scaling() {
     }
 }
 
+fn growth() {
+    table(
+        "Microseconds for a request in a simulated pool, by how many came before",
+        &["500", "5000"],
+    );
+    for (name, program) in growth::PROGRAMS {
+        let once = |count| {
+            let mut micros = 0.0;
+            program(count, &mut |requests| {
+                let start = Instant::now();
+                requests();
+                micros = start.elapsed().as_secs_f64() * 1e6 / growth::REQUESTS as f64;
+            });
+            micros
+        };
+        let time = |count| format!("{:.1}", median([count; 5].map(once).to_vec()).unwrap());
+        row(name, [500, 5000].map(time));
+    }
+}
+
 fn main() {
-    let sections: [(&str, fn()); 2] = [("placement", placement), ("scaling", scaling)];
+    let sections: [(&str, fn()); 3] =
+        [("placement", placement), ("scaling", scaling), ("growth", growth)];
     sections.iter().filter(|(name, _)| wanted(name)).for_each(|(_, run)| run());
 }

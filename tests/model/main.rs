@@ -4,6 +4,9 @@
 mod check;
 mod failures;
 mod faults;
+#[path = "../../benches/host/growth.rs"]
+mod growth;
+mod large_pages;
 mod memory;
 mod oracle;
 mod other_users;

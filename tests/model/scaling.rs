@@ -6,11 +6,14 @@ use std::cell::Cell;
 use cuslab::Builder;
 use cuslab::model::{Sim, SimPool, SimStream};
 
+use crate::growth;
 use crate::support::*;
 
 thread_local! {
     /// This thread's allocations, and its bytes in use.
     static USE: Cell<(u64, isize)> = const { Cell::new((0, 0)) };
+    /// The bytes of all its allocations so far.
+    static TAKEN: Cell<usize> = const { Cell::new(0) };
 }
 
 struct Counting;
@@ -19,6 +22,7 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         USE.set((USE.get().0 + 1, USE.get().1 + layout.size() as isize));
+        TAKEN.set(TAKEN.get() + layout.size());
         // SAFETY: the caller's promise is the same.
         unsafe { System.alloc(layout) }
     }
@@ -134,4 +138,51 @@ fn memory_stays_flat_through_100_000_threads() {
         written(&pool.lease(&stream), size(number));
         pool.sim.model().destroy_stream(stream.on()).unwrap();
     });
+}
+
+/// Visiting all blocks or windows takes a list of them, so the bytes that are allocated count those steps.
+#[test]
+fn a_request_takes_as_many_steps_beside_ten_times_the_blocks_buffers_or_graphs() {
+    for (name, program) in growth::PROGRAMS {
+        let steps = |count| {
+            let mut taken = (0, 0);
+            program(count, &mut |requests| {
+                let before = (USE.get().0, TAKEN.get());
+                requests();
+                taken = (USE.get().0 - before.0, TAKEN.get() - before.1);
+            });
+            taken
+        };
+        let (few, many) = (steps(300), steps(3000));
+        assert!(many.0 <= 2 * few.0 && many.1 <= 2 * few.1, "{name}: {few:?}, then {many:?}");
+    }
+}
+
+#[test]
+fn host_memory_stays_flat_with_sizes_that_do_not_repeat() {
+    with_pool(Sim::new(1 << 40), limited(600 * MIB), |pool| {
+        let (stream, mut random, mut blocks) = (leased(pool), random(1), [const { None }; 24]);
+        let mut after = |requests| {
+            for _ in 0..requests {
+                let slot = &mut blocks[random() as usize % 24];
+                *slot = None;
+                *slot = stream.alloc(MIB + random() % (40 * MIB), 1).ok();
+            }
+            USE.get().1
+        };
+        let (early, late) = (after(20_000), after(60_000));
+        assert!(late - early < 128 << 10, "{early}, then {late}");
+        assert!(pool.survey().stats().page_moves > 10_000);
+    });
+}
+
+#[test]
+fn growth_for_large_blocks_takes_few_pages_unless_they_are_turned_off() {
+    for (is_on, pages) in [(true, 7 * 16), (false, 112 * 16)] {
+        with_pool(Sim::new(80 << 30), Builder::default().large_pages(is_on), |pool| {
+            let stream = leased(pool);
+            let _blocks = [(); 16].map(|()| written(&stream, 224 * MIB));
+            assert_eq!(calls(pool, "cuMemCreate"), pages);
+        });
+    }
 }

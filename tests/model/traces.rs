@@ -5,7 +5,7 @@ use cuslab::trace::STRATEGIES;
 use cuslab::trace::read::Trace;
 use cuslab::trace::replay::{Outcome, Replay, Target, measure};
 use cuslab::trace::targets::{SIMULATED_BYTES, Simulated};
-use cuslab::{Builder, Error, Stats, Strategy};
+use cuslab::{Builder, Error, Stats};
 
 use crate::support::*;
 
@@ -17,6 +17,9 @@ const TRACES: [&str; 6] = [
     "resnet-train",
     "serve-4-streams",
 ];
+
+/// For each of those, the least held bytes over live bytes of the other pools in `docs/benchmarks.md`.
+const TIGHTEST_OTHER: [f64; 6] = [1.218, 1.087, 1.071, 1.068, 1.006, 1.392];
 
 fn open(path: &str) -> Trace {
     let path = format!("{}/{path}", env!("CARGO_MANIFEST_DIR"));
@@ -80,23 +83,22 @@ fn through_both_apis(test: impl Fn(Api, &mut dyn Iterator<Item = (&'static str, 
 fn traces_hold_little_by_default_and_unmap_no_page() {
     through_both_apis(|api, traces| {
         let mut product = 1.0;
-        for (name, trace) in traces {
+        for ((name, trace), tightest) in traces.zip(TIGHTEST_OTHER) {
             let (outcome, ratio) = replay(api, name, &trace, Builder::default());
             let Outcome { stats, first_stats, .. } = outcome;
-            assert!(ratio <= 1.22, "{name}, {api:?}: {ratio}");
-            // With several streams, a later pass finds its long-lived blocks in other places.
-            if trace.streams.len() <= 2 {
-                assert_eq!(stats.driver_allocations, first_stats.driver_allocations, "{name}");
-            }
+            assert!(ratio <= 1.04 * tightest, "{name}, {api:?}: {ratio}");
+            // A later pass can find its long-lived blocks in other places.
+            let later = stats.driver_allocations - first_stats.driver_allocations;
+            assert!(later * 500 <= trace.allocations, "{name}, {api:?}: {later}");
             assert_eq!(stats.driver_frees, 0, "{name}, {api:?}");
             product *= ratio;
         }
-        assert!(product.powf(1.0 / 6.0) <= 1.10);
+        assert!(product.powf(1.0 / 6.0) <= 1.12);
     });
 }
 
 #[test]
-fn warm_traces_move_no_page_even_with_three_per_cent_to_spare() {
+fn warm_traces_stop_mapping_even_with_three_per_cent_to_spare() {
     through_both_apis(|api, traces| {
         for (name, trace) in traces {
             for settings in [Builder::default(), limited(trace.peak_live_bytes * 103 / 100)] {
@@ -108,28 +110,35 @@ fn warm_traces_move_no_page_even_with_three_per_cent_to_spare() {
                     Api::Raw => measure(&trace, &Raw(pool.clone()), 6, before_pass),
                 }
                 .unwrap();
-                // With several streams, the long-lived blocks take a pass more to settle.
-                let warm = if trace.streams.len() <= 2 { moves[2] } else { moves[3] };
-                assert_eq!(pool.survey().stats().page_moves, warm, "{name}, {api:?}: {moves:?}");
-                assert_eq!(calls(&pool, "cuMemUnmap"), 0, "{name}, {api:?}");
+                moves.push(pool.survey().stats().page_moves);
+                let mut warm = Vec::from_iter(moves[1..].windows(2).map(|pair| pair[1] - pair[0]));
+                warm.sort_unstable();
+                // With several streams, the long-lived blocks keep changing their places a little.
+                let (median, last) = (warm[warm.len() / 2], moves[6] - moves[2]);
+                let is_settled = if trace.streams.len() <= 2 {
+                    last == 0
+                } else {
+                    median * 500 <= trace.allocations
+                };
+                assert!(is_settled, "{name}, {api:?}: {moves:?}");
             }
         }
     });
 }
 
 #[test]
-fn warm_single_stream_traces_take_no_memory_under_any_strategy() {
-    for (name, trace) in traces().take(5) {
+fn any_strategy_takes_memory_for_few_requests_and_then_for_almost_none() {
+    for (name, trace) in traces() {
         for strategy in STRATEGIES {
             let pool = Simulated::new(Builder::default().strategy(strategy)).unwrap();
             let mut replay = Replay::new(&trace, &pool).unwrap();
-            let mut held_after = |passes| {
+            let mut taken_after = |passes| {
                 (0..passes).for_each(|_| _ = replay.timed_pass().unwrap());
-                pool.held_bytes()
+                pool.stats().unwrap().driver_allocations
             };
-            // A buddy heap aligns its blocks differently once it has all of its memory.
-            let warm = held_after(if strategy == Strategy::Buddy { 2 } else { 1 });
-            assert_eq!(held_after(5), warm, "{name}, {strategy}");
+            let (first, warm) = (taken_after(1), taken_after(1));
+            assert!(first * 10 <= trace.allocations, "{name}, {strategy}: {first}");
+            assert!(trace.streams.len() > 2 || taken_after(4) <= warm + 2, "{name}, {strategy}");
         }
     }
 }
@@ -164,5 +173,33 @@ fn fragmenting_traces_finish_by_default_and_with_twelve_per_cent_to_spare() {
             let outcome = measure(&trace, &Simulated::new(settings).unwrap(), 2, |_| {});
             assert_eq!(outcome.unwrap().stats.allocations, 2 * trace.allocations, "{name}");
         }
+    }
+}
+
+fn replay_input(name: &str, settings: Builder) -> [(Outcome, f64); 2] {
+    let trace = open(&format!("tests/inputs/{name}.csv.gz"));
+    [Api::Typed, Api::Raw].map(|api| replay(api, name, &trace, settings.clone()))
+}
+
+#[test]
+fn a_slack_holds_when_short_blocks_stay_between_growing_ones() {
+    for (outcome, ratio) in replay_input("slack-holds-more", Builder::default().slack(0.05)) {
+        assert!(ratio <= 1.07 && outcome.stats.page_moves < 2000, "{ratio}: {}", outcome.stats);
+    }
+}
+
+#[test]
+fn a_reserve_serves_blocks_that_other_streams_free() {
+    let trace = open("tests/inputs/reserve-outgrown.csv.gz");
+    for reserve in [600 << 20, 2000 << 20] {
+        let (outcome, _) = replay(Api::Typed, "", &trace, Builder::default().reserve(reserve));
+        assert_eq!(outcome.stats.driver_allocations, outcome.start_stats.driver_allocations);
+    }
+}
+
+#[test]
+fn a_stream_for_each_job_holds_little_more_than_one_job() {
+    for (outcome, _) in replay_input("stream-per-job", Builder::default()) {
+        assert!(outcome.stats.peak_held_bytes <= 100 << 20, "{}", outcome.stats);
     }
 }

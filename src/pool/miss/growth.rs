@@ -196,14 +196,27 @@ impl<'a> Growth<'a> {
                     let new = Span::new(gap.start, ample.min(gap.len) / page * page);
                     (new.len, stock.space.pages_job(new, Source::Pool))
                 }
-                None => {
-                    (ample, stock.space.slab_job(zone.min(Zone::Medium), ample / GRAIN * GRAIN))
-                }
+                None => (ample, self.slab_job(stock, (wanted, zone), ample / GRAIN * GRAIN)?),
             };
             if let Some(new) = self.run(stock, job, least, len > least)? {
                 return Ok(Some((new, place.or(new.fit(wanted.len, wanted.align)))));
             }
         }
+    }
+
+    /// The driver takes whole pages for a large slab of device memory, so the slab gets all of them if the
+    /// limit allows that.
+    fn slab_job(
+        &mut self,
+        stock: &mut Stock,
+        (wanted, zone): (Wanted, Zone),
+        len: u64,
+    ) -> Result<Job> {
+        let whole = align_up(len, PAGE);
+        let is_free =
+            self.core.memory == Memory::Device && len > SMALL && wanted.kind != Kind::Slab;
+        let fits = is_free && stock.held() + whole <= self.room(stock)?.hard;
+        Ok(stock.space.slab_job(zone.min(Zone::Medium), if fits { whole } else { len }))
     }
 
     /// The least that is worth taking from the driver. Mapping many pages at once saves nothing.
@@ -242,7 +255,7 @@ impl<'a> Growth<'a> {
             Some(gap) => {
                 (pages.len, stock.space.pages_job(Span::new(gap.start, pages.len), source))
             }
-            None => (len, stock.space.slab_job(zone.min(Zone::Medium), len)),
+            None => (len, self.slab_job(stock, (wanted, zone), len)?),
         };
         self.run(stock, job, len, false)
     }

@@ -41,14 +41,11 @@ fn may_keep(core: &Core, other: &mut ArenaState, zone: Zone, arenas: usize) -> b
         && other.shelf(zone).free_bytes() < by_live.min(by_budget)
 }
 
-/// Takes all free memory out of the listed arenas and `own`, finished or not.
-pub fn empty_arenas(core: &Core, stock: &mut Stock, own: &Pin, reach: Reach) -> Result<()> {
-    for zone in Zone::ALL {
-        for _ in 0..core.arenas.listed(zone) {
-            let Some(arena) = core.arenas.next_listed(zone) else { break };
-            core.collect(stock, (&arena, zone), Take::All, reach)?;
-        }
-        core.collect(stock, (own, zone), Take::All, reach)?;
+/// Takes all free memory of `zone` out of the listed arenas and `own`, finished or not.
+pub fn empty_arenas(core: &Core, stock: &mut Stock, (own, zone): (&Pin, Zone), reach: Reach) -> Result<()> {
+    for _ in 0..core.arenas.listed(zone) {
+        let Some(arena) = core.arenas.next_listed(zone) else { break };
+        core.collect(stock, (&arena, zone), Take::All, reach)?;
     }
-    Ok(())
+    core.collect(stock, (own, zone), Take::All, reach)
 }

@@ -96,7 +96,13 @@ pub fn attempt(
         // The pool may have fallen asleep while the request waited.
         search.stock.check_awake()?;
         let (Wanted { len, kind, .. }, reach) = (search.wanted, search.reach());
-        empty_arenas(search.core, &mut search.stock, search.own.arena, reach)?;
+        for zone in Zone::ALL {
+            empty_arenas(search.core, &mut search.stock, (search.own.arena, zone), reach)?;
+            // Larger blocks then keep their places, and with those their windows.
+            if zone == Zone::Small && search.zones().first() == Some(&zone) {
+                return_if_found!(search.own.take_finished(&mut search.stock, zone));
+            }
+        }
         search.stock.poll_whole_backlog(reach)?;
         if kind == Kind::Slab {
             search.stock.release_finished(0)?;
