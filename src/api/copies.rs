@@ -2,7 +2,8 @@
 
 use cudarc::driver::{DevicePtr, DevicePtrMut, DeviceRepr, result};
 
-use super::{Buffer, StreamPool, check_same_len};
+use super::lengths::check_same_len;
+use super::{Buffer, StreamPool};
 use crate::bridge::Call;
 use crate::bridge::operand::{in_turn_with, is_capturing, probe, with_operand};
 use crate::driver::{Scope, library};

@@ -2,7 +2,8 @@
 
 use cudarc::driver::{DeviceRepr, ValidAsZeroBits};
 
-use super::{Buffer, StreamPool, byte_count};
+use super::lengths::byte_count;
+use super::{Buffer, StreamPool};
 use crate::bridge::{Call, Memory};
 use crate::error::Result;
 use crate::pool::{growable, retrying};

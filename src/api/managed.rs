@@ -2,12 +2,14 @@
 
 use std::ffi::c_void;
 use std::fmt;
-use std::ptr::NonNull;
 
 use cudarc::driver::{CudaContext, CudaStream, DevicePtr, DeviceRepr, ValidAsZeroBits};
 
+use super::any_pool::AnyPool;
+use super::host_pointer::host_pointer;
+use super::lengths::check_same_len;
 use super::view::{readable, writable};
-use super::{AnyPool, Buffer, StreamPool, View, ViewMut, check_same_len};
+use super::{Buffer, StreamPool, View, ViewMut};
 use crate::bridge::{Access, Call, Memory, Slot};
 use crate::driver::{self, Handle, Scope, library, refuse_if_forked};
 use crate::error::Result;
@@ -150,13 +152,6 @@ pub struct ManagedBuffer<T> {
     read: AtomicBool,
     /// Whether the device may be writing it. Set only under `&mut self`.
     written: AtomicBool,
-}
-
-/// A pointer to `T`s at a host address, which is 0 if they take no memory.
-pub(super) fn host_pointer<T>(address: u64) -> *mut T {
-    NonNull::new(std::ptr::with_exposed_provenance_mut(address as usize))
-        .unwrap_or(NonNull::dangling())
-        .as_ptr()
 }
 
 impl<T> ManagedBuffer<T> {

@@ -9,10 +9,12 @@ use cudarc::driver::{
     ValidAsZeroBits,
 };
 
-use super::managed::host_pointer;
+use super::any_pool::AnyPool;
+use super::host_pointer::host_pointer;
+use super::lengths::byte_count;
 use super::pinned_view::plain_slice;
 use super::view::{OUT_OF_BOUNDS, within};
-use super::{AnyPool, PinnedView, PinnedViewMut, byte_count};
+use super::{PinnedView, PinnedViewMut};
 use crate::bridge::{Home, HostMemory};
 use crate::driver::Memory;
 use crate::error::{Error, Result};

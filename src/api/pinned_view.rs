@@ -9,8 +9,8 @@ use std::ops::Range;
 
 use cudarc::driver::{CudaStream, DevicePtr, DevicePtrMut, HostSlice, SyncOnDrop};
 
-use super::check_same_len;
-use super::managed::host_pointer;
+use super::host_pointer::host_pointer;
+use super::lengths::check_same_len;
 use crate::bridge::operand::with_operand;
 use crate::bridge::{Access, Call, HostMemory};
 use crate::driver::pageable_twin;

@@ -5,8 +5,9 @@ use std::fmt;
 use cudarc::driver::sys::{CUdeviceptr, CUlimit, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
 
-use super::{AnyPool, PinnedPool, StreamPool};
-use crate::driver::{Handle, Memory, keeping_context, open_context, refuse_if_forked};
+use super::any_pool::AnyPool;
+use super::{PinnedPool, StreamPool};
+use crate::driver::{Handle, Memory, Quiet, keeping_context, open_context, refuse_if_forked};
 use crate::error::{Holders, Result};
 use crate::pool::{Builder, Controls, Raw, Sleep, Snapshot, Stats, Survey, Zeroing};
 use crate::sync::Arc;
@@ -56,8 +57,9 @@ impl Builder {
             })?;
         }
         let zeros = (self.zeroing == Zeroing::CopyEngine)
-            .then(|| PinnedPool::new(context)?.alloc_zeros(ZEROS));
-        AnyPool::new(context, Memory::Device, self, zeros.transpose()?).map(Pool)
+            .then(|| PinnedPool::new(context)?.alloc_zeros::<u8>(ZEROS));
+        let zeros = zeros.transpose()?.map(|zeros| Box::new(zeros) as _);
+        AnyPool::new(context, Memory::Device, self, zeros).map(Pool)
     }
 
     /// Builds a pool of device memory in the primary context of device `ordinal`, and makes that
@@ -372,6 +374,14 @@ impl Pool {
     #[cfg(feature = "capi")]
     pub(crate) fn core(&self) -> &crate::pool::Core {
         &self.0.core
+    }
+}
+
+impl StreamPool {
+    /// The pool that it allocates from.
+    pub fn pool(&self) -> Pool {
+        let common = self.0.payload.common.clone();
+        Pool(AnyPool { core: Quiet::new(self.0.core.clone(), &common.context), common })
     }
 }
 

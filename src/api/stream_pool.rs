@@ -8,10 +8,10 @@ use cudarc::driver::{
     CudaStream, DevicePtr, DevicePtrMut, DeviceRepr, HostSlice, ValidAsZeroBits, result,
 };
 
-use super::{AnyPool, Buffer, PinnedBuffer, Pool, byte_count};
+use super::lengths::byte_count;
+use super::{Buffer, PinnedBuffer};
 use crate::bridge::operand::with_operand;
 use crate::bridge::{Home, Memory};
-use crate::driver::Quiet;
 use crate::error::Result;
 use crate::pool::{Hold, exportable, retrying};
 use crate::sync::Arc;
@@ -19,8 +19,8 @@ use crate::sync::Arc;
 /// A memset up to this size does not wait for a kernel that fills the GPU.
 const SMALL_MEMSET: usize = 4096;
 
-/// Allocates from a [`Pool`] on one stream, with the allocation methods that `CudaStream` has.
-/// [`Pool::on`] makes one.
+/// Allocates from a [`Pool`](crate::Pool) on one stream, with the allocation methods that `CudaStream` has.
+/// [`Pool::on`](crate::Pool::on) makes one.
 ///
 /// ```no_run
 /// # fn main() -> cuslab::Result<()> {
@@ -43,7 +43,7 @@ const SMALL_MEMSET: usize = 4096;
 /// - [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the request does not fit. The pool still works.
 /// - [`Error::InvalidArgument`](crate::Error::InvalidArgument) if the size in bytes overflows, or if the stream
 ///   belongs to another context than the pool.
-/// - [`Error::Asleep`](crate::Error::Asleep) while the pool [sleeps](Pool::sleep).
+/// - [`Error::Asleep`](crate::Error::Asleep) while the pool [sleeps](crate::Pool::sleep).
 /// - [`Error::Unsupported`](crate::Error::Unsupported) in the child of a `fork`, which cannot use CUDA.
 /// - [`Error::Driver`](crate::Error::Driver) if a driver call fails, as it does after a kernel has faulted.
 #[derive(Clone)]
@@ -55,16 +55,10 @@ impl StreamPool {
         &self.0.payload.stream
     }
 
-    /// The pool that it allocates from.
-    pub fn pool(&self) -> Pool {
-        let common = self.0.payload.common.clone();
-        Pool(AnyPool { core: Quiet::new(self.0.core.clone(), &common.context), common })
-    }
-
     /// Returns a `StreamPool` for the same stream, whose buffers carry `label`.
     ///
     /// The [statistics](crate::Stats::live_bytes_by_label) count the live bytes of each label, and a
-    /// [sleep](Pool::sleep) can discard them. Reports of leaks, overruns and a lack of memory name the label.
+    /// [sleep](crate::Pool::sleep) can discard them. Reports of leaks, overruns and a lack of memory name the label.
     ///
     /// ```no_run
     /// # fn main() -> cuslab::Result<()> {

@@ -8,10 +8,10 @@ use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 
+use super::fork::watch_for_forks;
 use super::graphs::capture_status;
 use super::library::{
     Access, EventName, FILE_DESCRIPTOR, Library, PageProperties, Quiet, Scope, library,
-    watch_for_forks,
 };
 use super::transfers::Side;
 use super::{

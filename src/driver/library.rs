@@ -7,7 +7,6 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
-use std::sync::atomic::Ordering;
 
 use cudarc::driver::CudaContext;
 use cudarc::driver::sys::CUresult;
@@ -308,23 +307,6 @@ fn load() -> Result<Library> {
         )));
     }
     Ok(library)
-}
-
-/// A child can use CUDA if its parent had only loaded the driver, so this waits for the first pool.
-pub(super) fn watch_for_forks() {
-    #[cfg(unix)]
-    {
-        type Hook = Option<extern "C" fn()>;
-        unsafe extern "C" {
-            fn pthread_atfork(prepare: Hook, parent: Hook, child: Hook) -> c_int;
-        }
-        extern "C" fn child() {
-            super::FORKED.store(true, Ordering::Relaxed);
-        }
-        static HOOK: std::sync::Once = std::sync::Once::new();
-        // SAFETY: the hook does one atomic store, which is allowed after a fork.
-        HOOK.call_once(|| _ = unsafe { pthread_atfork(None, None, Some(child)) });
-    }
 }
 
 /// While it lives, a context is current on this thread. Then the caller's own is current again.

@@ -2,6 +2,7 @@
 
 mod cuda;
 mod ending;
+mod fork;
 mod graphs;
 mod library;
 mod pinned;
@@ -11,12 +12,13 @@ mod transfers;
 
 pub use cuda::{Cuda, open_context};
 pub use ending::Ending;
+pub use fork::{forked, refuse_if_forked};
 pub use library::{
     EventName, Library, Location, Quiet, Scope, is_looking_up, keeping_context, library,
 };
 pub use pinned::pageable_twin;
 
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::{Error, Result, warn};
 use crate::sync::{Arc, per_thread};
@@ -239,20 +241,4 @@ pub fn this_thread() -> u64 {
         }
         name.get()
     })
-}
-
-static FORKED: AtomicBool = AtomicBool::new(false);
-
-/// Whether this process is a forked child. There CUDA cannot be used, and a pool's locks may be
-/// held by threads that do not exist, so nothing may be touched.
-#[inline(always)]
-pub fn forked() -> bool {
-    FORKED.load(Ordering::Relaxed)
-}
-
-pub fn refuse_if_forked() -> Result<()> {
-    if forked() {
-        return Err(Error::Unsupported("CUDA cannot be used in a forked child".into()));
-    }
-    Ok(())
 }

@@ -11,6 +11,7 @@ mod header;
 mod input;
 mod limits;
 pub mod origins;
+mod requests;
 mod rows;
 mod snapshot;
 #[cfg(test)]
@@ -25,73 +26,13 @@ use flate2::read::MultiGzDecoder;
 
 pub use error::ReadError;
 use input::{Limited, Reporting, UntilCut, peek};
-use origins::{OriginId, Origins, Text};
+pub use requests::{Failure, Op, Trace};
 use snapshot::{html, json, pickle};
 
 /// How much of a text decides its format.
 const HEAD_BYTES: u64 = 1 << 20;
 
-/// One allocation or free.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Op {
-    /// The bytes requested, never zero. A free carries the size of its allocation.
-    pub size: u64,
-    /// Names the block while it is live, and is reused after its free.
-    pub slot: u32,
-    /// An index into [`Trace::streams`].
-    pub stream: u32,
-    /// Whether this frees the block.
-    pub free: bool,
-}
-
-/// A request that the recorded allocator refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Failure {
-    /// How many of [`Trace::ops`] came before it.
-    pub position: usize,
-    pub size: u64,
-    pub origin: OriginId,
-    /// What the recorded allocator had taken from the driver.
-    pub held_bytes: Option<u64>,
-    pub device_free_bytes: Option<u64>,
-    /// The most that an allocator could have held in this program at that moment.
-    pub room: Option<u64>,
-    /// The error that the program got, if the file has it.
-    pub error: Text,
-}
-
-/// The requests that one program made of one device.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Trace {
-    pub ops: Vec<Op>,
-    /// Every [`Op::slot`] is below this.
-    pub slots: usize,
-    /// The streams' names. The first is always `0x0`, the null stream.
-    pub streams: Vec<String>,
-    /// The number of allocations in `ops`.
-    pub allocations: u64,
-    /// The most bytes live at once, as requested.
-    pub peak_live_bytes: u64,
-    /// How many blocks were live before the history began. `ops` begins by allocating them.
-    pub earlier_blocks: usize,
-    /// How many blocks are never freed. `ops` ends by freeing them, in allocation order.
-    pub kept_blocks: usize,
-    pub failures: Vec<Failure>,
-    /// The device memory that the program could use, if the file tells.
-    pub device_bytes: Option<u64>,
-    /// The origins of the first allocations. The others have none.
-    pub origin_ids: Vec<OriginId>,
-    pub origins: Origins,
-    /// What was left out or is in doubt, one line each.
-    pub warnings: Vec<String>,
-}
-
 impl Trace {
-    /// The last failure, if the program allocated nothing after it.
-    pub fn fatal_failure(&self) -> Option<&Failure> {
-        self.failures.last().filter(|failure| self.ops[failure.position..].iter().all(|op| op.free))
-    }
-
     /// Reads a file or pipe. `device` picks one of a snapshot's devices. `progress` gets the bytes
     /// read and the file's size, or 0 for a pipe.
     ///
@@ -116,11 +57,6 @@ impl Trace {
     /// Reads a trace in any accepted format.
     pub fn from_reader(input: impl Read) -> Result<Trace, ReadError> {
         read(input, None)
-    }
-
-    /// Who made the allocation with this number, from 0.
-    pub fn origin(&self, allocation: usize) -> OriginId {
-        self.origin_ids.get(allocation).copied().unwrap_or_default()
     }
 }
 

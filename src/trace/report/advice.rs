@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::Subject;
 use super::simulate::{Figures, Simulator, in_parallel};
 use super::strategies::Run;
+use super::subject::Subject;
 use crate::Strategy;
 use crate::error::{Error, Result};
 use crate::placement::align_up;

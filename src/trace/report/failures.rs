@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
+use super::curve::Curve;
 use super::simulate::Simulator;
 use super::sites::Describer;
-use super::{Curve, Subject};
+use super::subject::Subject;
 use crate::error::Result;
 use crate::trace::read::Failure;
 use crate::trace::replay::{Replay, Target};

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::Block;
+use super::blocks::Block;
 use super::sites::Describer;
 use crate::placement::{Span, align_up};
 use crate::space::PAGE;

@@ -5,7 +5,9 @@ use std::collections::HashMap;
 
 use serde::Serialize;
 
-use super::{Block, Curve, listed};
+use super::blocks::Block;
+use super::curve::Curve;
+use super::rows::listed;
 use crate::placement::GRAIN;
 use crate::trace::read::Trace;
 

@@ -1,6 +1,6 @@
 //! Tells whether a trace shows a caching allocator's segments, and not the program's own blocks.
 
-use super::Block;
+use super::blocks::Block;
 use crate::trace::read::Trace;
 
 const MIB: u64 = 1 << 20;

@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use serde::Serialize;
 
-use super::{Block, listed};
+use super::blocks::Block;
+use super::rows::listed;
 use crate::trace::read::origins::{Frame, OriginId, Origins, Text};
 
 const LISTED_SITES: usize = 15;

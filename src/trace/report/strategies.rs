@@ -2,9 +2,10 @@
 
 use serde::Serialize;
 
+use super::blocks::Block;
+use super::curve::Curve;
 use super::map::{Drawn, Map};
 use super::simulate::{Figures, Simulator};
-use super::{Block, Curve};
 use crate::{Builder, Strategy};
 
 #[derive(Serialize)]

@@ -1,68 +1,13 @@
 //! The model's graph captures, graphs and their launches.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{Clock, Code, Effect, Memory, Model, On, Outcome, Touch, join};
+use super::graph::{Graph, Node, Position};
+use super::{Code, Effect, Memory, Model, On, Outcome, Touch};
 
 /// A node is named by its graph's id above its index.
 const INDEX_BITS: u32 = 24;
-
-/// Where in a capture a stream or an event stands.
-#[derive(Clone)]
-pub struct Position {
-    graph: u64,
-    frontier: BTreeSet<usize>,
-}
-
-struct Node {
-    parents: BTreeSet<usize>,
-    ancestors: BTreeSet<usize>,
-    touches: Vec<Touch>,
-    /// The physical bytes that they reached when the node was added.
-    physical: Vec<Touch>,
-    effect: Option<Effect>,
-}
-
-#[derive(Default)]
-pub struct Graph {
-    open: bool,
-    invalidated: bool,
-    nodes: Vec<Node>,
-    /// The graph itself and its executables.
-    references: usize,
-    /// The last launch of each executable, by its number. One that has none has no entry.
-    launches: BTreeMap<usize, Clock>,
-    /// The event that its wait node waits for, and the nodes that depend on that node.
-    wait: Option<(usize, BTreeSet<usize>)>,
-    /// The event that its record node records, and the nodes that that node depends on.
-    record: Option<(usize, BTreeSet<usize>)>,
-    destructors: Vec<Box<dyn FnOnce() + Send>>,
-}
-
-impl Graph {
-    fn all_launches(&self) -> Clock {
-        let mut all = Clock::new();
-        self.launches.values().for_each(|launch| join(&mut all, launch));
-        all
-    }
-
-    /// The event of the wait node, if that comes before every other node.
-    fn event_before_all(&self) -> Option<usize> {
-        let (event, first) = self.wait.as_ref()?;
-        let is_after = |(index, node): (usize, &Node)| {
-            first.contains(&index) || !node.ancestors.is_disjoint(first)
-        };
-        self.nodes.iter().enumerate().all(is_after).then_some(*event)
-    }
-
-    /// The event of the record node, if that comes after every other node.
-    fn event_after_all(&self) -> Option<usize> {
-        let (event, last) = self.record.as_ref()?;
-        let before = last.iter().flat_map(|&index| &self.nodes[index].ancestors).chain(last);
-        (before.collect::<BTreeSet<_>>().len() == self.nodes.len()).then_some(*event)
-    }
-}
 
 fn indices(nodes: &[usize]) -> BTreeSet<usize> {
     nodes.iter().map(|node| node % (1 << INDEX_BITS)).collect()

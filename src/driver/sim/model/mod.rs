@@ -8,34 +8,27 @@
 
 mod accesses;
 mod clock;
+mod graph;
 mod graphs;
 mod ids;
 mod memory;
+mod outcome;
+mod races;
+mod stream;
 mod streams;
 mod watch;
+mod watching;
+mod work;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 pub use clock::{Clock, covers, join};
 use ids::IdMap;
 pub use memory::{GRANULARITY, Kind, Memory};
+pub use outcome::{Code, Outcome};
 pub use streams::event_name;
 pub use watch::{Fence, Phase, Scope, Wait, WaitKind, Watch};
-
-/// A `CUresult` other than success.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Code {
-    InvalidValue = 1,
-    OutOfMemory = 2,
-    InvalidHandle = 400,
-    CaptureInvalidated = 901,
-    CaptureImplicit = 906,
-    CapturedEvent = 907,
-    Unknown = 999,
-}
-
-pub type Outcome<T> = Result<T, Code>;
+pub use work::{Effect, Touch};
 
 /// A stream's handle, and the calling thread, which matters for the per-thread stream.
 #[derive(Clone, Copy, Debug)]
@@ -43,34 +36,6 @@ pub struct On {
     pub handle: usize,
     pub thread: u64,
 }
-
-/// Bytes that some work reads or writes.
-#[derive(Clone, Copy, Debug)]
-pub struct Touch {
-    pub address: u64,
-    pub len: u64,
-    pub write: bool,
-}
-
-impl Touch {
-    pub fn read(address: u64, len: u64) -> Self {
-        Self { address, len, write: false }
-    }
-
-    pub fn write(address: u64, len: u64) -> Self {
-        Self { address, len, write: true }
-    }
-
-    fn conflicts_with(&self, other: &Self) -> bool {
-        let overlap = self.address.max(other.address)
-            < (self.address + self.len).min(other.address + other.len);
-        overlap && (self.write || other.write)
-    }
-}
-
-/// What work does to the contents of memory. It is applied when the work is queued, which gives the
-/// right result in a program without races.
-pub type Effect = Arc<dyn Fn(&mut Memory) + Send + Sync>;
 
 /// Makes driver calls fail.
 #[derive(Clone, Copy, Debug)]
@@ -99,16 +64,16 @@ pub struct Model {
     /// The streams that a thread may begin to capture at any moment, each with that thread.
     capturers: BTreeMap<u64, u64>,
     last_id: u64,
-    streams: IdMap<u64, streams::Stream>,
+    streams: IdMap<u64, stream::Stream>,
     /// The ids of the blocking streams among them.
     blocking: BTreeSet<u64>,
     ids: IdMap<(usize, u64), u64>,
     free_handles: Vec<usize>,
-    events: IdMap<usize, streams::Event>,
+    events: IdMap<usize, stream::Event>,
     /// The events that were opened by name, each with the one that it stands for.
     opened: BTreeMap<usize, usize>,
     accesses: accesses::Accesses,
-    graphs: IdMap<u64, graphs::Graph>,
+    graphs: IdMap<u64, graph::Graph>,
 }
 
 impl Model {

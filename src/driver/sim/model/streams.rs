@@ -1,35 +1,11 @@
 //! The model's streams and events.
 
-use std::collections::VecDeque;
-
 use super::clock::has_seen;
-use super::graphs::Position;
+use super::stream::{Event, Stream};
 use super::{Clock, Code, Effect, Model, On, Outcome, Phase, Scope, Touch, WaitKind, join};
 
 const NULL: usize = 0;
 const PER_THREAD: usize = 2;
-
-#[derive(Default)]
-pub struct Stream {
-    device: usize,
-    /// The null stream waits for blocking streams, and they wait for it.
-    blocking: bool,
-    destroyed: bool,
-    /// What the next operation comes after.
-    clock: Clock,
-    /// The clocks of the operations that have not finished.
-    queue: VecDeque<Clock>,
-    finished: u64,
-    /// How many of them the host knows to have finished.
-    pub known: u64,
-    pub capture: Option<Position>,
-}
-
-pub enum Event {
-    Unrecorded,
-    After(Clock, Phase),
-    Captured(Position),
-}
 
 fn key(on: On) -> (usize, u64) {
     match on.handle {
