@@ -65,7 +65,9 @@ pub use controls::{Controls, build};
 pub use core::Core;
 pub use graphs::Capture;
 pub use graphs::capturing::capture_on;
-pub use graphs::sharing::{abandon_capture, note_capture_ended, share_scratch};
+#[cfg(any(feature = "capi", feature = "model"))]
+pub use graphs::sharing::note_capture_ended;
+pub use graphs::sharing::{abandon_capture, share_scratch};
 pub use hold::{Hold, Payload};
 pub use outside::{Asked, Guards, Held, Holdings, Live};
 pub use owned::{EarlierOwners, Owned};

@@ -3,7 +3,7 @@
 
 use super::graphs::Capture;
 use super::guard::Guarded;
-use super::idle_windows::{BlockWindow, IdleWindows};
+use super::idle_windows::{BlockWindow, IdleWindows, Key};
 use super::observer::Observer;
 use crate::driver::Driver;
 use crate::error::{Error, Result};
@@ -203,6 +203,16 @@ impl Stock {
         }
     }
 
+    /// `None` if a page has left the window for the driver. Another may have that page's home by now.
+    pub fn take_idle_window(&mut self, key: Key) -> Option<BlockWindow> {
+        let window = self.idle_windows.remove(key)?;
+        if self.space.behind(window.window.range) == window.runs {
+            return Some(window);
+        }
+        self.close_window(window);
+        None
+    }
+
     pub fn close_idle_windows(&mut self) {
         self.take_in_windows();
         while let Some(window) = self.idle_windows.remove_beyond(0) {
@@ -211,7 +221,7 @@ impl Stock {
     }
 
     /// Has `window` unmapped once its work has finished.
-    pub fn close_window(&mut self, mut window: BlockWindow) {
+    fn close_window(&mut self, mut window: BlockWindow) {
         let waits = std::mem::take(&mut window.waits);
         self.backlog.push(Parked { item: Freed::Window(window), waits });
     }

@@ -72,7 +72,8 @@ impl<'a> Growth<'a> {
         if stock.space.is_mapped() {
             stock.space.suggest_large_page(self.large_page_for(stock.room), tuning.least_large);
         }
-        let snug = stock.room.min(peak + (peak / tuning.snug_share).max(tuning.least_snug));
+        let snug = (stock.room - core.arenas.budget.total())
+            .min(peak + (peak / tuning.snug_share).max(tuning.least_snug));
         Ok(*self.measured.insert(Room { snug, preferred: stock.room, hard }))
     }
 

@@ -42,7 +42,12 @@ fn may_keep(core: &Core, other: &mut ArenaState, zone: Zone, arenas: usize) -> b
 }
 
 /// Takes all free memory of `zone` out of the listed arenas and `own`, finished or not.
-pub fn empty_arenas(core: &Core, stock: &mut Stock, (own, zone): (&Pin, Zone), reach: Reach) -> Result<()> {
+pub fn empty_arenas(
+    core: &Core,
+    stock: &mut Stock,
+    (own, zone): (&Pin, Zone),
+    reach: Reach,
+) -> Result<()> {
     for _ in 0..core.arenas.listed(zone) {
         let Some(arena) = core.arenas.next_listed(zone) else { break };
         core.collect(stock, (&arena, zone), Take::All, reach)?;

@@ -98,10 +98,6 @@ pub fn attempt(
         let (Wanted { len, kind, .. }, reach) = (search.wanted, search.reach());
         for zone in Zone::ALL {
             empty_arenas(search.core, &mut search.stock, (search.own.arena, zone), reach)?;
-            // Larger blocks then keep their places, and with those their windows.
-            if zone == Zone::Small && search.zones().first() == Some(&zone) {
-                return_if_found!(search.own.take_finished(&mut search.stock, zone));
-            }
         }
         search.stock.poll_whole_backlog(reach)?;
         if kind == Kind::Slab {

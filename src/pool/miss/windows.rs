@@ -21,13 +21,10 @@ pub fn reuse_window(search: &mut Search) -> Option<Found> {
     let claim = |(key, runs)| Some((key, search.own.claim_in(&search.stock.space, runs)?));
     let windows = search.stock.idle_windows.at_least(len, false);
     let (key, (skipped, parts)) = windows.take(search.most_looks()).find_map(claim)?;
-    let window = search.stock.idle_windows.remove(key)?;
-    // A page that has gone back to the driver has left the window, though another may have its home now.
-    if search.stock.space.behind(window.window.range) != window.runs {
-        search.stock.close_window(window);
+    let Some(window) = search.stock.take_idle_window(key) else {
         search.own.unclaim(parts);
         return reuse_window(search);
-    }
+    };
     Some(place_in(search, (window, skipped), parts, search.own.ticket()))
 }
 
@@ -36,7 +33,10 @@ pub fn is_window_better(search: &Search) -> bool {
     let (space, tuning) = (&search.stock.space, search.core.tuning());
     let bytes: u64 = search.near_zones().iter().map(|&zone| space.zone_bytes(zone)).sum();
     let most_pages = search.growth.peak_live / PAGE * tuning.windows_over_live / 4;
-    bytes > tuning.least_snug && search.stock.idle_windows.pages() < most_pages
+    // The last of the room is left for small blocks, which no window can serve.
+    let is_nearly_full =
+        search.stock.held() > search.stock.room - search.core.arenas.budget.total();
+    is_nearly_full || (bytes > tuning.least_snug && search.stock.idle_windows.pages() < most_pages)
 }
 
 /// Step 4: maps the arena's free pages into a window. If they are too few, the pool grows by the rest.
@@ -78,6 +78,11 @@ pub fn map_window(search: &mut Search, parts: Vec<Block>, ticket: u64) -> Result
         Span::new(it.span.start, align_up(it.span.len, space.page_len(Zone::at(it.span.start))))
     };
     let runs = Vec::from_iter(parts.iter().map(pages));
+    let same = search.stock.idle_windows.at_least(total(&runs), false).take(search.most_looks());
+    let same = same.filter(|&(_, shown)| shown == runs).map(|(key, _)| key).next();
+    if let Some(window) = same.and_then(|key| search.stock.take_idle_window(key)) {
+        return Ok(Some(place_in(search, (window, 0), parts, ticket)));
+    }
     let window = search.stock.space.open_window(total(&runs), capacity);
     match window.and_then(|it| search.stock.map(&[it.range], &runs).map(|()| it)) {
         Ok(window) => {
