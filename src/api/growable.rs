@@ -31,7 +31,7 @@ impl StreamPool {
     /// It fails if the device cannot map pages or reserve that many addresses, during a capture on
     /// this stream, and while the pool sleeps.
     pub fn growable<T: DeviceRepr>(&self, max_len: usize) -> Result<Buffer<T>> {
-        Ok(Buffer::new(Memory::dedicated(growable::alloc(&self.0, byte_count::<T>(max_len)?)?), 0))
+        Ok(Buffer::new(Memory::in_place(growable::alloc(&self.0, byte_count::<T>(max_len)?)?), 0))
     }
 }
 

@@ -103,7 +103,7 @@ impl StreamPool {
             return Err(Error::sharing(&"the export has more elements than fit its block"));
         }
         Ok(Buffer::new(
-            Memory::dedicated(exports::import(&self.0, export, page.as_raw_fd())?),
+            Memory::in_place(exports::import(&self.0, export, page.as_raw_fd())?),
             len as usize,
         ))
     }

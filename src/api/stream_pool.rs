@@ -172,7 +172,7 @@ impl StreamPool {
         &self,
         len: usize,
     ) -> Result<Buffer<T>> {
-        Ok(Buffer::new(Memory::dedicated(exportable::alloc(&self.0, byte_count::<T>(len)?)?), len))
+        Ok(Buffer::new(Memory::in_place(exportable::alloc(&self.0, byte_count::<T>(len)?)?), len))
     }
 
     /// Fails if the write of `buffer` may not have happened, so that it would show old bytes. A wait that

@@ -52,8 +52,8 @@ pub struct Stats {
     pub driver_allocations: u64,
     /// Driver calls that gave memory back. Zero for a stream.
     pub driver_frees: u64,
-    /// Pages that were mapped at another address, so that scattered free memory could serve a large block.
-    /// Zero for a stream.
+    /// Pages that were mapped a second time: so that scattered free memory could serve a large block, for a
+    /// growable buffer, or for a graph. Zero for a stream.
     pub page_moves: u64,
     /// Events that the pool has recorded, to learn when work has finished.
     pub fences: u64,

@@ -50,7 +50,7 @@ pub enum Zone {
     Small,
     /// Small pages or slabs, for the other blocks.
     Medium,
-    /// Pages for large blocks. If the room allows, they are large pages, and each block has at least one.
+    /// Pages for large blocks. If the room allows, they are large pages, and each block is longer than half of one.
     Large,
 }
 

@@ -1,6 +1,6 @@
 //! The pool on the host model.
 
-use cuslab::model::{Hold, Memory, Owned, Sim, SimPool, SimStream, Sleep, Tuning};
+use cuslab::model::{Controls, Hold, Memory, Owned, Raw, Sim, SimPool, SimStream, Sleep, Tuning};
 use cuslab::{Builder, Error};
 
 use crate::{beside, interleave};
@@ -81,9 +81,9 @@ fn loom_nobody_gets_the_block_of_a_paused_free_before_its_fence_exists() {
 fn loom_a_raw_free_against_an_allocation() {
     explore(1, |pool| {
         let (stream, b, core) = (SimStream::new(&pool.sim), leased(&pool), pool.core.clone());
-        let address = core.alloc_raw(PAGE, 1, stream.handle()).unwrap();
+        let address = Raw(&core).alloc(PAGE, 1, stream.handle()).unwrap();
         stream.write(address, PAGE);
-        beside(move || core.free_raw(address, stream.handle()), || drop(written(&b, PAGE)))
+        beside(move || Raw(&core).free(address, stream.handle()), || drop(written(&b, PAGE)))
             .unwrap();
         assert!(written(&b, PAGE).is_some());
     });
@@ -112,7 +112,31 @@ fn loom_growth_against_trim() {
         written(&a, PAGE);
         a.payload.synchronize();
         let grow = || assert!(written(&a, PAGE).is_some() && written(&a, 2 * PAGE).is_some());
-        beside(move || core.trim(), grow).unwrap();
+        beside(move || Controls(&core).trim(), grow).unwrap();
+        pool.survey().validate();
+    });
+}
+
+/// Neither request holds the stock's lock while its pages are mapped.
+#[test]
+fn loom_two_requests_grow_into_the_last_of_the_room() {
+    explore(3, |pool| {
+        let (a, b, mut own) = (leased(&pool), leased(&pool), None);
+        let other = beside(move || written(&a, 2 * PAGE), || own = written(&b, 2 * PAGE));
+        assert_ne!(own.is_some(), other.is_some());
+        assert!(pool.survey().validate().peak_held_bytes as u64 <= 3 * PAGE);
+    });
+}
+
+#[test]
+fn loom_a_window_is_mapped_against_a_trim() {
+    explore(3, |pool| {
+        let (a, core) = (leased(&pool), pool.core.clone());
+        let [first, _between, last] = [(); 3].map(|()| written(&a, PAGE));
+        drop((first, last));
+        a.payload.synchronize();
+        let join = || assert!(written(&a, 2 * PAGE).is_some());
+        beside(move || Controls(&core).trim(), join).unwrap();
         pool.survey().validate();
     });
 }
@@ -182,7 +206,7 @@ fn loom_a_free_against_a_wait_for_the_whole_context() {
         let core = pool.core.clone();
         let read_and_free = move |address| {
             reader.read(address, PAGE);
-            core.free_raw(address, home.handle()).unwrap();
+            Raw(&core).free(address, home.handle()).unwrap();
         };
         read_and_free(first);
         let mut taken = None;
@@ -197,7 +221,7 @@ fn loom_a_lower_limit_against_an_allocation() {
     explore(2, |pool| {
         let (a, b, core) = (leased(&pool), leased(&pool), pool.core.clone());
         let (first, mut second) = (written(&a, PAGE), None);
-        let lower = move || core.set_limit(Some(PAGE as usize));
+        let lower = move || Controls(&core).set_limit(Some(PAGE as usize));
         let lowered = beside(lower, || {
             second = written(&b, PAGE);
             drop(first);
@@ -213,8 +237,10 @@ fn loom_a_lower_limit_succeeds_although_a_request_takes_what_it_has_waited_for()
     explore(2, |pool| {
         let (a, b, core) = (leased(&pool), leased(&pool), pool.core.clone());
         drop(written(&a, 2 * PAGE));
-        let lowered =
-            beside(move || core.set_limit(Some(PAGE as usize)), || drop(written(&b, PAGE)));
+        let lowered = beside(
+            move || Controls(&core).set_limit(Some(PAGE as usize)),
+            || drop(written(&b, PAGE)),
+        );
         assert!(lowered.is_ok(), "{lowered:?}");
     });
 }
@@ -225,7 +251,7 @@ fn loom_a_guarded_allocation_against_a_sleep() {
     let settings = || Builder::default().guards(true).limit(PAGE as usize);
     explore_built(settings, Tuning::default(), |pool| {
         let (a, core, mut block) = (leased(&pool), pool.core.clone(), None);
-        beside(move || core.sleep(&[]), || block = Some(a.alloc(4096, 1))).unwrap();
+        beside(move || Sleep(&core).sleep(&[]), || block = Some(a.alloc(4096, 1))).unwrap();
         Sleep(&pool.core).wake().unwrap();
         match block.unwrap() {
             Ok(block) => drop(block),

@@ -47,13 +47,16 @@ struct Settings {
     /// Where the memory comes from: auto, mapped or slabs
     #[arg(long)]
     backing: Option<String>,
+    /// Whether large blocks get pages of up to 32 MiB: on or off
+    #[arg(long, value_name = "ON|OFF")]
+    large_pages: Option<String>,
     /// Take this much from the driver at the start, such as 512MiB
     #[arg(long, value_name = "SIZE")]
     reserve: Option<String>,
     /// The most that each process may hold on each device
     #[arg(long, value_name = "SIZE")]
     limit: Option<String>,
-    /// Wait and move pages rather than hold more than this share above the peak, such as 0.05
+    /// Wait and map pages again rather than hold more than this share above the peak, such as 0.05
     #[arg(long, value_name = "SHARE")]
     slack: Option<String>,
     /// Align every block to this power of two
@@ -87,6 +90,7 @@ impl Settings {
         let flags = [
             ("strategy", self.strategy.as_deref()),
             ("backing", self.backing.as_deref()),
+            ("large-pages", self.large_pages.as_deref()),
             ("reserve", self.reserve.as_deref()),
             ("limit", self.limit.as_deref()),
             ("slack", self.slack.as_deref()),

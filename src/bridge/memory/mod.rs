@@ -2,11 +2,11 @@
 //!
 //! [`first_use`] orders a stream after the block's earlier owners, [`uses`] orders and notes each use, and
 //! [`release`] hands all of them to the free. [`in_capture`] has the uses that become nodes of a graph,
-//! [`on_host`] the waits of the host, and [`dedicated`] what resizes a block.
+//! [`on_host`] the waits of the host, and [`in_place`] what resizes a block.
 
-mod dedicated;
 mod first_use;
 mod in_capture;
+mod in_place;
 mod on_host;
 mod release;
 mod uses;

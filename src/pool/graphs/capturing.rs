@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUresult;
 use super::capture::{Capture, Class, State};
 use crate::driver::{CaptureInfo, Handle, Memory, Transfer};
 use crate::error::{Error, Result};
-use crate::order::{Name, Progress, Waits};
+use crate::order::{Effort, Name, Progress, Reach, Waits};
 use crate::placement::{Span, align_up};
 use crate::pool::core::Core;
 use crate::pool::miss::{self, Kind, Patience, Wanted};
@@ -31,6 +31,8 @@ fn watch(core: &Core, stream: Name, info: &CaptureInfo) -> Result<Arc<Capture>> 
     if is_new {
         let waits = Waits { gates: vec![capture.clone()], ..Waits::default() };
         core.stock.send(Freed::Scratch(capture.clone()), waits);
+        // Each new graph clears up after more than one that is gone.
+        core.stock.lock().poll_backlog(core.tuning().polls, Effort::Quick, Reach::EVENTS)?;
     }
     Ok(capture)
 }

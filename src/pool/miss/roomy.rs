@@ -126,11 +126,7 @@ fn use_other_zones(search: &mut Search) -> Result<Option<Found>> {
         if zones.contains(&zone) {
             return_if_found!(search.own.take_finished(&mut search.stock, zone));
         } else {
-            let spare =
-                search.stock.held().saturating_sub(search.stock.reserve).min(search.wanted.len);
-            let count = spare.div_ceil(search.stock.space.page_len(zone)) as usize;
-            let pages = Vec::from_iter(search.stock.finished_units(&[zone]).take(count));
-            search.stock.release(&pages)?;
+            return_large_pages(search, search.wanted.len)?;
         }
     }
     grow(search, |room| room.snug)
@@ -151,12 +147,21 @@ fn return_idle_slabs(search: &mut Search) -> Result<Option<Found>> {
     Ok(search.own.take_finished(&mut search.stock, zone))
 }
 
+/// Returns finished large pages to the driver, in exchange for `len` bytes of small ones.
+fn return_large_pages(search: &mut Search, len: u64) -> Result<()> {
+    let stock = &mut search.stock;
+    let spare = stock.held().saturating_sub(stock.reserve).min(len);
+    let count = spare.div_ceil(stock.space.page_len(Zone::Large)) as usize;
+    let pages = Vec::from_iter(stock.finished_units(&[Zone::Large]).take(count));
+    stock.release(&pages)
+}
+
 /// Steps 1 to 4 for whole pages: finished ones, and new ones for the rest.
 pub fn pages_with_room(search: &mut Search) -> Result<Option<Outcome>> {
-    let (zones, page) = (search.zones(), search.stock.space.page_len(Zone::Medium));
-    search.poll(zones, search.most_looks(), Effort::Exact)?;
+    search.poll(&Zone::ALL, search.most_looks(), Effort::Exact)?;
     let (mut runs, mut lacking) = (Vec::new(), search.wanted.len);
-    for &zone in zones {
+    let page = search.stock.space.page_len(Zone::Medium);
+    for &zone in search.zones() {
         while lacking > 0
             && let Some(hole) = search.stock.finished(zone).find(page, page)
         {
@@ -166,17 +171,23 @@ pub fn pages_with_room(search: &mut Search) -> Result<Option<Outcome>> {
             lacking -= run.len;
         }
     }
-    let mut grow = || match search.stock.held() + lacking
-        <= search.growth.room(&mut search.stock)?.preferred
-    {
-        true => search.growth.exactly(&mut search.stock, search.wanted, lacking),
-        false => Ok(None),
-    };
-    let new = if lacking > 0 { grow() } else { Ok(None) };
-    if lacking > 0 && !matches!(new, Ok(Some(_))) {
-        search.stock.take_back_pages(&runs);
-        return new.map(|_| None);
+    if lacking > 0 {
+        match new_pages(search, lacking) {
+            Ok(Some(new)) => runs.push(new),
+            failure => {
+                search.stock.take_back_pages(&runs);
+                return failure.map(|_| None);
+            }
+        }
     }
-    runs.extend(new?);
     Ok(Some(Outcome::Spans(runs)))
+}
+
+fn new_pages(search: &mut Search, len: u64) -> Result<Option<Span>> {
+    // A graph then takes the place of its warm-up's blocks, and does not add to them.
+    return_large_pages(search, len)?;
+    if search.stock.held() + len > search.growth.room(&mut search.stock)?.preferred {
+        return Ok(None);
+    }
+    search.growth.exactly(&mut search.stock, search.wanted, len)
 }

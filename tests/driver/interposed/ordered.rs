@@ -21,7 +21,7 @@ tests! {
         the_driver_serves_what_the_pool_cannot_do_as_it_does,
         the_driver_serves_a_device_that_cannot_map_pages,
         the_driver_serves_a_request_on_which_the_pool_has_failed,
-        a_request_for_most_of_the_device_is_left_to_the_driver,
+        a_request_for_most_of_the_device_takes_large_pages,
         the_access_of_the_default_pool_covers_the_global_one,
     ],
 }
@@ -204,17 +204,17 @@ fn a_bad_setting_is_an_error(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn a_request_for_most_of_the_device_is_left_to_the_driver(rig: &Rig) -> Outcome {
+fn a_request_for_most_of_the_device_takes_large_pages(rig: &Rig) -> Outcome {
     let [stream] = rig.streams();
-    let (_, calls) = hooks::calls_in(|| {
+    let (freed, calls) = hooks::calls_in(|| {
         assert_eq!(alloc(&stream, 17 * GIB), Err(Code(2)));
         free(&stream, alloc(&stream, 15 * GIB)?)
     });
     assert_eq!(
-        (calls["cuMemAllocAsync"], calls["cuMemFreeAsync"], figure(RESERVED_PEAK)),
-        (1, 1, 0)
+        (calls["cuMemCreate"] as usize, calls.get("cuMemAllocAsync")),
+        (15 * GIB / (4 * MIB), None)
     );
-    Ok(())
+    Ok(freed?)
 }
 
 fn the_access_of_the_default_pool_covers_the_global_one(rig: &Rig) -> Outcome {

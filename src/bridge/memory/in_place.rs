@@ -10,7 +10,7 @@ use crate::order::Users;
 use crate::pool::{Owned, growable};
 
 impl Memory {
-    pub fn dedicated(owned: Owned<Home>) -> Self {
+    pub fn in_place(owned: Owned<Home>) -> Self {
         Self::new(owned, Place::Original, 1)
     }
 
