@@ -1,11 +1,12 @@
-//! Every number that the pool's policy depends on. None of them bears on rule 1, and rules 2 and 3
+//! The numbers that the pool's policy depends on. None of them bears on rule 1, and rules 2 and 3
 //! hold for any values of all but the first.
 
 const MIB: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Tuning {
-    /// The budget is the room divided by this. Rule 3 promises 97% of the room.
+    /// The budget is the room divided by this. Rule 3 promises 97% of the room, which leaves as much again for
+    /// rounding to pages.
     pub budget_share: u64,
     /// A page costs the same to map whatever its size, but a live block keeps the pages at both its ends.
     /// So a large page is the room divided by the first number, and has at most the second.
@@ -67,7 +68,7 @@ pub struct Tuning {
     pub packed_bytes: u64,
 
     /// The interposer keeps freed memory up to the device's memory divided by the first number, and up
-    /// to what is free divided by the second. Rule 4 promises both.
+    /// to what is free divided by the second. The manual promises both.
     pub kept_shares: (u64, u64),
     /// Asking the driver what is free costs as much as several cached allocations. So the interposer
     /// uses the answer this often, and meanwhile corrects it by the allocations that it sees.

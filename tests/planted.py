@@ -58,8 +58,8 @@ BUGS = [
     Bug(
         "rule 4: a free queues nothing on the null stream",
         "plug/interposer/ordered.rs",
-        "Handle::NULL => driver.record(marker, stream),",
-        "Handle::NULL => Ok(()),",
+        "driver.record(event, stream)?;",
+        "if stream != Handle::NULL { driver.record(event, stream)?; }",
         "--test driver interposed::",
     ),
     Bug(

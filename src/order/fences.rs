@@ -41,7 +41,7 @@ impl Event {
     }
 
     /// False once a reset of the context has destroyed it, and ended the work before it.
-    fn exists(&self) -> bool {
+    pub fn exists(&self) -> bool {
         self.resets == self.driver.resets()
     }
 

@@ -17,8 +17,9 @@
 //! - **Rule 2.** A fence that is recorded in a free is [`Timing::Prompt`], and a request may wait for
 //!   it. Any other is [`Timing::Late`]: unrelated work may lie between the free and the fence, so a
 //!   request only polls it, until the last resort.
-//! - **Rule 3.** A request must be served at once while it fits in 97% of the room. So a free records
-//!   a prompt fence on each stream that it may use, unless the block waits for its own stream alone and
+//! - **Rule 3.** A request must be served at once while it fits in 97% of the *room*, which is the most
+//!   that the limit, the slack and the device let the pool hold. So a free records
+//!   a prompt fence on each stream that is known to be alive and not capturing, unless the block waits for its own stream alone and
 //!   fits in that stream's [`Allowance`]. The allowances add up to the [`Budget`] at most, so only that
 //!   much finished memory can be hidden behind later work. That is why a request can do without
 //!   touching the streams that it does not name: see [`Reach`].

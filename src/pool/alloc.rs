@@ -23,7 +23,7 @@ use crate::sync::Ordering;
 pub enum Needs {
     /// Memory whose earlier work comes before the work of the arena's stream.
     Ordered,
-    /// The same for the interposer, which fails rather than take a last resort or a slab.
+    /// The same for the interposer, which serves the driver's own calls. It fails rather than take a last resort or a slab.
     AsDriver,
     /// Memory that no work can touch.
     Finished,

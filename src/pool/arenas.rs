@@ -21,7 +21,7 @@ pub struct Arenas {
     hints: Hints,
     strategy: Strategy,
     sweep_after: usize,
-    /// Serves pinned memory and detached blocks. It holds only finished memory.
+    /// The arena of no stream. It serves blocks that no work may touch, in the pool's own kind of memory.
     pub host: Pin,
     /// How many streams have been given an arena so far.
     assigned: AtomicUsize,
@@ -66,7 +66,7 @@ impl Arenas {
     }
 
     /// Whether more than one stream has allocated from the pool.
-    pub fn is_shared(&self) -> bool {
+    pub fn has_several_streams(&self) -> bool {
         self.assigned.load(Ordering::Relaxed) > 1
     }
 

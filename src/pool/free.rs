@@ -1,11 +1,11 @@
 //! The frees that leave the warm path.
 //!
 //! A block goes back into its arena if that arena's stream comes after all work on it: no other stream
-//! has used it, or the stream has waited for those that did. The free records a fence if it passes the
+//! has used it, or `bridge` has made the stream wait for those that did and so passes no users. The free records a fence if it passes the
 //! stream's allowance: see [`fence_arena`].
 //!
 //! Any other block leaves its arena. The free draws a ticket on each stream that the block must wait
-//! for, fences every one of them that it may use, and sends the block through the inbox to the backlog:
+//! for, fences every one of them that [`Stream::fence`] can use now, and sends the block through the inbox to the backlog:
 //! see [`Release::free`]. A later request that misses its arena polls those fences, or waits for them if
 //! there is no room.
 //!
@@ -27,7 +27,7 @@ use crate::sync::{Arc, Ordering, SpinGuard};
 pub struct Release<'a> {
     pub block: Block,
     pub size: u64,
-    /// The arena that allocated the block.
+    /// The arena that allocated the block. This is not the home of a page.
     pub home: &'a Arena,
     /// Whether the block waits for that arena's stream. It need not if the caller has ordered all of
     /// that stream's work on the block before `freed_on`.
@@ -160,9 +160,10 @@ pub fn fence_arena(
     let wanted = next_allowance(core, &mut state, zone);
     let (shelf, stream) = state.shelf_and_stream(zone);
     shelf.resize_allowance(&core.arenas.budget, wanted, stream);
-    // Any other stream fences its small blocks in its next call, once a request has asked for them.
+    // Small blocks need no fence at rest. A request that wants them takes the shelf's allowance, so the stream's
+    // next free is fenced. The null stream is the exception, since it often falls idle for good.
     let may_hide = zone != Zone::Small || stream.key == Key::Null;
-    shelf.at_rest = match may_hide && core.arenas.is_shared() {
+    shelf.at_rest = match may_hide && core.arenas.has_several_streams() {
         true => core.arenas.resting_allowance.load(Ordering::Relaxed),
         false => u64::MAX,
     };

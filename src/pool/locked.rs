@@ -1,5 +1,5 @@
-//! The lock of the stock. It is released while the host waits and while pages are mapped, and a free
-//! never takes it.
+//! The lock of the stock. It is released while the host waits and while pages are mapped, except after
+//! [`Locked::keep`]. No free takes it, except that of a block which another process may have.
 
 use std::ops::{Deref, DerefMut};
 
@@ -77,7 +77,7 @@ impl Locked<'_> {
     }
 
     /// Undoes [`Self::keep`].
-    pub fn share(&mut self) {
+    pub fn stop_keeping(&mut self) {
         self.is_kept = false;
     }
 

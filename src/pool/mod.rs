@@ -1,5 +1,8 @@
 //! Where a request gets its memory, and where a freed block goes.
 //!
+//! Read [`crate::order`] first, which defines a *fence* and a *ticket*, and [`crate::space`], which defines
+//! a *page* and a *window*.
+//!
 //! Free memory is in one of three places:
 //!
 //! - a stream's [`arena`], from which that stream takes it with no event and no shared lock;

@@ -45,14 +45,12 @@ impl Raw<'_> {
     #[inline(always)]
     #[track_caller]
     pub fn alloc(self, size: u64, align: u64, handle: Handle) -> Result<u64> {
-        match self
-            .0
-            .shape(size, align)
-            .and_then(|shape| warm::alloc_raw(self.0, size, shape, handle))
+        if let Some(shape) = self.0.shape(size, align)
+            && let Some(address) = warm::alloc_raw(self.0, size, shape, handle)
         {
-            Some(address) => Ok(address),
-            None => self.alloc_slowly(size, align, handle, Location::caller()),
+            return Ok(address);
         }
+        self.alloc_slowly(size, align, handle, Location::caller())
     }
 
     #[cold]

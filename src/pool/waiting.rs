@@ -98,8 +98,8 @@ impl Waiter<'_> {
         waited
     }
 
-    /// Makes the host wait for the next of `waits`, of which `done` are over, without the stock's lock.
-    /// Returns whether the caller has a reason to try again.
+    /// Makes the host wait for the next of `waits`, of which `done` are over. It releases the stock's lock
+    /// unless that is kept. Returns whether the caller has a reason to try again.
     pub(super) fn wait_for_next(
         self,
         stock: &mut Locked,

@@ -1,9 +1,13 @@
-//! A warm allocation and its free. Each takes one arena's lock, and records no event.
+//! A warm allocation and its free. Each takes one arena's lock, and asks the driver at most whether the
+//! stream is capturing, and which stream a raw handle means.
 //!
-//! An allocation takes a block from one of the arena's shelves. That is safe with no wait, because all
-//! work that could still touch a shelf's memory is on the arena's own stream. A free puts the block back,
-//! and logs its pages under the stream's next fence. Each function here gives up, with nothing changed,
-//! where more than that is needed.
+//! An arena has a *shelf* for each range of sizes, and an allocation takes a block from one. That is safe
+//! with no wait, because all work that could still touch a shelf's memory is on the arena's own stream.
+//! A free puts the block back, and logs its pages under the stream's next fence. It records that fence only
+//! if the logged pages pass the shelf's *allowance*. A new stream has none, so it fences every free until
+//! it has earned one.
+//!
+//! Here `None` means that nothing has changed, and false means that the caller must record a fence.
 
 use super::arena::{Arena, ArenaState, is_in_heap};
 use super::core::Core;
@@ -73,7 +77,10 @@ pub fn lock_named(core: &Core, handle: Handle) -> Option<(&Arena, SpinGuard<'_, 
 /// Allocates on the live raw stream `handle`, and returns the block's address.
 #[inline(always)]
 pub fn alloc_raw(core: &Core, size: u64, shape: (u64, u64), handle: Handle) -> Option<u64> {
-    let (_, mut state) = lock_named(core, handle).filter(|(_, it)| !it.stream.owes_fence())?;
+    let (_, mut state) = lock_named(core, handle)?;
+    if state.stream.owes_fence() {
+        return None;
+    }
     let (block, ticket) = take(&mut state, size, shape)?;
     Some(state.raw_blocks.insert_after(block, size, ticket))
 }

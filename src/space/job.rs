@@ -1,4 +1,4 @@
-//! The slow calls that take memory from the driver or map it. A job borrows nothing, so the pool holds
+//! The slow calls that take memory from the driver or map it. A job borrows nothing, so the pool need hold
 //! no lock while one runs.
 
 use super::offset::{Zone, address};

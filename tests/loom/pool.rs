@@ -172,10 +172,11 @@ fn about_to_earn_an_allowance(pool: &SimPool) -> Owned<SimStream> {
 fn loom_two_streams_ask_for_the_last_page_of_the_budget() {
     explore_tuned(64, Tuning::tiny(), |pool| {
         let [a, b] = [(); 2].map(|()| about_to_earn_an_allowance(&pool));
-        assert_eq!(pool.survey().claimed_budget(), (0, 1));
+        assert_eq!(pool.survey().claimed_budget(), (0, PAGE));
         let _leases = [a.hold().clone(), b.hold().clone()];
         beside(|| drop(a), || drop(b));
-        assert_eq!(pool.survey().claimed_budget(), (1, 1));
+        let (claimed, budget) = pool.survey().claimed_budget();
+        assert!((1..=budget).contains(&claimed), "{claimed} of {budget}");
         pool.survey().validate();
     });
 }

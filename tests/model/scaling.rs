@@ -186,3 +186,32 @@ fn growth_for_large_blocks_takes_few_pages_unless_they_are_turned_off() {
         });
     }
 }
+
+/// The driver records one event at a time, so each fence would hold up all the other threads.
+#[test]
+fn busy_streams_that_grow_side_by_side_soon_record_no_fence() {
+    with_pool(Sim::new(128 << 30), Builder::default(), |pool| {
+        let (streams, mut random) = ([(); 16].map(|()| leased(pool)), random(1));
+        let mut blocks = Vec::from_iter((0..64 * streams.len()).map(|_| None));
+        let mut churn = |steps| {
+            for stream in (0..streams.len()).cycle().take(steps) {
+                let block = &mut blocks[64 * stream + random() as usize % 64];
+                block.take();
+                *block = Some(streams[stream].alloc(1 + random() % MIB, 1).unwrap());
+            }
+            pool.survey().stats()
+        };
+        let (warm, later) = (churn(100_000), churn(50_000));
+        assert!(later.fences - warm.fences <= 16, "{} fences", later.fences - warm.fences);
+        assert!(later.held_bytes as u64 <= 16 * 55 * MIB, "{later}");
+    });
+}
+
+#[test]
+fn small_blocks_that_are_never_freed_get_no_spare_memory() {
+    with_pool(Sim::new(16 << 30), Builder::default(), |pool| {
+        let stream = leased(pool);
+        let _blocks = Vec::from_iter((0..256).map(|_| written(&stream, MIB / 2)));
+        assert_eq!(pool.survey().stats().held_bytes as u64, 128 * MIB);
+    });
+}

@@ -101,6 +101,21 @@ fn trim_returns_pages_that_are_in_a_window() {
 }
 
 #[test]
+fn a_window_whose_pages_have_gone_back_serves_no_block_on_their_successors() {
+    each_strategy(limited(LIMIT), |pool| {
+        let stream = leased(pool);
+        let _kept = holes(&stream, |at| at % 2 == 0);
+        written(&stream, 8 * HOLE);
+        stream.payload.synchronize();
+        pool.controls().set_limit(Some((LIMIT - HOLE) as usize)).unwrap();
+        pool.controls().set_limit(Some(LIMIT as usize)).unwrap();
+        drop([(); 8].map(|()| written(&stream, HOLE)));
+        written(&stream, 8 * HOLE);
+        pool.survey().validate();
+    });
+}
+
+#[test]
 fn a_second_device_can_use_a_window() {
     each_strategy(limited(LIMIT), |pool| {
         let (stream, peer) = (leased(pool), SimStream::on_device(&pool.sim, 1));

@@ -9,9 +9,10 @@ use super::context::Context;
 use super::default_pool::DefaultPool;
 use crate::driver::library;
 use crate::error::{Error, Result};
+use crate::order::Event;
 use crate::plug::globals::{Global, MOST_DEVICES};
 use crate::pool::{AsDriver, Core};
-use crate::sync::Mutex;
+use crate::sync::{Arc, Mutex};
 
 static ALL: [OnceLock<Device>; MOST_DEVICES] = [const { OnceLock::new() }; MOST_DEVICES];
 /// None from this one on has been built.
@@ -30,8 +31,8 @@ pub struct Device {
     pool: OnceLock<DefaultPool>,
     /// The id of the primary context, from such a request until the context ends.
     serving: AtomicU64,
-    /// An event of that context, or 0. Nobody waits for it.
-    marker: AtomicUsize,
+    /// Events of that context that no thread is using.
+    markers: Mutex<Vec<Arc<Event>>>,
     /// It is held for writing while that changes, and while the primary context may gain or lose a reference.
     life: RwLock<()>,
 }
@@ -80,7 +81,7 @@ impl Device {
             measure: Mutex::default(),
             pool: OnceLock::new(),
             serving: AtomicU64::new(INACTIVE),
-            marker: AtomicUsize::new(0),
+            markers: Mutex::default(),
             life: RwLock::default(),
         })))
     }
@@ -125,9 +126,11 @@ impl Device {
         self.pool.get()
     }
 
-    #[inline(always)]
-    pub fn marker(&self) -> Option<usize> {
-        Some(self.marker.load(Ordering::Relaxed)).filter(|&event| event != 0)
+    /// Lends `body` an event of the primary context that no other thread records meanwhile.
+    pub fn with_marker(&self, body: impl FnOnce(usize) -> Result<()>) -> Result<()> {
+        let spare = self.markers.lock().pop().filter(|event| event.exists());
+        let event = spare.map_or_else(|| Event::new(&self.core.driver), Ok)?;
+        body(event.raw).inspect(|()| self.markers.lock().push(event))
     }
 
     /// The primary context, if the pool has been bound to it and it is active.
@@ -162,7 +165,6 @@ impl Device {
             if self.serving.load(Ordering::Relaxed) != INACTIVE {
                 self.stop_serving();
             }
-            self.marker.store(self.core.driver.create_event().ok()?, Ordering::Relaxed);
             pool.read_settings(context, self.core);
             if pool.serves(None)
                 && let Err(error) = self.global.take_reserve()
@@ -203,7 +205,6 @@ impl Device {
     /// as the driver's stream-ordered blocks do, and the free ones go back.
     fn stop_serving(&self) {
         self.serving.store(INACTIVE, Ordering::Release);
-        self.marker.store(0, Ordering::Relaxed);
         self.core.driver.note_reset();
         AsDriver(self.core).finish_covered(AsDriver(self.core).cover_context());
         // This fails once the driver has shut down, when the process is about to end.

@@ -146,20 +146,14 @@ unsafe fn take_part_in_order(device: &Device, stream: Handle) {
                 && context == driver.context()
         }
     };
-    if let Some(marker) = device.marker()
-        && driver.is_outside_capture(stream)
+    if driver.is_outside_capture(stream)
         && (stream.is_default() || library().is_ok_and(is_blocking_here))
     {
         // This fails only in a broken context, which runs no more work.
-        let _ = match stream {
-            Handle::NULL => driver.record(marker, stream),
-            // Another thread could record the shared marker between the two calls.
-            _ => driver.create_event().and_then(|event| {
-                let recorded = driver.record(event, stream);
-                let waited = recorded.and_then(|()| driver.stream_wait(stream, event));
-                waited.and(driver.destroy_event(event))
-            }),
-        };
+        let _ = device.with_marker(|event| {
+            driver.record(event, stream)?;
+            if stream == Handle::NULL { Ok(()) } else { driver.stream_wait(stream, event) }
+        });
     }
 }
 

@@ -2,8 +2,10 @@
 //!
 //! While the pool has room to grow, nothing waits, so streams overlap ([`with_room`]):
 //!
-//! 1. Pending memory that waits only for the request's own stream, and finished memory.
-//! 2. Other streams' frees, after polling a bounded number of streams.
+//! 1. Pending memory that waits only for the request's own stream, and finished memory. A stream's first
+//!    request, and one above 1 MiB, first collect what a few other streams have finished with.
+//! 2. Other streams' frees, after polling a bounded number of streams. A stream that needs that again and again
+//!    grows a little first.
 //! 3. An idle window whose pages are free.
 //! 4. Growth. Once the pool holds well over its peak live bytes, the other zones and a new window come first.
 //!
@@ -11,11 +13,15 @@
 //!
 //! 5. Memory that needs no wait, in place, through a window, or in exchange for new memory.
 //! 6. A wait of the request's stream for prompt fences.
-//! 7. A wait of the host for prompt fences, oldest first.
+//! 7. A wait of the host for prompt fences, oldest first, and then for gates.
 //! 8. Steps 5 and 6 beyond the slack.
 //! 9. The last resorts, which alone touch other streams: polling those, and then the counted waits
 //!    for late fences and for the whole context.
 //! 10. A short pause for the news that a graph is gone.
+//!
+//! Steps 5 to 9 are a *round*. It is repeated if other threads may have taken what it waited for, and the last one
+//! keeps the stock's lock. A request that cannot fit beside the live blocks skips them. Before any request fails,
+//! it tries whether the driver has more memory than it reports.
 
 use super::handover::Found;
 use super::roomy::{pages_with_room, with_room};

@@ -1,5 +1,6 @@
 //! How much the pool may hold, and how it takes more from the driver.
 
+use super::handover::Handover;
 use super::wanted::{Kind, Patience, Wanted};
 use crate::driver::Memory;
 use crate::error::Result;
@@ -8,7 +9,7 @@ use crate::pool::builder::Backing;
 use crate::pool::core::Core;
 use crate::pool::locked::Locked;
 use crate::pool::stock::Stock;
-use crate::space::{Job, PAGE, Source, Space, Zone, refuses_addresses};
+use crate::space::{Job, PAGE, Source, Zone, refuses_addresses};
 use crate::sync::Ordering;
 
 /// The bounds on the held bytes. Each is at most the next.
@@ -159,14 +160,14 @@ impl<'a> Growth<'a> {
         }
     }
 
-    /// Grows for a block, if the pool then holds no more than `bound` allows. `free_before` tells how many
-    /// free bytes end at an offset, which the block can begin with. Returns the new memory, which may be
+    /// Grows for a block, if the pool then holds no more than `bound` allows. The block may begin with free
+    /// bytes of its arena. Returns the new memory, which may be
     /// empty, and the block's place if it has one.
     pub fn for_block(
         &mut self,
         stock: &mut Locked,
         (wanted, bound): (Wanted, fn(Room) -> u64),
-        free_before: impl Fn(&Space, u64) -> u64,
+        own: &Handover,
     ) -> Result<Option<(Span, Option<Span>)>> {
         loop {
             let (room, held) = (self.room(stock)?, stock.held());
@@ -175,9 +176,12 @@ impl<'a> Growth<'a> {
             }
             let zone = self.zone_for(stock, wanted.len);
             let (page, gap) = (stock.space.page_len(zone), self.gap(stock, zone, wanted)?);
+            // Busy streams would otherwise get alternate pages, and waste the end of each.
+            let next = gap.and(own.end_of_small_pages()).and_then(|it| stock.space.gap_after(it));
+            let gap = next.filter(|next| next.len >= wanted.len + wanted.align).or(gap);
             let place = gap.map(|gap| {
                 Span::new(
-                    align_up(gap.start - free_before(&stock.space, gap.start), wanted.align),
+                    align_up(gap.start - own.free_before(&stock.space, gap.start), wanted.align),
                     wanted.len,
                 )
             });

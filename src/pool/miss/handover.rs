@@ -55,7 +55,8 @@ impl<'a> Handover<'a> {
         spans.iter().for_each(|&(span, ticket)| shelf.receive(span, ticket));
         if zone == Zone::Small {
             let owned = shelf.owned_bytes();
-            let spare = self.small_spare(stock, owned);
+            // Blocks that are never freed need no spare, and the allowance tells how much the stream reuses.
+            let spare = self.small_spare(stock, owned.min(shelf.allowance().limit()));
             shelf.set_spare(spare, spare > 0 && owned <= self.core.tuning().loose_heap);
         }
         let result = then(shelf);
@@ -65,14 +66,14 @@ impl<'a> Handover<'a> {
         result
     }
 
-    /// How much of the `owned` bytes of a heap of small blocks is to stay free. None is if the heap
-    /// has less than a page, or the pool is short of room.
-    fn small_spare(&self, stock: &Stock, owned: u64) -> u64 {
+    /// How much of a heap of small blocks is to stay free, if its stream reuses `reused` bytes. None is if
+    /// that is less than a page, or the pool is short of room.
+    fn small_spare(&self, stock: &Stock, reused: u64) -> u64 {
         let (sixteenths, most) = self.core.tuning().small_spare;
-        if owned < PAGE || stock.room / 2 < stock.held() {
+        if reused < PAGE || stock.room / 2 < stock.held() {
             0
         } else {
-            most.min(owned / 16 * sixteenths)
+            most.min(reused / 16 * sixteenths)
         }
     }
 
@@ -99,6 +100,7 @@ impl<'a> Handover<'a> {
         // Small blocks share new memory with other streams.
         if self.wanted.len <= SMALL && new.len > 0 {
             stock.add_finished(new);
+            self.arena.lock().tally.grown_to = Some(new.end());
             return self.take_finished(stock, Zone::Small);
         }
         let spans = Vec::from_iter((new.len > 0).then_some((new, 0)));
@@ -140,8 +142,10 @@ impl<'a> Handover<'a> {
         let (hole, least) = fit(ample, aligned).or_else(|| fit(len, align))?;
         let end = if len <= SMALL {
             // A brief stream may leave a block behind for good. That goes to the lowest hole, and not
-            // among its other blocks, where it would split the range that they leave.
-            let is_brief = self.tally.allocations < self.core.tuning().reuses_for_allowance.into();
+            // among its other blocks, where it would split the range that they leave. But a heap that
+            // went on growing in slivers would share its pages with other streams, and keep fencing them.
+            let is_brief = self.tally.allocations < self.core.tuning().reuses_for_allowance.into()
+                && self.arena.lock().shelf(Zone::Small).owned_bytes() < PAGE;
             let used = if self.lives_on_polls() { PAGE } else { self.tally.peak_live };
             align_up(
                 least.end(),
@@ -175,6 +179,11 @@ impl<'a> Handover<'a> {
         let shelf = Some(state.shelf(Zone::Small)).filter(|_| self.wanted.len <= SMALL)?;
         shelf.set_spare(0, false);
         shelf.alloc(self.wanted.len, self.wanted.align).map(|block| (block, shelf.ticket()))
+    }
+
+    /// Where the pool should go on growing for the request, if that is small.
+    pub fn end_of_small_pages(&self) -> Option<u64> {
+        self.tally.grown_to.filter(|_| self.wanted.len <= SMALL)
     }
 
     /// The arena's free bytes that end at `offset`.

@@ -1,4 +1,5 @@
-//! Finding the memory that other streams have finished with. It only queries their events.
+//! Finding the memory that other streams have finished with. It queries their events and makes no call on
+//! their streams, but it takes their allowances, so that their next frees are fenced.
 
 use crate::error::Result;
 use crate::order::{Key, Reach};

@@ -1,4 +1,5 @@
-//! The attempts that make nothing wait, and visit only a bounded number of streams.
+//! The attempts that make nothing wait. They visit only a bounded number of streams, unless the pool is
+//! about to outgrow its reserve.
 
 use super::growth::Room;
 use super::handover::Found;
@@ -9,7 +10,7 @@ use crate::driver::Memory;
 use crate::error::Result;
 use crate::order::Effort;
 use crate::placement::{SMALL, Span};
-use crate::space::{Space, Zone};
+use crate::space::Zone;
 
 /// Steps 1 to 4.
 pub fn with_room(search: &mut Search) -> Result<Option<Outcome>> {
@@ -36,6 +37,7 @@ pub fn with_room(search: &mut Search) -> Result<Option<Outcome>> {
         return_if_found!(search.own.take_short_holes(&mut search.stock, zone, 1));
     }
     return_if_found!(reuse_window(search));
+    // Before the pool outgrows its reserve, the request tries step 5 on all free memory.
     if (1..=search.stock.reserve).contains(&search.stock.held()) {
         return_if_found!(attempt(search, |_| 0, false)?);
     }
@@ -104,8 +106,7 @@ fn poll_others(search: &mut Search) -> Result<Option<Found>> {
 
 /// Step 4: grows in place, if the pool then holds no more than `bound` allows.
 fn grow(search: &mut Search, bound: fn(Room) -> u64) -> Result<Option<Found>> {
-    let free_before = |space: &Space, offset| search.own.free_before(space, offset);
-    let grown = search.growth.for_block(&mut search.stock, (search.wanted, bound), free_before)?;
+    let grown = search.growth.for_block(&mut search.stock, (search.wanted, bound), &search.own)?;
     Ok(grown.and_then(|(new, place)| search.own.take_new(&mut search.stock, new, place)))
 }
 
@@ -117,6 +118,7 @@ fn use_other_zones(search: &mut Search) -> Result<Option<Found>> {
     let is_worth_it =
         |zone: &Zone| !near.contains(zone) && search.stock.space.zone_bytes(*zone) > least;
     let others = Vec::from_iter(Zone::ALL.into_iter().filter(is_worth_it));
+    // Mixing sizes splits the holes of large blocks for good, so it is worth it only to save a quarter.
     if others.is_empty() || search.stock.held() + search.wanted.len <= peak + peak / 4 + least {
         return Ok(None);
     }

@@ -31,7 +31,7 @@ pub fn without_room(search: &mut Search) -> Result<Option<Outcome>> {
                 search.stock.keep();
             }
             if search.wanted.patience < Patience::LastResorts {
-                search.stock.share();
+                search.stock.stop_keeping();
             }
             return_if_found!(round(search)?);
             // If nothing was fenced meanwhile, nobody can have taken what this round waited for.
@@ -40,7 +40,7 @@ pub fn without_room(search: &mut Search) -> Result<Option<Outcome>> {
                 break;
             }
         }
-        search.stock.share();
+        search.stock.stop_keeping();
         let mut pauses = search.core.tuning().pauses_for_graphs;
         while Waiter(search.core).pause_for_graphs(&mut search.stock, &mut pauses) {
             return_if_found!(attempt(search, |room| room.hard, true)?);

@@ -34,12 +34,13 @@ pub fn is_window_better(search: &Search) -> bool {
     let bytes: u64 = search.near_zones().iter().map(|&zone| space.zone_bytes(zone)).sum();
     let most_pages = search.growth.peak_live / PAGE * tuning.windows_over_live / 4;
     // The last of the room is left for small blocks, which no window can serve.
-    let is_nearly_full =
-        search.stock.held() > search.stock.room - search.core.arenas.budget.total();
+    let is_nearly_full = search.stock.held() + search.wanted.len
+        > search.stock.room - search.core.arenas.budget.total();
     is_nearly_full || (bytes > tuning.least_snug && search.stock.idle_windows.pages() < most_pages)
 }
 
 /// Step 4: maps the arena's free pages into a window. If they are too few, the pool grows by the rest.
+/// `can_grow` says that the caller can still grow in place if this fails.
 pub fn new_window(search: &mut Search, can_grow: bool) -> Result<Option<Found>> {
     while search.wanted.may_be_scattered(&search.stock.space) {
         let page = search.stock.space.page_len(search.zones()[0]);
