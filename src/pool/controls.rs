@@ -136,7 +136,10 @@ impl Controls<'_> {
             grown => grown.map(drop),
         };
         result.inspect_err(|_| {
-            stock.reserve = before;
+            // Other threads may have changed the reserve or the limit while the pool was growing.
+            if stock.reserve == bytes as u64 {
+                stock.reserve = before.min(stock.limit.map_or(u64::MAX, |limit| limit as u64));
+            }
             self.grow_if_possible(stock, 0);
         })
     }

@@ -51,6 +51,11 @@ impl DetachedBlocks {
         self.0.lock().insert(span.start, detail);
     }
 
+    /// For the end of a pool. The blocks that were never freed keep their windows for good.
+    pub fn leak(&self) {
+        self.0.lock().drain().for_each(std::mem::forget);
+    }
+
     pub fn remove(&self, span: Span) -> Option<Detached> {
         self.0.lock().remove(&span.start)
     }

@@ -32,6 +32,7 @@ impl Drop for Core {
                 returned.unwrap_or_else(|error| stock.driver.report(error));
             }));
         }
+        self.detached.leak();
         let leaks = Survey(self).holders();
         if !leaks.is_empty() {
             warn(format_args!("the pool was dropped with blocks that were never freed; {leaks}"));

@@ -159,7 +159,7 @@ impl Shelf {
 
     /// Takes back a block that no work has used.
     pub fn unclaim(&mut self, block: Block) {
-        self.free += block.span.len;
+        (self.free, self.sifted_at) = (self.free + block.span.len, None);
         self.heap.free(in_heap(block));
     }
 

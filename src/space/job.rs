@@ -5,7 +5,7 @@ use super::offset::{Zone, address};
 use crate::driver::{Driver, Memory};
 use crate::error::Result;
 use crate::placement::Span;
-use crate::sync::Arc;
+use crate::sync::{Arc, AtomicU64, Ordering};
 
 /// Where the pages for new home addresses come from.
 #[derive(Clone, Copy, PartialEq)]
@@ -42,6 +42,8 @@ pub struct Job {
     pub(super) ordinals: Vec<usize>,
     pub(super) work: Work,
     pub(super) steps: Vec<Step>,
+    /// The bytes that it has taken from the driver so far, and the sum of those of all running jobs.
+    pub(super) taken: (u64, Arc<AtomicU64>),
 }
 
 impl Job {
@@ -53,8 +55,14 @@ impl Job {
     /// It stops at the first error, and undoes nothing.
     pub fn run(&mut self) -> Result<()> {
         let driver = &*self.driver;
+        let mut took = |len: u64| {
+            self.taken.0 += len;
+            self.taken.1.fetch_add(len, Ordering::Relaxed);
+        };
         if let Work::Slab { memory, len, address, .. } = &mut self.work {
-            return driver.alloc(*memory, *len).map(|start| *address = start);
+            *address = driver.alloc(*memory, *len)?;
+            took(*len);
+            return Ok(());
         }
         for Step { target, handle, is_mapped, .. } in &mut self.steps {
             let page = match (*handle, &self.work) {
@@ -64,7 +72,7 @@ impl Job {
                 }
                 (_, work) => {
                     let is_exportable = matches!(work, Work::NewPages { is_exportable: true, .. });
-                    driver.create_page(target.len, is_exportable)?
+                    driver.create_page(target.len, is_exportable).inspect(|_| took(target.len))?
                 }
             };
             *handle = Some(page);

@@ -10,7 +10,7 @@ use super::windows::{Window, Windows};
 use crate::driver::{Driver, Memory, Peer};
 use crate::error::{Error, Result};
 use crate::placement::{GRAIN, Span, align_up};
-use crate::sync::Arc;
+use crate::sync::{Arc, AtomicU64, Ordering};
 
 /// What the driver gives and takes back whole.
 #[derive(Clone, Copy)]
@@ -58,6 +58,7 @@ pub struct Space {
     /// How many jobs are running, and the bytes that they will take.
     jobs: usize,
     promised: u64,
+    taken_by_jobs: Arc<AtomicU64>,
     returns: VecDeque<Return>,
     /// The homes of the pages that a sleep has begun to unmap, and the offsets that it has unmapped.
     asleep: BTreeSet<u64>,
@@ -81,6 +82,7 @@ impl Space {
             peers: Vec::new(),
             jobs: 0,
             promised: 0,
+            taken_by_jobs: Arc::default(),
             returns: Default::default(),
             asleep: BTreeSet::new(),
             unmapped: BTreeSet::new(),
@@ -96,6 +98,11 @@ impl Space {
     /// What the pool will hold once it is awake and its jobs have ended.
     pub fn held(&self) -> u64 {
         self.ledger.held + self.dormant_bytes + self.promised
+    }
+
+    /// The same without what its jobs have yet to take, which the driver still reports as free.
+    pub fn taken(&self) -> u64 {
+        self.ledger.held + self.dormant_bytes + self.taken_by_jobs.load(Ordering::Relaxed)
     }
 
     pub fn has_jobs(&self) -> bool {
@@ -228,7 +235,8 @@ impl Space {
 
     fn job(&mut self, work: Work, steps: Vec<Step>) -> Job {
         self.jobs += 1;
-        Job { driver: self.driver.clone(), ordinals: self.ordinals(), work, steps }
+        let (driver, taken) = (self.driver.clone(), (0, self.taken_by_jobs.clone()));
+        Job { driver, ordinals: self.ordinals(), work, steps, taken }
     }
 
     /// Takes a slab of exactly `len` bytes. It counts as whole grains.
@@ -276,8 +284,13 @@ impl Space {
 
     /// Enters what `job` has done, and returns the memory that it has taken. If `outcome` is an error,
     /// this undoes the job instead.
-    pub fn finish(&mut self, Job { work, steps, .. }: Job, outcome: Result<()>) -> Result<Span> {
+    pub fn finish(
+        &mut self,
+        Job { work, steps, taken, .. }: Job,
+        outcome: Result<()>,
+    ) -> Result<Span> {
         self.jobs -= 1;
+        self.taken_by_jobs.fetch_sub(taken.0, Ordering::Relaxed);
         if outcome.is_err() {
             let mapped = steps.iter().filter(|step| step.is_mapped);
             self.returns.extend(mapped.map(|step| Return::Mapping(step.target)));

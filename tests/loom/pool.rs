@@ -1,6 +1,8 @@
 //! The pool on the host model.
 
-use cuslab::model::{Controls, Hold, Memory, Owned, Raw, Sim, SimPool, SimStream, Sleep, Tuning};
+use cuslab::model::{
+    Controls, Hold, Memory, Owned, Raw, Sim, SimPool, SimStream, Sleep, Tuning, growable,
+};
 use cuslab::{Builder, Error};
 
 use crate::{beside, interleave};
@@ -125,6 +127,56 @@ fn loom_two_requests_grow_into_the_last_of_the_room() {
         let other = beside(move || written(&a, 2 * PAGE), || own = written(&b, 2 * PAGE));
         assert_ne!(own.is_some(), other.is_some());
         assert!(pool.survey().validate().peak_held_bytes as u64 <= 3 * PAGE);
+    });
+}
+
+#[test]
+fn loom_two_requests_grow_into_the_last_of_the_device() {
+    interleave(|| {
+        let sim = Sim::new(4 * PAGE);
+        let pool = SimPool::new(&sim, Memory::Device, Builder::default()).unwrap();
+        let (a, b, mut own) = (leased(&pool), leased(&pool), None);
+        let other = beside(move || written(&a, 3 * PAGE), || own = written(&b, 3 * PAGE));
+        assert_ne!(own.is_some(), other.is_some());
+        // The other request has taken nothing, not even for a moment.
+        assert_eq!(pool.survey().validate().peak_held_bytes as u64, 3 * PAGE);
+    });
+}
+
+/// The request counts on its free pages, which the lower limit takes while it maps one more.
+#[test]
+fn loom_a_lower_limit_against_growth() {
+    explore(8, |pool| {
+        let (a, core, mut block) = (leased(&pool), pool.core.clone(), None);
+        written(&a, 2 * PAGE);
+        a.payload.synchronize();
+        let lower = move || Controls(&core).set_limit(Some(PAGE as usize));
+        beside(lower, || block = written(&a, 3 * PAGE)).ok();
+        let stats = pool.survey().validate();
+        assert!(Some(stats.held_bytes) <= stats.limit, "{stats}");
+    });
+}
+
+/// The growable block lacks one page beside a free one, and the next page is live.
+#[test]
+fn loom_a_fall_back_to_slabs_against_growth_in_place() {
+    explore(4, |pool| {
+        let (a, b) = (leased(&pool), leased(&pool));
+        let mut block = growable::alloc(&a, 2 * PAGE).unwrap();
+        let [first, live, pending] = [&a, &b, &b].map(|it| written(it, PAGE).unwrap());
+        drop(first);
+        a.payload.synchronize();
+        pool.controls().trim().unwrap();
+        drop(pending);
+        pool.controls().set_limit(Some(3 * PAGE as usize)).unwrap();
+        pool.sim.model().memory.largest_range = Some(0);
+        let grow = || {
+            if growable::resize(&mut block, 2 * PAGE, &mut Default::default()).is_ok() {
+                a.payload.write(block.address(), 2 * PAGE);
+            }
+        };
+        beside(move || drop(written(&b, 256)), grow);
+        live.hold().payload.write(live.address(), PAGE);
     });
 }
 

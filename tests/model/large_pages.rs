@@ -47,3 +47,17 @@ fn the_host_does_not_wait_for_a_short_block_when_all_memory_is_pending_on_large_
         });
     }
 }
+
+#[test]
+fn an_exchange_for_small_pages_keeps_the_reserve() {
+    with_pool(Sim::new(80 << 30), Builder::default(), |pool| {
+        let stream = leased(pool);
+        written(&stream, 64 * MIB);
+        stream.payload.synchronize();
+        pool.controls().reserve(62 << 20).unwrap();
+        let mut block = cuslab::model::growable::alloc(&stream, 64 * MIB).unwrap();
+        pool.controls().trim_to(64 * MIB).unwrap();
+        cuslab::model::growable::resize(&mut block, 2 * MIB, &mut Default::default()).unwrap();
+        assert_eq!(pool.survey().stats().held_bytes as u64, 66 * MIB);
+    });
+}

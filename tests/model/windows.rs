@@ -1,7 +1,8 @@
 //! Blocks that are made of free pages which lie apart.
 
 use cuslab::model::{
-    Hold, Memory, Owned, Peer, Sim, SimPool, SimStream, Tuning, note_capture_ended, share_scratch,
+    Hold, Memory, Owned, Peer, Sim, SimPool, SimStream, Tuning, Users, note_capture_ended,
+    share_scratch,
 };
 use cuslab::{Builder, Snapshot};
 
@@ -186,4 +187,28 @@ fn a_snapshot_shows_a_block_as_its_parts_and_counts_the_growth_for_it() {
         assert_eq!(Vec::from_iter(regions.iter().map(|region| region.len as u64)), [HOLE; 17]);
         assert_eq!(streams[0].stats.driver_allocations, stats.driver_allocations);
     });
+}
+
+#[test]
+fn a_block_that_is_never_freed_keeps_its_window_when_the_pool_ends_beside_a_graph() {
+    let sim = Sim::new(1 << 30);
+    let pool = SimPool::new(&sim, Memory::Device, limited(LIMIT + 4 * MIB)).unwrap();
+    let (stream, captured) = (SimStream::new(&sim), leased(&pool));
+    let (on, handle) = (captured.payload.on(), captured.payload.handle());
+    sim.model().begin_capture(on).unwrap();
+    written(&captured, 2 * MIB);
+    share_scratch(&pool.core, handle).unwrap();
+    let graph = sim.model().end_capture(on).unwrap();
+    note_capture_ended(&pool.core, handle);
+
+    let lease = pool.lease(&stream);
+    let kept = holes(&lease, |at| at % 2 == 0);
+    let address = written(&lease, 4 * HOLE).disown(Users::default());
+    drop((kept, lease, captured, pool));
+    sim.model().destroy_graph(graph).unwrap();
+    sim.model().advance_all();
+    sim.catch_up();
+    stream.write(address, 4 * HOLE);
+    stream.synchronize();
+    assert_eq!(sim.model().violations, [""; 0]);
 }

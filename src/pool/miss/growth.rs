@@ -52,14 +52,16 @@ impl<'a> Growth<'a> {
     }
 
     pub fn room(&mut self, stock: &mut Stock) -> Result<Room> {
-        self.measured.map_or_else(|| self.measure(stock), Ok)
+        // Another thread may have lowered the limit while a job was running.
+        let known = self.measured.filter(|room| room.hard <= stock.most_held);
+        known.map_or_else(|| self.measure(stock), Ok)
     }
 
     /// Asks the driver what the device has free, and sets the budget from the answer.
     pub fn measure(&mut self, stock: &mut Stock) -> Result<Room> {
         let (core, tuning, peak) = (self.core, self.core.tuning(), self.peak_live);
         let reported = match core.memory {
-            Memory::Device => stock.held() + core.driver.free_bytes()?,
+            Memory::Device => core.driver.free_bytes()? + stock.space.taken(),
             Memory::Pinned | Memory::Managed => u64::MAX,
         };
         let hard = stock.most_held.min(reported.max(self.at_least).min(self.at_most));
@@ -103,7 +105,7 @@ impl<'a> Growth<'a> {
     /// Notes that the device has `len` bytes more than it reports.
     pub fn assume_more(&mut self, stock: &Stock, len: u64) -> Result<()> {
         (self.at_least, self.measured) =
-            (stock.held() + self.core.driver.free_bytes()? + len, None);
+            (self.core.driver.free_bytes()? + stock.space.taken() + len, None);
         Ok(())
     }
 

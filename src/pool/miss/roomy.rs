@@ -152,8 +152,9 @@ fn return_idle_slabs(search: &mut Search) -> Result<Option<Found>> {
 /// Returns finished large pages to the driver, in exchange for `len` bytes of small ones.
 fn return_large_pages(search: &mut Search, len: u64) -> Result<()> {
     let stock = &mut search.stock;
-    let spare = stock.held().saturating_sub(stock.reserve).min(len);
-    let count = spare.div_ceil(stock.space.page_len(Zone::Large)) as usize;
+    let (page, spare) =
+        (stock.space.page_len(Zone::Large), stock.held().saturating_sub(stock.reserve));
+    let count = len.div_ceil(page).min(spare / page) as usize;
     let pages = Vec::from_iter(stock.finished_units(&[Zone::Large]).take(count));
     stock.release(&pages)
 }

@@ -145,6 +145,11 @@ fn take_any_finished(search: &mut Search) -> Option<Found> {
 
 /// Serves the request from memory that a plan has added, if that is enough.
 fn take_new(search: &mut Search, new: Span) -> Option<Outcome> {
+    // The pool may have fallen back to slabs since the plan counted on its free pages for the rest.
+    if search.wanted.kind == Kind::Pages && new.len < search.wanted.len {
+        search.stock.take_back_pages(&[new]);
+        return None;
+    }
     if !search.zones().is_empty() {
         search.stock.add_finished(new);
         return take_any_finished(search).map(Outcome::Block);
