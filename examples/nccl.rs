@@ -33,7 +33,17 @@ fn run_rank(pool: &Pool, ranks: usize, id: Id) -> Result<(), Box<dyn Error>> {
         let terms: Vec<u32> = (0..1 << round).map(|index| term(rank, round, index)).collect();
         let input = gpu.clone_htod(&terms)?;
         let mut sum = gpu.alloc_zeros::<u32>(terms.len())?;
-        comm.all_reduce(&input, &mut sum, &ReduceOp::Sum).map_err(explain)?;
+        if round % 2 == 0 {
+            comm.all_reduce(&input, &mut sum, &ReduceOp::Sum).map_err(explain)?;
+        } else {
+            // A group takes only cudarc's own views, so the buffers are lent.
+            // SAFETY: the collective runs on `stream`, and the group ends before the loans do.
+            let (input, mut sum) = unsafe { (input.lend(&stream)?, sum.lend_mut(&stream)?) };
+            let mut group = comm.group();
+            group
+                .all_reduce(input.as_view(), sum.as_view_mut(), &ReduceOp::Sum)
+                .map_err(explain)?;
+        }
         sums.push(sum);
         // `input` is dropped here without a wait. Its block is reused only behind the collective.
     }

@@ -84,6 +84,11 @@ int cuslab_reserve(int device, size_t bytes);
  * limit, if the pages that live blocks and graphs use exceed `bytes`. */
 int cuslab_set_limit(int device, size_t bytes);
 
+/* Lets the device `peer` read and write the present and future memory of the pool of `device`, and keeps the
+ * peer's primary context alive. Pass a stream of the peer that uses a block to cuslab_record_stream. The
+ * call fails if the two devices cannot reach each other, and does nothing if they are the same. */
+int cuslab_share_with(int device, int peer);
+
 /* Resets each peak to its present value. A pool with a slack also gives back its free memory above the
  * new bound, so synchronise first. */
 int cuslab_reset_peaks(int device);

@@ -11,7 +11,7 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 BUILDS = {
     "cuslab": "build --features cli --bin cuslab",
-    "libcuslab.so": "rustc --lib --features capi --crate-type cdylib",
+    "libcuslab.so": "rustc --lib --no-default-features --features capi --crate-type cdylib",
     "libcuslab_preload.so": "build --package cuslab-preload",
 }
 

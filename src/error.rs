@@ -3,9 +3,10 @@
 use std::fmt;
 use std::io::Write;
 
-use cudarc::driver::DriverError;
-use cudarc::driver::sys::CUresult;
+#[cfg(feature = "cudarc")]
+use cudarc::driver::{DriverError, sys::CUresult};
 
+use crate::codes;
 use crate::size::Bytes;
 
 /// A result whose error is an [`Error`] unless it says otherwise.
@@ -40,6 +41,7 @@ pub enum Error {
         /// The driver function, or `"cudarc"` if cudarc made the call.
         call: &'static str,
         /// What it returned, or `CUDA_ERROR_UNKNOWN` for a code that not all of cudarc's bindings have.
+        #[cfg(feature = "cudarc")]
         code: CUresult,
         /// What it returned, as a number.
         number: u32,
@@ -63,10 +65,15 @@ impl Error {
     /// The error of a driver call that returned `number`, which may be newer than the bindings.
     #[cold]
     pub(crate) fn driver(call: &'static str, number: u32) -> Self {
-        Self::Driver { call, code: crate::codes::named(number), number }
+        Self::Driver {
+            call,
+            #[cfg(feature = "cudarc")]
+            code: codes::variant(number),
+            number,
+        }
     }
 
-    #[cfg(feature = "ipc")]
+    #[cfg(all(feature = "ipc", unix))]
     pub(crate) fn sharing(cause: &dyn fmt::Display) -> Self {
         Self::Sharing(format!("the buffer could not be passed between the processes: {cause}"))
     }
@@ -75,17 +82,22 @@ impl Error {
     pub(crate) fn number(self) -> u32 {
         match self {
             Self::Driver { number, .. } => number,
-            other => DriverError::from(other).0 as u32,
+            Self::OutOfMemory(_) => codes::CUDA_ERROR_OUT_OF_MEMORY,
+            Self::InvalidArgument(_) => codes::CUDA_ERROR_INVALID_VALUE,
+            Self::Unsupported(_) => codes::CUDA_ERROR_NOT_SUPPORTED,
+            Self::Overrun(_) => codes::CUDA_ERROR_ILLEGAL_ADDRESS,
+            Self::Recording(_) | Self::Sharing(_) => codes::CUDA_ERROR_OPERATING_SYSTEM,
+            Self::Asleep => codes::CUDA_ERROR_ILLEGAL_STATE,
         }
     }
 
     /// Whether the driver said that it has no memory.
     pub(crate) fn is_refusal(&self) -> bool {
-        self.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY)
+        self.is(codes::CUDA_ERROR_OUT_OF_MEMORY)
     }
 
-    pub(crate) fn is(&self, wanted: CUresult) -> bool {
-        matches!(self, Self::Driver { code, .. } if *code == wanted)
+    pub(crate) fn is(&self, wanted: u32) -> bool {
+        matches!(self, Self::Driver { number, .. } if *number == wanted)
     }
 }
 
@@ -93,12 +105,10 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::OutOfMemory(details) => details.fmt(f),
-            Self::Driver { call, code, number } if *code as u32 == *number => {
-                write!(f, "{call} failed: {code:?}")
-            }
-            Self::Driver { call, number, .. } => {
-                write!(f, "{call} failed with CUDA error {number}")
-            }
+            Self::Driver { call, number, .. } => match codes::name(*number) {
+                Some(name) => write!(f, "{call} failed: {name}"),
+                None => write!(f, "{call} failed with CUDA error {number}"),
+            },
             Self::Asleep => f.write_str("the pool is asleep: wake it first"),
             Self::InvalidArgument(text)
             | Self::Unsupported(text)
@@ -118,22 +128,19 @@ impl fmt::Debug for Error {
 
 impl std::error::Error for Error {}
 
+#[cfg(feature = "cudarc")]
 impl From<DriverError> for Error {
     fn from(error: DriverError) -> Self {
         Self::Driver { call: "cudarc", code: error.0, number: error.0 as u32 }
     }
 }
 
+#[cfg(feature = "cudarc")]
 impl From<Error> for DriverError {
     fn from(error: Error) -> Self {
         Self(match error {
-            Error::OutOfMemory(_) => CUresult::CUDA_ERROR_OUT_OF_MEMORY,
             Error::Driver { code, .. } => code,
-            Error::InvalidArgument(_) => CUresult::CUDA_ERROR_INVALID_VALUE,
-            Error::Unsupported(_) => CUresult::CUDA_ERROR_NOT_SUPPORTED,
-            Error::Overrun(_) => CUresult::CUDA_ERROR_ILLEGAL_ADDRESS,
-            Error::Recording(_) | Error::Sharing(_) => CUresult::CUDA_ERROR_OPERATING_SYSTEM,
-            Error::Asleep => CUresult::CUDA_ERROR_ILLEGAL_STATE,
+            other => codes::variant(other.number()),
         })
     }
 }

@@ -1,4 +1,7 @@
-#![doc = include_str!("../README.md")]
+#![doc = include_str!("README.md")]
+#![cfg_attr(docsrs, feature(doc_cfg))]
+// Much of the core serves only the buffers, which need cudarc.
+#![cfg_attr(not(feature = "cudarc"), allow(dead_code, unused_imports))]
 // The model exposes internals to this repository's tests, and those are no public items.
 #![cfg_attr(
     not(feature = "model"),
@@ -29,6 +32,7 @@ mod order;
 
 mod pool;
 
+#[cfg(feature = "cudarc")]
 mod bridge;
 
 mod api;
@@ -43,10 +47,12 @@ pub mod trace;
 #[doc(hidden)]
 pub mod model;
 
+#[cfg(feature = "cudarc")]
 pub use api::{
-    Buffer, DeviceHeap, Graph, ManagedBuffer, ManagedPool, PinnedBuffer, PinnedPool, PinnedView,
-    PinnedViewMut, Pool, StreamPool, View, ViewMut,
+    Buffer, DeviceHeap, Finished, Graph, Lent, LentMut, ManagedBuffer, ManagedPool, PinnedBuffer,
+    PinnedPool, PinnedView, PinnedViewMut, StreamPool, View, ViewMut,
 };
+pub use api::{Pool, RawStream};
 pub use error::{Error, Holder, Holders, OutOfMemory, Result, Shortage};
 pub use placement::Strategy;
 pub use plug::global;
@@ -59,10 +65,12 @@ pub use plug::run as __run;
 #[doc(hidden)]
 pub use plug::interposer as __interpose;
 
-/// Makes `cargo test` compile the Rust blocks of the manual. The published crate has no `docs` folder, so
+/// Makes `cargo test` compile the Rust blocks of the manual. Those need the dev-dependencies, so
 /// this also needs the feature `model`, which this repository's dev-dependency on itself turns on.
 #[cfg(all(doctest, feature = "model"))]
 mod manual {
+    #[doc = include_str!("../README.md")]
+    mod readme {}
     #[doc = include_str!("../docs/moving.md")]
     mod moving {}
     #[doc = include_str!("../docs/graphs.md")]

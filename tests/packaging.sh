@@ -1,6 +1,7 @@
 #!/bin/sh
 # Builds a crate outside the checkout against the package and against the last commit's git URL,
-# for several of cudarc's CUDA versions and link modes, and installs the command. Then it installs the
+# for several of cudarc's CUDA versions and link modes. It runs the programs of tests/dependents on the stand-in
+# with the oldest cudarc, the newest and none, and installs the command. Then it installs the
 # Python package in both ways, and runs a program under it on the stand-in libcuda.
 set -eu
 cd "$(dirname "$0")/.."
@@ -10,6 +11,7 @@ trap 'rm -rf "$scratch"' EXIT
 
 cargo package --quiet --allow-dirty --no-verify --package cuslab --target-dir "$scratch"
 tar -xf "$scratch"/package/cuslab-*.crate -C "$scratch"
+package=$(echo "$scratch"/cuslab-*)
 cargo build --quiet --package libcuda-stand-in --target-dir target
 ln -s "$root/target/debug/libstand_in.so" "$scratch/libcuda.so"
 ln -s "$root/target/debug/libstand_in.so" "$scratch/libcuda.so.1"
@@ -30,7 +32,7 @@ fn main() -> Result<(), cudarc::driver::DriverError> {
 }
 RUST
 for features in '"cuda-12040", "dynamic-loading"' '"cuda-13000", "dynamic-loading"' '"cuda-13000", "dynamic-linking"'; do
-    for source in "path = \"$(echo "$scratch"/cuslab-*)\"" "git = \"file://$scratch/repo\""; do
+    for source in "path = \"$package\"" "git = \"file://$scratch/repo\""; do
         echo "cuslab with $source, and cudarc with $features"
         cat > "$scratch/user/Cargo.toml" <<TOML
 [package]
@@ -44,6 +46,26 @@ TOML
         LIBRARY_PATH=$scratch cargo build --quiet --manifest-path "$scratch/user/Cargo.toml"
     done
 done
+
+# Builds and runs one of tests/dependents, with these options for cuslab and this line after it.
+depend() {
+    echo "$1 on cuslab { $2 } $3"
+    cp "tests/dependents/$1.rs" "$scratch/user/src/main.rs"
+    rm -f "$scratch/user/Cargo.lock"
+    printf '[package]\nname = "user"\nedition = "2024"\n[dependencies]\ncuslab = { path = "%s", %s }\n%s\n' \
+        "$package" "$2" "$3" > "$scratch/user/Cargo.toml"
+    LIBRARY_PATH=$scratch cargo build --quiet --manifest-path "$scratch/user/Cargo.toml"
+    LD_LIBRARY_PATH=$scratch "$CARGO_TARGET_DIR/debug/user"
+}
+depend with_cudarc "default-features = true" 'cudarc = { version = "=0.19.8", default-features = false }'
+depend with_cudarc "default-features = true" 'cudarc = { version = "0.19", default-features = false }'
+depend without_cudarc "default-features = true" ""
+depend without_cudarc "default-features = false" ""
+trees=$(cargo tree --manifest-path "$scratch/user/Cargo.toml" && cargo tree --package cuslab-preload --edges normal)
+if echo "$trees" | grep cudarc; then exit 1; fi
+
+# crates.io and docs.rs could follow no link to a file.
+if grep -E '\]\([^h#]' "$package/src/README.md"; then exit 1; fi
 
 cargo install --quiet --debug --git "file://$scratch/repo" cuslab --features cli --root "$scratch"
 "$scratch/bin/cuslab" replay traces/cupy-analytics.csv.gz --simulate --passes 1

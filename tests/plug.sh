@@ -17,7 +17,7 @@ run() {
     CUSLAB=$settings LD_LIBRARY_PATH="$scratch:$target/release" "$@"
 }
 
-cargo rustc --release --lib --features capi --crate-type cdylib
+cargo rustc --release --lib --no-default-features --features capi --crate-type cdylib
 # The C blocks of the manual.
 awk '/^```/ { is_c = $0 == "```c"; next } is_c' README.md docs/*.md > "$scratch/manual.c"
 for compiler in "cc -std=c99" "c++ -x c++"; do

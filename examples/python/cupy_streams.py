@@ -5,7 +5,7 @@ import argparse
 from pathlib import Path
 
 import cupy  # type: ignore[import-untyped, import-not-found, unused-ignore]
-import cuslab_cupy
+import cuslab.cupy
 import numpy
 
 from cuslab import Library
@@ -41,7 +41,7 @@ def hand_over_to_a_slow_stream(library: Library) -> None:
         with producer:
             array = cupy.full(1 << 20, value, dtype=cupy.int32)
         consumer.wait_event(producer.record())
-        cuslab_cupy.record_stream(library, array, consumer)
+        cuslab.cupy.record_stream(library, array, consumer)
         with consumer:
             spin((1,), (1,), ())
             copies.append(array.copy())
@@ -70,7 +70,7 @@ def main() -> None:
     if not path.is_file():
         parser.error(f"{path} is not a file")
     library = Library(path)
-    cuslab_cupy.install(library)
+    cuslab.cupy.install(library)
 
     sort_on_four_streams()
     hand_over_to_a_slow_stream(library)

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-import cuslab_torch
+import cuslab.torch
 import torch
 from transformer import STEPS, train
 
@@ -29,7 +29,7 @@ def measure(path: Path | None, side_streams: bool) -> Outcome:
     """Trains on the cuslab library at `path`, or without one on PyTorch's allocator."""
     library = Library(path) if path else None
     if library:
-        cuslab_torch.install(library)
+        cuslab.torch.install(library)
     scores = train(side_streams)
     if library:
         stats = library.stats()
@@ -41,7 +41,7 @@ def run_out_of_memory(path: Path) -> str:
     """The exception's text, once the pool has been seen to work after it."""
     os.environ["CUSLAB"] = "limit=256MiB"
     library = Library(path)
-    cuslab_torch.install(library)
+    cuslab.torch.install(library)
     try:
         torch.empty(512 * MIB, dtype=torch.uint8, device="cuda")
     except torch.OutOfMemoryError as error:

@@ -62,6 +62,7 @@ class Library:
             (self.c.cuslab_trim_to, c_int, (c_int, c_size_t)),
             (self.c.cuslab_reserve, c_int, (c_int, c_size_t)),
             (self.c.cuslab_set_limit, c_int, (c_int, c_size_t)),
+            (self.c.cuslab_share_with, c_int, (c_int, c_int)),
             (self.c.cuslab_reset_peaks, c_int, (c_int,)),
             (self.c.cuslab_label, c_int, (c_void_p, c_int, c_char_p)),
             (self.c.cuslab_sleep, c_int, (c_int, ctypes.POINTER(c_char_p), c_size_t)),
@@ -102,6 +103,10 @@ class Library:
     def set_limit(self, size: int | None, device: int = 0) -> None:
         """None removes the limit. One that the live blocks pass raises RuntimeError."""
         self._check(self.c.cuslab_set_limit(device, NO_LIMIT if size is None else _size(size)))
+
+    def share_with(self, peer: int, device: int = 0) -> None:
+        """Lets the device `peer` read and write the pool's memory."""
+        self._check(self.c.cuslab_share_with(device, peer))
 
     def reset_peaks(self, device: int = 0) -> None:
         self._check(self.c.cuslab_reset_peaks(device))

@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use cudarc::driver::sys::{CUgraph, CUgraphExec};
 use cudarc::driver::{CudaGraph, CudaStream};
 
-use crate::bridge::Launcher;
+use crate::bridge::{Launcher, quiet};
 use crate::driver::{Quiet, forked, refuse_if_forked};
 use crate::error::Result;
 use crate::sync::Arc;
@@ -37,12 +37,8 @@ unsafe impl Send for Graph {}
 
 impl Graph {
     pub(super) fn new(launcher: Launcher, graph: CudaGraph, stream: &Arc<CudaStream>) -> Self {
-        let (graph, context) = (Quiet::new(graph, stream.context()), stream.context());
-        Self(ManuallyDrop::new(Parts {
-            launcher,
-            graph,
-            stream: Quiet::new(stream.clone(), context),
-        }))
+        let (graph, context) = (quiet(graph, stream.context()), stream.context());
+        Self(ManuallyDrop::new(Parts { launcher, graph, stream: quiet(stream.clone(), context) }))
     }
 
     /// Queues the graph on the stream of its capture, and returns at once. For the per-thread stream, that

@@ -1,29 +1,58 @@
 //! The public pools, and typed buffers that implement cudarc's traits.
 
 mod any_pool;
-mod capture;
-mod copies;
-mod device;
-mod graph;
-mod growable;
-mod heap;
-mod host_pointer;
-mod lengths;
-mod managed;
-mod pinned;
-mod pinned_view;
+mod opening;
 mod pool;
-#[cfg(feature = "ipc")]
+
+pub use pool::{Pool, RawStream};
+
+#[cfg(feature = "cudarc")]
+mod capture;
+#[cfg(feature = "cudarc")]
+mod copies;
+#[cfg(feature = "cudarc")]
+mod device;
+#[cfg(feature = "cudarc")]
+mod finished;
+#[cfg(feature = "cudarc")]
+mod graph;
+#[cfg(feature = "cudarc")]
+mod growable;
+#[cfg(feature = "cudarc")]
+mod heap;
+#[cfg(feature = "cudarc")]
+mod host_pointer;
+#[cfg(feature = "cudarc")]
+mod in_context;
+#[cfg(feature = "cudarc")]
+mod lengths;
+#[cfg(feature = "cudarc")]
+mod lent;
+#[cfg(feature = "cudarc")]
+mod managed;
+#[cfg(feature = "cudarc")]
+mod pinned;
+#[cfg(feature = "cudarc")]
+mod pinned_view;
+#[cfg(feature = "cudarc")]
+mod poller;
+#[cfg(all(feature = "ipc", unix))]
 mod processes;
+#[cfg(feature = "cudarc")]
 mod stream_pool;
+#[cfg(feature = "cudarc")]
 mod view;
 
-pub use device::Buffer;
-pub use graph::Graph;
-pub use heap::DeviceHeap;
-pub use managed::{ManagedBuffer, ManagedPool};
-pub use pinned::{PinnedBuffer, PinnedPool};
-pub use pinned_view::{PinnedView, PinnedViewMut};
-pub use pool::Pool;
-pub use stream_pool::StreamPool;
-pub use view::{View, ViewMut};
+#[cfg(feature = "cudarc")]
+pub use {
+    device::Buffer,
+    finished::Finished,
+    graph::Graph,
+    heap::DeviceHeap,
+    lent::{Lent, LentMut},
+    managed::{ManagedBuffer, ManagedPool},
+    pinned::{PinnedBuffer, PinnedPool},
+    pinned_view::{PinnedView, PinnedViewMut},
+    stream_pool::StreamPool,
+    view::{View, ViewMut},
+};

@@ -14,7 +14,7 @@ use super::host_pointer::host_pointer;
 use super::lengths::byte_count;
 use super::pinned_view::plain_slice;
 use super::view::{OUT_OF_BOUNDS, within};
-use super::{PinnedView, PinnedViewMut};
+use super::{Finished, PinnedView, PinnedViewMut};
 use crate::bridge::{Home, HostMemory};
 use crate::driver::Memory;
 use crate::error::{Error, Result};
@@ -191,6 +191,32 @@ impl<T> PinnedBuffer<T> {
     /// The size in bytes.
     pub fn num_bytes(&self) -> usize {
         self.len * size_of::<T>()
+    }
+
+    /// Whether all copies to and from the buffer have finished, with the launches of each [`Graph`](crate::Graph) that
+    /// copies it. It does not wait. After a `true`, no access of the host waits until more work is queued.
+    ///
+    /// # Errors
+    /// It fails with [`Error::Driver`] if the work cannot be queried, as after a kernel has faulted.
+    pub fn is_finished(&self) -> Result<bool> {
+        self.memory.in_flight()?.has_finished()
+    }
+
+    /// A future that completes when the work that is queued on the buffer now has [finished](Self::is_finished). It blocks
+    /// no thread, and does not hold up any stream.
+    ///
+    /// ```no_run
+    /// async fn download(pinned: &cuslab::PinnedPool, x: &cuslab::Buffer<f32>) -> cuslab::Result<Vec<f32>> {
+    ///     let mut host = pinned.alloc_zeros(x.len())?;
+    ///     host.copy_from_device(x.stream(), x)?;
+    ///     host.finished().await?;
+    ///     host.to_vec() // this no longer waits
+    /// }
+    /// ```
+    ///
+    /// Its output has the errors of [`Self::is_finished`].
+    pub fn finished(&self) -> Finished {
+        Finished::new(self.memory.in_flight())
     }
 
     plain_slice! {

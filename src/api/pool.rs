@@ -2,23 +2,28 @@
 
 use std::fmt;
 
-use cudarc::driver::sys::{CUdeviceptr, CUlimit, CUstream};
-use cudarc::driver::{CudaContext, CudaStream};
-
 use super::any_pool::AnyPool;
-use super::{PinnedPool, StreamPool};
-use crate::driver::{Handle, Memory, Quiet, keeping_context, open_context, refuse_if_forked};
+use crate::driver::Handle;
 use crate::error::{Holders, Result};
-use crate::pool::{Builder, Controls, Raw, Sleep, Snapshot, Stats, Survey, Zeroing};
-use crate::sync::Arc;
+use crate::pool::{Builder, Controls, Raw, Sleep, Snapshot, Stats, Survey};
 
-/// Enough that a copy from it takes far longer than queueing the copy does.
-const ZEROS: usize = 8 << 20;
+/// A `CUstream`, for the raw calls.
+///
+/// With the feature `cudarc` this is cudarc's own type. Turn any other binding's handle into one with `.cast()`, which
+/// compiles whether or not another crate has turned that feature on.
+pub type RawStream = *mut OpaqueStream;
+
+#[cfg(feature = "cudarc")]
+use cudarc::driver::sys::CUstream_st as OpaqueStream;
+
+#[cfg(not(feature = "cudarc"))]
+#[repr(C)]
+pub struct OpaqueStream([u8; 0]);
 
 /// A pool of device memory in one CUDA context.
 ///
 /// Make one with [`Pool::new`], or with [`Pool::builder`] to change its settings. Then call [`Pool::on`]
-/// for each stream, and allocate from the [`StreamPool`] that it returns.
+/// for each stream, and allocate from the [`StreamPool`](crate::StreamPool) that it returns.
 ///
 /// ```no_run
 /// # fn main() -> cuslab::Result<()> {
@@ -38,78 +43,10 @@ const ZEROS: usize = 8 << 20;
 #[derive(Clone)]
 pub struct Pool(pub(super) AnyPool);
 
-impl Builder {
-    /// Builds a pool of device memory in `context`.
-    ///
-    /// # Errors
-    /// - [`Error::InvalidArgument`](crate::Error::InvalidArgument) if the alignment is not a power of two, the
-    ///   slack is negative or not finite, the reserve is above the limit, or slabs are to be exportable.
-    /// - [`Error::Unsupported`](crate::Error::Unsupported) if the driver is older than CUDA 12.0, or if the
-    ///   settings ask for mapped or exportable pages and the device has none.
-    /// - [`Error::OutOfMemory`](crate::Error::OutOfMemory) if the device has too little free for the reserve.
-    /// - [`Error::Recording`](crate::Error::Recording) if the file for a recording cannot be created.
-    /// - [`Error::Driver`](crate::Error::Driver) if a driver call fails.
-    pub fn build(self, context: &Arc<CudaContext>) -> Result<Pool> {
-        refuse_if_forked()?;
-        if let Some(count) = self.child_launches {
-            keeping_context(|| {
-                context.set_limit(CUlimit::CU_LIMIT_DEV_RUNTIME_PENDING_LAUNCH_COUNT, count)
-            })?;
-        }
-        let zeros = (self.zeroing == Zeroing::CopyEngine)
-            .then(|| PinnedPool::new(context)?.alloc_zeros::<u8>(ZEROS));
-        let zeros = zeros.transpose()?.map(|zeros| Box::new(zeros) as _);
-        AnyPool::new(context, Memory::Device, self, zeros).map(Pool)
-    }
-
-    /// Builds a pool of device memory in the primary context of device `ordinal`, and makes that
-    /// context current.
-    ///
-    /// Make your streams from [`Pool::context`]. Each of cudarc's `CudaContext` values decides for itself
-    /// whether it orders streams, and a kernel argument follows the value that made its buffer's stream.
-    ///
-    /// # Errors
-    /// It fails with [`Error::Unsupported`](crate::Error::Unsupported) if there is no CUDA driver, where cudarc
-    /// would panic, and with [`Error::InvalidArgument`](crate::Error::InvalidArgument) if there is no such device.
-    /// The other errors are those of [`Self::build`].
-    pub fn open(self, ordinal: usize) -> Result<Pool> {
-        self.build(&open_context(ordinal)?)
-    }
-}
-
 impl Pool {
-    /// Builds a pool with the default settings.
-    ///
-    /// # Errors
-    /// It fails if the driver is older than CUDA 12.0, or if a driver call fails. See [`Builder::build`].
-    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
-        Self::builder().build(context)
-    }
-
-    /// Builds a pool with the default settings on device `ordinal`. See [`Builder::open`].
-    ///
-    /// # Errors
-    /// It fails if there is no CUDA driver or no such device, and as [`Self::new`] does.
-    pub fn open(ordinal: usize) -> Result<Self> {
-        Self::builder().open(ordinal)
-    }
-
     /// Starts building a pool with other settings than the defaults.
     pub fn builder() -> Builder {
         Builder::default()
-    }
-
-    /// The pool's context.
-    pub fn context(&self) -> &Arc<CudaContext> {
-        &self.0.common.context
-    }
-
-    /// Returns a [`StreamPool`], which allocates from this pool on `stream`. Keep it, because making one
-    /// costs more than an allocation.
-    ///
-    /// If the stream belongs to another context than the pool, its allocations fail.
-    pub fn on(&self, stream: &Arc<CudaStream>) -> StreamPool {
-        StreamPool(self.0.lease(stream))
     }
 
     /// Gives every completely free page or slab back to the driver, and returns how many bytes that was.
@@ -194,7 +131,7 @@ impl Pool {
     /// buffers and graphs work as before.
     ///
     /// It waits for the whole context, and saves all live bytes to host memory. The buffers whose
-    /// [label](StreamPool::labeled) is in `discard` are not saved, and wake as zeros. Exportable and
+    /// [label](crate::StreamPool::labeled) is in `discard` are not saved, and wake as zeros. Exportable and
     /// imported buffers stay on the device.
     ///
     /// While the pool sleeps, buffers can be dropped and truncated. Requests fail with
@@ -246,18 +183,12 @@ impl Pool {
         Sleep(&self.0.core).wake()
     }
 
-    /// Lets the device of `peer` read and write the pool's present and future memory.
-    ///
-    /// Before a kernel on one of the peer's streams uses a buffer, pass that stream to
-    /// [`record_stream`](crate::Buffer::record_stream). As with a `CudaSlice`, that launch fails while cudarc
-    /// orders the streams of both contexts, so turn off the peer's event tracking. The pool keeps `peer` alive.
+    /// As [`Self::share_with`], for the primary context of device `ordinal`. The pool's own is no error.
     ///
     /// # Errors
-    /// It fails if the devices cannot reach each other. In a pool of fixed slabs, it also fails if `peer` is a
-    /// second context of the pool's own device.
-    pub fn share_with(&self, peer: &Arc<CudaContext>) -> Result<()> {
-        refuse_if_forked()?;
-        self.0.common.peer(peer).map_or(Ok(()), |peer| Controls(&self.0.core).share_with(peer))
+    /// It fails if there is no such device, and as [`Self::share_with`] does.
+    pub fn share_with_device(&self, ordinal: usize) -> Result<()> {
+        Controls(&self.0.core).share_with_device(ordinal)
     }
 
     /// The pool's statistics. This visits every free range, so keep it out of hot loops.
@@ -306,19 +237,14 @@ impl Pool {
     /// ```
     ///
     /// # Errors
-    /// It fails [as any allocation does](StreamPool#errors), and if `align` is not a power of two.
+    /// It fails [as any allocation does](crate::StreamPool#errors), and if `align` is not a power of two.
     ///
     /// # Safety
     /// `stream` must be alive during the call, and no other thread may start to capture it then.
     /// Work on another stream may touch the block only after waiting for `stream`.
     #[inline(always)]
     #[track_caller]
-    pub unsafe fn alloc_raw(
-        &self,
-        bytes: usize,
-        align: usize,
-        stream: CUstream,
-    ) -> Result<CUdeviceptr> {
+    pub unsafe fn alloc_raw(&self, bytes: usize, align: usize, stream: RawStream) -> Result<u64> {
         Raw(&self.0.core).alloc(bytes as u64, align as u64, Handle::new(stream))
     }
 
@@ -334,7 +260,7 @@ impl Pool {
     /// # Safety
     /// `stream` is as for [`Self::alloc_raw`]. No other work may touch the block, now or later.
     #[inline(always)]
-    pub unsafe fn free_raw(&self, address: CUdeviceptr, stream: CUstream) -> Result<()> {
+    pub unsafe fn free_raw(&self, address: u64, stream: RawStream) -> Result<()> {
         Raw(&self.0.core).free(address, Handle::new(stream))
     }
 
@@ -349,7 +275,7 @@ impl Pool {
     /// `stream` is as for [`Self::alloc_raw`]. The block's allocation, and all work on it that is not
     /// on a recorded stream, must be ordered before this point of `stream`.
     #[inline(always)]
-    pub unsafe fn free_raw_async(&self, address: CUdeviceptr, stream: CUstream) -> Result<()> {
+    pub unsafe fn free_raw_async(&self, address: u64, stream: RawStream) -> Result<()> {
         Raw(&self.0.core).free_async(address, Handle::new(stream))
     }
 
@@ -362,33 +288,15 @@ impl Pool {
     ///
     /// # Safety
     /// `stream` is as for [`Self::alloc_raw`].
-    pub unsafe fn record_stream_raw(&self, address: CUdeviceptr, stream: CUstream) -> Result<()> {
+    pub unsafe fn record_stream_raw(&self, address: u64, stream: RawStream) -> Result<()> {
         Raw(&self.0.core).record_stream(address, Handle::new(stream))
-    }
-
-    /// `core` serves device memory in `context`.
-    pub(crate) fn around(core: Arc<crate::pool::Core>, context: &Arc<CudaContext>) -> Result<Self> {
-        AnyPool::around(core, context, None).map(Self)
-    }
-
-    #[cfg(feature = "capi")]
-    pub(crate) fn core(&self) -> &crate::pool::Core {
-        &self.0.core
-    }
-}
-
-impl StreamPool {
-    /// The pool that it allocates from.
-    pub fn pool(&self) -> Pool {
-        let common = self.0.payload.common.clone();
-        Pool(AnyPool { core: Quiet::new(self.0.core.clone(), &common.context), common })
     }
 }
 
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool")
-            .field("device", &self.context().ordinal())
+            .field("device", &self.0.core.driver.properties().ordinal)
             .field("settings", &self.0.core.settings)
             .finish()
     }

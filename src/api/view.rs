@@ -212,6 +212,28 @@ macro_rules! readable {
             pub fn record_stream(&self, stream: &std::sync::Arc<cudarc::driver::CudaStream>) -> $crate::error::Result<()> {
                 self.parts().0.record_stream(stream)
             }
+
+            /// Lends the elements as a real `CudaSlice` of `stream`, for functions that take a `&CudaSlice` or a `CudaView`.
+            ///
+            /// To the buffer, the loan is one use on `stream` that lasts until the result is dropped. It comes after the
+            /// buffer's earlier uses, and its later uses and the block's next owner come after it. If `stream` is capturing, the
+            /// graph keeps the buffer. Nothing is copied, and it costs about as much as allocating a `CudaSlice` does.
+            /// [The crate's front page](crate#functions-that-take-a-cudaslice) has an example.
+            ///
+            /// # Errors
+            /// It fails with [`Error::Driver`](crate::Error::Driver) if a driver call fails, or if cudarc has kept an earlier error.
+            ///
+            /// # Safety
+            /// A `CudaSlice` does not tell its owner who uses it, and it remembers only the last stream that has read it. So:
+            /// - Work on the slice must be queued before the result is dropped. End an `nccl::Group` first.
+            /// - That work must be on `stream`. While cudarc orders streams, one other stream of the same `CudaContext` value may use it too.
+            /// - No graph capture may begin or end on those streams during the loan.
+            /// - The result must be dropped, and not forgotten.
+            pub unsafe fn lend<'l>(&'l self, stream: &'l std::sync::Arc<cudarc::driver::CudaStream>) -> $crate::error::Result<$crate::api::lent::Lent<'l, T>> {
+                let (memory, &address, len) = self.$for_reading();
+                // SAFETY: the elements lie in the block, and a shared reference cannot drop the slice.
+                unsafe { $crate::bridge::Loan::new((memory, address, len), stream, $crate::bridge::Access::Read) }.map($crate::api::lent::Lent)
+            }
         }
 
         impl<T> cudarc::driver::DeviceSlice<T> for $name<$($life,)? T> {
@@ -264,6 +286,21 @@ macro_rules! writable {
             /// A mutable view of all elements.
             pub fn as_view_mut(&mut self) -> ViewMut<'_, T> {
                 self.whole().exclusive()
+            }
+
+            /// As [`Self::lend`], for functions that take a `&mut CudaSlice` or a `CudaViewMut`.
+            ///
+            /// # Errors
+            /// It fails as [`Self::lend`] does.
+            ///
+            /// # Safety
+            /// The rules of [`Self::lend`] apply. Also, the slice must not be assigned to, swapped or replaced, because its
+            /// drop would give the pool's memory to the driver.
+            pub unsafe fn lend_mut<'l>(&'l mut self, stream: &'l std::sync::Arc<cudarc::driver::CudaStream>) -> $crate::error::Result<$crate::api::lent::LentMut<'l, T>> {
+                let len = self.len();
+                let (memory, &address, _) = self.parts_mut();
+                // SAFETY: the elements lie in the block, and the caller does not drop the slice.
+                unsafe { $crate::bridge::Loan::new((memory, address, len), stream, $crate::bridge::Access::Write) }.map($crate::api::lent::LentMut)
             }
 
             fn whole(&mut self) -> View<'_, T> {

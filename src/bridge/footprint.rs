@@ -167,6 +167,11 @@ impl Footprint {
         notes.push(Note { after, stream, thread: this_thread(), driver: driver.clone() });
     }
 
+    pub(super) fn have_launches_finished(&self) -> Result<bool> {
+        let fence = self.last.lock().fence_for(None);
+        fence.map_or(Ok(true), |event| event.is_complete())
+    }
+
     /// Makes `stream` wait for all launches so far, or the host if there is no stream.
     pub(super) fn wait_for_launches(&self, driver: &dyn Driver, on: Option<Handle>) -> Result<()> {
         let fence = self.last.lock().fence_for(on.map(|stream| Name::new(driver, stream)));
@@ -180,8 +185,7 @@ impl Footprint {
 /// It opens when the graph has been dropped and its last launch has finished.
 impl Gate for Footprint {
     fn is_open(&self) -> Result<bool> {
-        let fence = self.last.lock().fence_for(None);
-        Ok(self.is_dropped() && fence.map_or(Ok(true), |event| event.is_complete())?)
+        Ok(self.is_dropped() && self.have_launches_finished()?)
     }
 
     fn wait(&self) -> Result<bool> {

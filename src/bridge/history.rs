@@ -85,6 +85,11 @@ impl History {
         tracked.chain(marks.map(|mark| mark.signal.event()))
     }
 
+    /// The events of all uses, if the history has no tracker.
+    pub fn marks(&self) -> impl Iterator<Item = Signal> {
+        self.marks.iter().filter(|mark| mark.user.is_some()).map(|mark| mark.signal.clone())
+    }
+
     /// Gives `user` the tracker's event for `access`, if there is a tracker.
     pub fn tracked(&mut self, user: User, access: Access) -> Option<Signal> {
         let tracker = self.tracker.clone()?;

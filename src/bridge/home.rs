@@ -4,6 +4,7 @@ use std::any::Any;
 
 use cudarc::driver::{CudaContext, CudaStream};
 
+use super::context::quiet;
 use super::shadow::Shadow;
 use super::tracker::Spares;
 use crate::driver::{Peer, Quiet};
@@ -36,7 +37,7 @@ impl Common {
         }
         let mut peers = self.peers.lock();
         if !peers.iter().any(|known| **known == *context) {
-            peers.push(Quiet::new(context.clone(), context));
+            peers.push(quiet(context.clone(), context));
         }
         Some(Peer { context: context.cu_ctx() as usize, ordinal: context.ordinal() })
     }
@@ -51,7 +52,7 @@ pub struct Home {
 
 impl Home {
     pub fn new(stream: &Arc<CudaStream>, common: &Quiet<Arc<Common>>) -> Self {
-        let stream = Quiet::new(stream.clone(), stream.context());
+        let stream = quiet(stream.clone(), stream.context());
         Self { spares: Spares::default(), stream, common: common.clone() }
     }
 

@@ -10,11 +10,12 @@ use super::footprint::After;
 use super::graphs::{Capturing, Graphs};
 use super::history::{History, User};
 use super::home::Home;
+use super::in_flight::InFlight;
 use super::operand::destroy_capture;
 use super::sharing::EventGate;
 use super::signal::Signal;
 use super::tracker::{Access, wait_for};
-use super::witness::Witnesses;
+use super::witness::{Dependent, Witnesses};
 use crate::driver::{Handle, forked, library, pageable_twin, refuse_if_forked};
 use crate::error::{Error, Result};
 use crate::order::{Effort, Key, Reach, Ticket, Timing, Users, foreign_stream, lost_fence};
@@ -95,7 +96,16 @@ impl HostMemory {
         self.finish_copies(access).and_then(|()| self.wait_for_launches(None, access))
     }
 
-    /// The same for a plain slice, which no launch may conflict with for as long as it is borrowed.
+    /// All that is queued on the block now.
+    pub fn in_flight(&self) -> Result<InFlight> {
+        refuse_if_forked()?;
+        let tickets = self.conflicts(Access::Write);
+        let Copies { history, graphs, .. } = &*self.copies.lock();
+        let (signals, graphs) = (history.marks().collect(), graphs.footprints(Access::Write));
+        Ok(InFlight { tickets, signals, graphs, driver: self.owned.hold().core.driver.clone() })
+    }
+
+    /// [`Self::finish`] for a plain slice, which no launch may conflict with for as long as it is borrowed.
     pub fn finish_for_slice(&self, access: Access) -> Result<()> {
         refuse_if_forked()?;
         self.copies.lock().graphs.refuse_slice(&self.owned.hold().core, access)?;
@@ -199,28 +209,30 @@ impl HostMemory {
             let must_wait = !destroy_capture(stream) && !cfg!(target_os = "linux");
             return Ok((pageable_twin(address), SyncOnDrop::Sync(must_wait.then_some(stream))));
         };
-        let (signal, is_captured) = match Capturing::on(&hold.core, handle)? {
+        let (signal, dependent) = match Capturing::on(&hold.core, handle)? {
             Capturing::Failed => return Ok((address, SyncOnDrop::Sync(None))),
-            Capturing::Yes(capture) => (self.order_in_capture(handle, &capture, access)?, true),
+            Capturing::Yes(capture) => {
+                (self.order_in_capture(handle, &capture, access)?, Dependent::NoBlock)
+            }
             Capturing::No => {
                 self.finish(access)?;
                 let user = User::Known(handle, Key::of(&**driver, handle)?.ok_or_else(lost_fence)?);
                 let Copies { history, graphs, witnesses, .. } = &mut *self.copies.lock();
                 let signal =
                     history.signal((&**driver, hold.payload.common.shadow), user, access, false)?;
-                witnesses.stream(stream)?;
+                // SAFETY: the result is not used. The call makes the witness whose verdict is noted.
+                unsafe { witnesses.stream(stream) }?;
                 graphs.note(
                     driver,
                     handle,
                     access,
                     &After::Signal(signal.clone(), witnesses.verdict(stream)),
                 );
-                (signal, false)
+                (signal, Dependent::Host)
             }
         };
         // SAFETY: the events and the witnesses last until the block is dropped, which the borrow prevents.
-        let guard =
-            unsafe { self.copies.lock().witnesses.guard(signal.lend(), stream, is_captured) };
+        let guard = unsafe { self.copies.lock().witnesses.guard(signal.lend(), stream, dependent) };
         Ok((address, guard?))
     }
 }

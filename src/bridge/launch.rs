@@ -28,5 +28,5 @@ pub fn stream_of(args: &LaunchArgs) -> Option<Handle> {
     let _ = write!(start, "{args:?}");
     let text = str::from_utf8(&start.bytes[..start.len]).ok()?;
     let digits = text.strip_prefix("LaunchArgs { stream: CudaStream { cu_stream: 0x")?;
-    Some(Handle::new(usize::from_str_radix(digits, 16).ok()? as _))
+    Some(Handle::new(usize::from_str_radix(digits, 16).ok()? as *mut ()))
 }

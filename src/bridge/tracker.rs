@@ -8,12 +8,12 @@ use std::mem::{ManuallyDrop, transmute};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
-use cudarc::driver::sys::CUresult;
 use cudarc::driver::{
     CudaEvent, CudaSlice, CudaView, CudaViewMut, DevicePtr, DevicePtrMut, SyncOnDrop,
 };
 
 use super::shadow::Shadow;
+use crate::codes;
 use crate::driver::{Driver, Handle, keeping_context};
 use crate::error::{Error, Result};
 use crate::sync::{Arc, Mutex};
@@ -50,7 +50,7 @@ impl Tracker {
         let stream = shadow.context.default_stream();
         // SAFETY: the slice is never dropped, and only empty views of it are used.
         let make = || unsafe { stream.upgrade_device_ptr(0, isize::MAX as usize) };
-        let failed = || Error::driver("cuEventCreate", CUresult::CUDA_ERROR_UNKNOWN as u32);
+        let failed = || Error::driver("cuEventCreate", codes::CUDA_ERROR_UNKNOWN);
         let slice = keeping_context(|| catch_unwind(AssertUnwindSafe(make)));
         // Unwinding drops the event that was made, which may leave an error in the shadow.
         let slice = slice.inspect_err(|_| shadow.dispose(())).map_err(|_| failed())?;
@@ -142,8 +142,8 @@ impl Clone for Spares {
 /// queried. It stands for no work: the graph's use of memory is covered by the graph's lifetime.
 fn unless_stale<T>(result: Result<T>, stale: T) -> Result<T> {
     match result {
-        Err(error) if error.is(CUresult::CUDA_ERROR_INVALID_VALUE) => Ok(stale),
-        Err(error) if error.is(CUresult::CUDA_ERROR_CAPTURED_EVENT) => Ok(stale),
+        Err(error) if error.is(codes::CUDA_ERROR_INVALID_VALUE) => Ok(stale),
+        Err(error) if error.is(codes::CUDA_ERROR_CAPTURED_EVENT) => Ok(stale),
         other => other,
     }
 }

@@ -2,7 +2,9 @@
 
 use cudarc::driver::{CudaContext, CudaEvent, CudaStream, SyncOnDrop};
 
+use super::context::quiet;
 use super::shadow::{Shadow, lend, ordering_twin};
+use super::versions::borrowed;
 use crate::driver::{Handle, Quiet};
 use crate::error::{Error, Result};
 use crate::sync::{Arc, Mutex};
@@ -43,13 +45,26 @@ struct Witness {
     context: Quiet<Arc<CudaContext>>,
 }
 
+/// What depends on the event of a guard.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Dependent {
+    /// No block's reuse does, so the guard needs no witness where the stream's own value is sure to record it.
+    NoBlock,
+    Streams,
+    Host,
+}
+
 /// It only grows, so what it has lent stays valid until it is dropped.
 #[derive(Default)]
 pub struct Witnesses(Vec<Witness>);
 
 impl Witnesses {
-    /// The stand-in for `stream` that a guard must name.
-    pub fn stream(&mut self, stream: &CudaStream) -> Result<&Arc<CudaStream>> {
+    /// The stand-in for `stream` that a guard must name. Where cudarc cannot make one, it is `stream` itself,
+    /// and a failed guard is reported as for a `CudaSlice`.
+    ///
+    /// # Safety
+    /// `self` must last for `'a`.
+    pub unsafe fn stream<'a>(&mut self, stream: &'a CudaStream) -> Result<&'a CudaStream> {
         let (context, handle) = (stream.context(), stream.cu_stream());
         let at = self.0.iter().position(|known| *known.context == *context).unwrap_or(self.0.len());
         if at == self.0.len() {
@@ -57,21 +72,20 @@ impl Witnesses {
             let spare = shadow.spare().pop();
             let twin = spare.map_or_else(|| ordering_twin(context), Ok)?;
             let verdict = Arc::new(Verdict { twin, shadow, failure: Mutex::default() });
-            let context = Quiet::new(context.clone(), context);
+            let context = quiet(context.clone(), context);
             self.0.push(Witness { streams: Vec::new(), verdict, context });
         }
         let Witness { streams, verdict, .. } = &mut self.0[at];
-        let at = streams.iter().position(|known| known.cu_stream() == handle);
-        let at = at.unwrap_or_else(|| {
+        if streams.iter().all(|known| known.cu_stream() != handle) {
             // SAFETY: only guards use the stand-in, and each of them borrows the program's stream.
-            streams.push(unsafe { verdict.twin.wrap_borrowed_stream(handle) });
-            streams.len() - 1
-        });
-        Ok(&streams[at])
+            streams.extend(unsafe { borrowed(&verdict.twin, handle) });
+        }
+        let stand_in = streams.iter().find(|known| known.cu_stream() == handle);
+        // SAFETY: the caller's promise.
+        Ok(stand_in.map_or(stream, |stand_in| unsafe { lend(stand_in) }))
     }
 
-    /// The guard that records `event` on `stream`. If `is_covered`, no block depends on that record, so it
-    /// needs no witness where the stream's own value is sure to make it.
+    /// The guard that records `event` on `stream`.
     ///
     /// # Safety
     /// `self` must last for `'a`.
@@ -79,16 +93,23 @@ impl Witnesses {
         &mut self,
         event: &'a CudaEvent,
         stream: &'a CudaStream,
-        is_covered: bool,
+        dependent: Dependent,
     ) -> Result<SyncOnDrop<'a>> {
-        let is_recorded = !Handle::new(stream.cu_stream()).is_default()
-            && stream.context().is_managing_stream_synchronization();
-        if is_covered && is_recorded {
+        let is_recorded = |it: &CudaStream| it.context().is_managing_stream_synchronization();
+        if dependent == Dependent::NoBlock
+            && is_recorded(stream)
+            && !Handle::new(stream.cu_stream()).is_default()
+        {
             return Ok(SyncOnDrop::Record(Some((event, stream))));
         }
         // SAFETY: the caller's promise.
-        let stream = unsafe { lend(self.stream(stream)?) };
-        Ok(SyncOnDrop::Record(Some((event, stream))))
+        let stream = unsafe { self.stream(stream) }?;
+        // Only a program that has turned event tracking off, with an older cudarc, can lose the record.
+        // It has promised to order its streams, but not the host.
+        Ok(match dependent == Dependent::Host && !is_recorded(stream) {
+            true => SyncOnDrop::Sync(Some(stream)),
+            false => SyncOnDrop::Record(Some((event, stream))),
+        })
     }
 
     /// The verdict on the guards in the context of `stream`, if one has had a witness.

@@ -3,39 +3,32 @@
 //! "The trait's contract" in the safety comments is that of [`Driver`]: streams, events, pages and
 //! ranges are alive.
 
+use std::any::Any;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
-
-use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{CUdevice_attribute as Attribute, CUresult};
 
 use super::fork::watch_for_forks;
 use super::graphs::capture_status;
-use super::library::{
-    Access, EventName, FILE_DESCRIPTOR, Library, PageProperties, Quiet, Scope, library,
-};
+use super::library::{Access, EventName, FILE_DESCRIPTOR, Library, PageProperties, Scope, library};
+use super::primary::Primary;
 use super::transfers::Side;
 use super::{
     CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, Transfer, graphs, pinned,
     refuse_if_forked,
 };
+use crate::codes;
 use crate::error::{Error, Result};
-use crate::sync::Arc;
+use crate::sync::{Arc, Mutex};
 
 const DISABLE_TIMING: u32 = 2;
 const INTERPROCESS: u32 = 4;
 
-/// Opens a device's primary context and makes it current. Without a driver this is an error,
-/// where cudarc would panic.
-pub fn open_context(ordinal: usize) -> Result<Arc<CudaContext>> {
-    library()?;
-    refuse_if_forked()?;
-    let count = CudaContext::device_count()?;
-    if ordinal >= count as usize {
-        return Err(Error::InvalidArgument(format!(
-            "there is no device {ordinal}: the driver sees {count}"
-        )));
-    }
-    Ok(CudaContext::new(ordinal)?)
+/// The values of `CUdevice_attribute` that the pool asks for.
+#[derive(Clone, Copy)]
+enum Attribute {
+    ConcurrentManagedAccess = 89,
+    MapsPages = 102,
+    ExportsFileDescriptors = 103,
+    RdmaOnPages = 110,
 }
 
 pub struct Cuda {
@@ -43,20 +36,23 @@ pub struct Cuda {
     /// 0 until it is [bound](Self::bind).
     context: AtomicUsize,
     is_primary: bool,
-    _keeper: Option<Quiet<Arc<CudaContext>>>,
+    _keeper: Option<Box<dyn Any + Send + Sync>>,
+    peers: Mutex<Vec<Primary>>,
     properties: Properties,
     has_rdma: bool,
     resets: AtomicU64,
 }
 
 impl Cuda {
-    pub fn new(context: &Arc<CudaContext>) -> Result<Self> {
-        Ok(Self {
-            context: AtomicUsize::new(context.cu_ctx() as usize),
-            is_primary: context.is_primary(),
-            _keeper: Some(Quiet::new(context.clone(), context)),
-            ..Self::unbound(context.ordinal())?
-        })
+    /// # Safety
+    /// `context` must be a context of device `ordinal`, which `keeper` keeps alive.
+    pub unsafe fn new(
+        (ordinal, context): (usize, usize),
+        is_primary: bool,
+        keeper: impl Any + Send + Sync,
+    ) -> Result<Self> {
+        let (context, _keeper) = (AtomicUsize::new(context), Some(Box::new(keeper) as _));
+        Ok(Self { context, is_primary, _keeper, ..Self::unbound(ordinal)? })
     }
 
     /// Knows a device, and neither creates a context nor keeps one alive. The calls that need a context
@@ -72,7 +68,7 @@ impl Cuda {
         let (mut total, mut granularity) = (0, 0);
         // SAFETY: the call only writes `total`.
         unsafe { library.total_memory(&mut total, device) }?;
-        if has(Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED)? {
+        if has(Attribute::MapsPages)? {
             // SAFETY: the call only writes `granularity`.
             unsafe { library.granularity(&mut granularity, &PageProperties::device(ordinal), 0) }?;
         }
@@ -80,17 +76,22 @@ impl Cuda {
             ordinal,
             total_bytes: total as u64,
             granularity: granularity.is_power_of_two().then_some(granularity as u64),
-            concurrent_managed_access: has(
-                Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
-            )?,
-            can_export: has(
-                Attribute::CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
-            )?,
+            concurrent_managed_access: has(Attribute::ConcurrentManagedAccess)?,
+            can_export: has(Attribute::ExportsFileDescriptors)?,
         };
-        let has_rdma = has(Attribute::CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED)?;
+        let has_rdma = has(Attribute::RdmaOnPages)?;
         watch_for_forks();
-        let (context, resets) = Default::default();
-        Ok(Self { library, context, is_primary: true, _keeper: None, properties, has_rdma, resets })
+        let (context, resets, peers) = Default::default();
+        Ok(Self {
+            library,
+            context,
+            is_primary: true,
+            _keeper: None,
+            peers,
+            properties,
+            has_rdma,
+            resets,
+        })
     }
 
     /// # Safety
@@ -108,9 +109,7 @@ impl Cuda {
     #[inline]
     fn scope(&self) -> Result<Scope> {
         match self.context() {
-            0 => {
-                Err(Error::driver("cuCtxPushCurrent", CUresult::CUDA_ERROR_INVALID_CONTEXT as u32))
-            }
+            0 => Err(Error::driver("cuCtxPushCurrent", codes::CUDA_ERROR_INVALID_CONTEXT)),
             // SAFETY: the handle stays valid for `self`, and no scope leaves a method of `self`.
             context => unsafe { Scope::enter(self.library, context) },
         }
@@ -149,7 +148,7 @@ impl Cuda {
 fn is_ready(queried: Result<()>) -> Result<bool> {
     match queried {
         Ok(()) => Ok(true),
-        Err(error) if error.is(CUresult::CUDA_ERROR_NOT_READY) => Ok(false),
+        Err(error) if error.is(codes::CUDA_ERROR_NOT_READY) => Ok(false),
         Err(error) => Err(error),
     }
 }
@@ -254,6 +253,15 @@ impl Driver for Cuda {
         })
     }
 
+    fn retain_peer(&self, ordinal: usize) -> Result<Option<Peer>> {
+        let primary = Primary::retain(ordinal)?;
+        let (peer, peers) = (Peer { context: primary.context, ordinal }, &mut *self.peers.lock());
+        if peers.iter().all(|known| known.ordinal != ordinal) {
+            peers.push(primary);
+        }
+        Ok(Some(peer).filter(|peer| peer.context != self.context()))
+    }
+
     fn enable_peer(&self, context: usize) -> Result<()> {
         // SAFETY: the trait's contract covers the other context, and `self` keeps its own alive.
         let enabled = unsafe {
@@ -261,7 +269,7 @@ impl Driver for Cuda {
             self.library.enable_peer(self.context(), 0)
         };
         match enabled {
-            Err(error) if error.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => Ok(()),
+            Err(error) if error.is(codes::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => Ok(()),
             other => other,
         }
     }
@@ -488,7 +496,7 @@ impl Driver for Cuda {
         // SAFETY: the bytes are alive.
         match self.call(|cu, ()| unsafe { cu.unpin(bytes.as_mut_ptr().cast()) }) {
             // A reset of the context has unpinned them.
-            Err(error) if error.is(CUresult::CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED) => Ok(()),
+            Err(error) if error.is(codes::CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED) => Ok(()),
             other => other,
         }
     }

@@ -6,16 +6,15 @@
 use std::ffi::c_void;
 use std::ptr::{null, null_mut};
 
-use cudarc::driver::sys::CUresult;
-
 use super::ending::{Ending, run_elsewhere};
 use super::library::{EdgeData, Library};
 use super::{CaptureInfo, Handle};
+use crate::codes;
 use crate::error::Result;
 use crate::sync::Arc;
 
 fn is_missing(result: &Result<()>) -> bool {
-    result.as_ref().is_err_and(|error| error.is(CUresult::CUDA_ERROR_NOT_FOUND))
+    result.as_ref().is_err_and(|error| error.is(codes::CUDA_ERROR_NOT_FOUND))
 }
 
 /// [`Driver::is_capturing`](super::Driver::is_capturing) in the current context.
@@ -28,7 +27,7 @@ pub unsafe fn capture_status(cu: &Library, stream: Handle) -> Result<bool> {
     // SAFETY: the caller's promise.
     match unsafe { cu.is_capturing(stream.0, &mut status) } {
         Ok(()) => Ok(status != 0),
-        Err(error) if error.is(CUresult::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
+        Err(error) if error.is(codes::CUDA_ERROR_STREAM_CAPTURE_IMPLICIT) => Ok(true),
         Err(error) => Err(error),
     }
 }

@@ -8,9 +8,7 @@ use std::cell::Cell;
 use std::ffi::{c_int, c_uint, c_void};
 use std::mem::ManuallyDrop;
 
-use cudarc::driver::CudaContext;
-use cudarc::driver::sys::CUresult;
-
+use crate::codes;
 use crate::error::{Error, Result};
 use crate::sync::OnceLock;
 
@@ -111,7 +109,7 @@ macro_rules! functions {
                     let code = match self.$method {
                         // SAFETY: the caller keeps the function's contract.
                         Some(function) => unsafe { function($($name),*) },
-                        None => CUresult::CUDA_ERROR_NOT_FOUND as u32,
+                        None => codes::CUDA_ERROR_NOT_FOUND,
                     };
                     match code {
                         0 => Ok(()),
@@ -124,6 +122,7 @@ macro_rules! functions {
 }
 
 functions! {
+    init = cuInit(flags: c_uint);
     version = cuDriverGetVersion(version: &mut c_int);
     attribute = cuDeviceGetAttribute(value: &mut c_int, attribute: c_uint, device: c_int);
     total_memory = cuDeviceTotalMem_v2(bytes: &mut usize, device: c_int);
@@ -137,6 +136,7 @@ functions! {
     primary_state = cuDevicePrimaryCtxGetState(device: c_int, flags: &mut c_uint, active: &mut c_int);
     retain_primary = cuDevicePrimaryCtxRetain(context: &mut usize, device: c_int);
     release_primary = cuDevicePrimaryCtxRelease_v2(device: c_int);
+    set_context = cuCtxSetCurrent(context: usize);
     push_context = cuCtxPushCurrent_v2(context: usize);
     pop_context = cuCtxPopCurrent_v2(context: &mut usize);
     synchronize = cuCtxSynchronize();
@@ -368,8 +368,8 @@ pub struct Quiet<T> {
 
 impl<T> Quiet<T> {
     /// `value` belongs to `context`.
-    pub fn new(value: T, context: &CudaContext) -> Self {
-        Self { value: ManuallyDrop::new(value), context: context.cu_ctx() as usize }
+    pub fn new(value: T, context: usize) -> Self {
+        Self { value: ManuallyDrop::new(value), context }
     }
 }
 

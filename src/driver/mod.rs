@@ -6,17 +6,19 @@ mod fork;
 mod graphs;
 mod library;
 mod pinned;
+mod primary;
 #[cfg(feature = "model")]
 pub mod sim;
 mod transfers;
 
-pub use cuda::{Cuda, open_context};
+pub use cuda::Cuda;
 pub use ending::Ending;
 pub use fork::{forked, refuse_if_forked};
 pub use library::{
     EventName, Library, Location, Quiet, Scope, is_looking_up, keeping_context, library,
 };
 pub use pinned::pageable_twin;
+pub use primary::{Primary, check_device};
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -40,7 +42,7 @@ impl Handle {
 
     /// Folds the null stream's two spellings into one.
     #[inline]
-    pub fn new(stream: cudarc::driver::sys::CUstream) -> Self {
+    pub fn new<S>(stream: *mut S) -> Self {
         Self(if stream as usize == 1 { 0 } else { stream as usize })
     }
 }
@@ -120,6 +122,12 @@ pub trait Driver: Send + Sync {
     fn unmap(&self, address: u64, len: u64) -> Result<()>;
     /// Lets the device `ordinal` use mapped pages.
     fn set_access(&self, address: u64, len: u64, ordinal: usize) -> Result<()>;
+    /// Keeps the primary context of device `ordinal` alive for as long as `self`. It is no peer if it is the
+    /// pool's own.
+    fn retain_peer(&self, _ordinal: usize) -> Result<Option<Peer>> {
+        Err(Error::Unsupported("the driver has no primary contexts".into()))
+    }
+
     /// Lets another context use this one's `cuMemAlloc` memory.
     fn enable_peer(&self, context: usize) -> Result<()>;
 

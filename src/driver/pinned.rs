@@ -20,7 +20,7 @@ mod linux {
     use std::ptr::{null_mut, with_exposed_provenance_mut};
     use std::sync::{PoisonError, RwLock};
 
-    use cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY;
+    use crate::codes::CUDA_ERROR_OUT_OF_MEMORY;
     use libc::{
         MADV_DONTFORK, MAP_ANONYMOUS, MAP_FAILED, MAP_FIXED, MAP_PRIVATE, MAP_SHARED, MREMAP_FIXED,
         MREMAP_MAYMOVE, PROT_NONE, PROT_READ, PROT_WRITE,
@@ -80,7 +80,7 @@ mod linux {
 
     /// Returns the registered address. A context must be current.
     pub fn alloc(cu: &Library, len: usize) -> Result<u64> {
-        let slab = Slab::new(len).ok_or(Error::driver("mmap", CUDA_ERROR_OUT_OF_MEMORY as u32))?;
+        let slab = Slab::new(len).ok_or(Error::driver("mmap", CUDA_ERROR_OUT_OF_MEMORY))?;
         // SAFETY: the mapping stays until it has been unregistered.
         unsafe { cu.pin(slab.pointer(), len, super::PORTABLE | DEVICE_MAP) }?;
         let start = slab.start;

@@ -3,13 +3,13 @@
 use std::cell::RefCell;
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 
-use cudarc::driver::sys::CUstream;
-
-use super::{Global, contained, global};
+use super::contained;
+use super::globals::Global;
 use crate::driver::{Handle, library, refuse_if_forked};
 use crate::error::{Error, Result, warn};
-use crate::pool::{Raw, Survey, note_capture_ended, share_scratch};
-use crate::{Pool, Stats};
+use crate::pool::{Controls, Core, Raw, Sleep, Stats, Survey, note_capture_ended, share_scratch};
+
+type CUstream = *mut c_void;
 
 thread_local! {
     static LAST_ERROR: RefCell<(c_int, CString)> = RefCell::default();
@@ -28,20 +28,21 @@ fn fail(error: Error) -> c_int {
 /// For the functions that return nothing. The driver's shutdown at exit is no news.
 #[cold]
 fn fail_aloud(error: Error) {
-    if !error.is(cudarc::driver::sys::CUresult::CUDA_ERROR_DEINITIALIZED)
-        && !crate::driver::forked()
-    {
+    if !error.is(crate::codes::CUDA_ERROR_DEINITIALIZED) && !crate::driver::forked() {
         warn(&error);
     }
     fail(error);
 }
 
 #[inline(always)]
-fn pool(device: c_int) -> Result<&'static Pool> {
-    global(
-        usize::try_from(device)
-            .map_err(|_| Error::InvalidArgument(format!("there is no device {device}")))?,
-    )
+fn ordinal(device: c_int) -> Result<usize> {
+    usize::try_from(device)
+        .map_err(|_| Error::InvalidArgument(format!("there is no device {device}")))
+}
+
+#[inline(always)]
+fn pool(device: c_int) -> Result<&'static Core> {
+    Ok(&Global::opened(ordinal(device)?)?.core)
 }
 
 fn status(body: impl FnOnce() -> Result<()>) -> c_int {
@@ -54,8 +55,7 @@ unsafe extern "C" fn cuslab_malloc(size: usize, device: c_int, stream: CUstream)
         fail(error);
         0
     };
-    // SAFETY: the header asks the caller for what `alloc_raw` needs.
-    contained(|| unsafe { pool(device)?.alloc_raw(size, 1, stream) }, null) as *mut c_void
+    contained(|| Raw(pool(device)?).alloc(size as u64, 1, Handle::new(stream)), null) as *mut c_void
 }
 
 #[unsafe(no_mangle)]
@@ -66,8 +66,7 @@ unsafe extern "C" fn cuslab_free(
     stream: CUstream,
 ) {
     if !pointer.is_null() {
-        // SAFETY: the header asks the caller for what `free_raw` needs.
-        contained(|| unsafe { pool(device)?.free_raw(pointer as u64, stream) }, fail_aloud);
+        contained(|| Raw(pool(device)?).free(pointer as u64, Handle::new(stream)), fail_aloud);
     }
 }
 
@@ -80,8 +79,10 @@ unsafe extern "C" fn cuslab_free_async(
     stream: CUstream,
 ) {
     if !pointer.is_null() {
-        // SAFETY: the header asks the caller for what `free_raw_async` needs.
-        contained(|| unsafe { pool(device)?.free_raw_async(pointer as u64, stream) }, fail_aloud);
+        contained(
+            || Raw(pool(device)?).free_async(pointer as u64, Handle::new(stream)),
+            fail_aloud,
+        );
     }
 }
 
@@ -113,7 +114,7 @@ unsafe extern "C" fn cuslab_end_capture(stream: CUstream, graph: Option<&mut usi
         // The per-thread stream is that of the current context.
         let applies = |it: &&Global| {
             let is_here = handle != Handle::PER_THREAD || cu.context() == Some(it.driver.context());
-            it.opened().is_some() && is_here
+            it.is_open() && is_here
         };
         let shared =
             Global::all().filter(applies).try_for_each(|it| share_scratch(&it.core, handle));
@@ -132,17 +133,17 @@ unsafe extern "C" fn cuslab_end_capture(stream: CUstream, graph: Option<&mut usi
 
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_trim(device: c_int) -> c_int {
-    status(|| pool(device)?.trim().map(drop))
+    status(|| Controls(pool(device)?).trim().map(drop))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_trim_to(device: c_int, bytes: usize) -> c_int {
-    status(|| pool(device)?.trim_to(bytes).map(drop))
+    status(|| Controls(pool(device)?).trim_to(bytes as u64).map(drop))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_reserve(device: c_int, bytes: usize) -> c_int {
-    status(|| pool(device)?.reserve(bytes))
+    status(|| Controls(pool(device)?).reserve(bytes))
 }
 
 /// `CUSLAB_NO_LIMIT`.
@@ -150,12 +151,17 @@ const NO_LIMIT: usize = usize::MAX;
 
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_set_limit(device: c_int, bytes: usize) -> c_int {
-    status(|| pool(device)?.set_limit((bytes != NO_LIMIT).then_some(bytes)))
+    status(|| Controls(pool(device)?).set_limit((bytes != NO_LIMIT).then_some(bytes)))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuslab_share_with(device: c_int, peer: c_int) -> c_int {
+    status(|| Controls(pool(device)?).share_with_device(ordinal(peer)?))
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_reset_peaks(device: c_int) -> c_int {
-    status(|| pool(device)?.reset_peaks())
+    status(|| Controls(pool(device)?).reset_peaks())
 }
 
 /// # Safety
@@ -173,7 +179,7 @@ unsafe extern "C" fn cuslab_label(
     label: *const c_char,
 ) -> c_int {
     // SAFETY: the header asks for a C string.
-    status(|| Raw(pool(device)?.core()).label(pointer as u64, unsafe { text(label) }?))
+    status(|| Raw(pool(device)?).label(pointer as u64, unsafe { text(label) }?))
 }
 
 #[unsafe(no_mangle)]
@@ -189,19 +195,19 @@ unsafe extern "C" fn cuslab_sleep(
         // SAFETY: the header asks for `count` C strings, and for what `sleep` needs.
         unsafe {
             let labels: Result<Vec<&str>> = (0..count).map(|at| text(*discard.add(at))).collect();
-            pool(device)?.sleep(&labels?)
+            Sleep(pool(device)?).sleep(&labels?)
         }
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_wake(device: c_int) -> c_int {
-    status(|| pool(device)?.wake())
+    status(|| Sleep(pool(device)?).wake())
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn cuslab_check(device: c_int) -> c_int {
-    status(|| pool(device)?.check())
+    status(|| Controls(pool(device)?).check())
 }
 
 /// `cuslab_stats_t`. New fields go at the end.
@@ -236,11 +242,11 @@ fn fields(stats: &Stats) -> [u64; 24] {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuslab_stats(device: c_int, stats: *mut u8, size: usize) -> c_int {
-    let write = |pool: &Pool| {
+    let write = |pool: &Core| {
         if stats.is_null() {
             return Err(Error::InvalidArgument("the pointer for the statistics is null".into()));
         }
-        let fields = fields(&pool.stats());
+        let fields = fields(&Survey(pool).stats());
         // SAFETY: the caller has room for `size` bytes.
         unsafe {
             stats.write_bytes(0, size);

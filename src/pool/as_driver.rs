@@ -6,8 +6,6 @@
 
 use std::panic::Location;
 
-use cudarc::driver::sys::CUresult::CUDA_ERROR_INVALID_VALUE;
-
 use super::alloc::{Needs, Request};
 use super::core::{Core, Take};
 use super::free::Release;
@@ -16,6 +14,7 @@ use super::raw::{After, Raw};
 use super::raw_blocks::RawBlock;
 use super::survey::Survey;
 use super::warm;
+use crate::codes::CUDA_ERROR_INVALID_VALUE;
 use crate::driver::{Handle, Peer};
 use crate::error::{Error, Result};
 use crate::order::{Effort, Key, Name, Reach, Stream, Ticket, Timing};
@@ -103,7 +102,7 @@ impl AsDriver<'_> {
         };
         // The driver lets a capture free only what a capture has allocated.
         if key.is_none() {
-            return Err(Error::driver("cuMemFreeAsync", CUDA_ERROR_INVALID_VALUE as u32));
+            return Err(Error::driver("cuMemFreeAsync", CUDA_ERROR_INVALID_VALUE));
         }
         Raw(self.0).free_on(address, (key, stream), After::Named).map(Some)
     }

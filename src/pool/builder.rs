@@ -190,7 +190,7 @@ impl Builder {
         self.guards || self.pass_through
     }
 
-    pub(super) fn validate(&self) -> Result<()> {
+    pub(crate) fn validate(&self) -> Result<()> {
         check_align(self.alignment.unwrap_or(1) as u64)?;
         if let Some(slack) = self.slack.filter(|slack| !(0.0..f64::INFINITY).contains(slack)) {
             return Err(Error::InvalidArgument(format!(
@@ -298,8 +298,15 @@ impl FromStr for Builder {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
+        Self::default().with_text(text)
+    }
+}
+
+impl Builder {
+    /// The settings in `text` take the place of the present ones.
+    pub(crate) fn with_text(self, text: &str) -> Result<Self> {
         let mut pairs = text.split(',').map(str::trim).filter(|pair| !pair.is_empty());
-        let builder = pairs.try_fold(Self::default(), |builder, pair| {
+        let builder = pairs.try_fold(self, |builder, pair| {
             let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
             let set = builder.set(&key.trim().to_ascii_lowercase().replace('_', "-"), value.trim());
             set.map_err(|error| Error::InvalidArgument(format!("setting {pair:?}: {error}")))

@@ -214,6 +214,11 @@ impl Controls<'_> {
         self.0.streams.sweep().map(|()| returned)
     }
 
+    /// [`Self::share_with`] for the primary context of device `ordinal`, which stays alive from now on.
+    pub fn share_with_device(self, ordinal: usize) -> Result<()> {
+        self.0.driver.retain_peer(ordinal)?.map_or(Ok(()), |peer| self.share_with(peer))
+    }
+
     /// Returns the first problem that the debug settings have found since the last call.
     pub fn check(self) -> Result<()> {
         refuse_if_forked()?;

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use cudarc::driver::sys::CUresult;
-
 use super::offset::{self, WINDOW, Zone, address};
+use crate::codes;
 use crate::driver::Driver;
 use crate::error::{Error, Result};
 use crate::placement::{FirstFit, Placement, Span, align_up};
@@ -120,6 +119,6 @@ impl Ranges {
 /// Whether `error` is one of those with which `cuMemAddressReserve` says no.
 pub fn refuses_addresses(error: &Error) -> bool {
     error.is_refusal()
-        || error.is(CUresult::CUDA_ERROR_NOT_SUPPORTED)
-        || error.is(CUresult::CUDA_ERROR_NOT_PERMITTED)
+        || error.is(codes::CUDA_ERROR_NOT_SUPPORTED)
+        || error.is(codes::CUDA_ERROR_NOT_PERMITTED)
 }

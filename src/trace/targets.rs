@@ -49,7 +49,7 @@ impl fmt::Display for SimulatedDevice {
 
 /// Device 0's primary context, or why there is none.
 pub fn gpu() -> Result<Arc<CudaContext>> {
-    crate::driver::open_context(0)
+    crate::bridge::open_context(0)
 }
 
 fn stream(context: &Arc<CudaContext>, null: bool) -> Result<Arc<CudaStream>> {

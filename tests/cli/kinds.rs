@@ -146,6 +146,19 @@ fn a_failure_is_judged_within_the_room_that_the_pool_had() {
 }
 
 #[test]
+fn a_recording_in_the_second_format_keeps_its_sites_labels_and_failure() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/recorded-format-2.csv");
+    let (data, _) = report(&Folder::new(), path, &[]);
+    let failure = &data["failures"]["listed"][0];
+    let figures = ["size", "live_bytes", "within_bytes"].map(|key| failure[key].as_u64());
+    assert_eq!(figures, [128, 160, 256].map(|mebibytes| Some(mebibytes * MIB)), "{failure}");
+    let text = data.to_string();
+    for kept in ["src/main.rs:4", r#""weights, \"layer\" 1""#, r#""=KV cache""#] {
+        assert!(text.contains(kept), "{kept} is missing");
+    }
+}
+
+#[test]
 fn what_a_program_frees_after_its_last_failure_counts_as_kept() {
     let (folder, header) = (Folder::new(), HEADER.trim_end());
     let rows = "1,0,allocate,0x100,1024,0,cache\n1,0,allocate,0x200,512,0,input\n\

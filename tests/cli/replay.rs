@@ -34,6 +34,14 @@ fn a_recording_by_the_first_release_still_replays() {
     assert_eq!(json["warnings"], serde_json::json!([]));
 }
 
+/// The file has the columns `Site`, `Label`, `Error` and `Room`, and must stay as it is.
+#[test]
+fn a_recording_in_the_second_format_still_replays() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/recorded-format-2.csv");
+    let json = replay(path, &["--json"]).json();
+    assert_eq!((&json["allocations"], &json["peak_live_bytes"]), (&6.into(), &(200 << 20).into()));
+}
+
 #[test]
 fn json_is_one_object_for_the_default_strategy() {
     let ran = replay(SNAPSHOT, &["--json"]);
@@ -45,6 +53,7 @@ fn json_is_one_object_for_the_default_strategy() {
     assert_eq!(json["passes"], 6);
     assert_eq!(json["warnings"], serde_json::json!([]));
     assert_eq!(json["warm_driver_allocations"], 0);
+    assert!(json["driver_frees"].is_u64() && json["page_moves"].is_u64(), "{json}");
     for field in ["peak_held_bytes", "driver_allocations", "ns_per_pair", "first_pass_ms"] {
         assert!(json[field].as_f64().unwrap() > 0.0, "{field}");
     }

@@ -34,7 +34,7 @@ pub fn last_error() -> String {
     unsafe { CStr::from_ptr(cuslab_last_error()) }.to_string_lossy().into_owned()
 }
 
-fn configure(settings: &str) {
+pub fn configure(settings: &str) {
     expect_leaks();
     // SAFETY: the test's process runs nothing else that reads the environment meanwhile.
     unsafe { std::env::set_var("CUSLAB", settings) };

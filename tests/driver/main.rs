@@ -27,21 +27,26 @@ macro_rules! tests {
 }
 
 mod child;
+mod expect;
 mod hooks;
 mod rig;
 
+mod awaiting;
 mod beside_captures;
 mod buffers;
 mod c_abi;
+mod c_header;
 mod capture_corners;
 mod contexts;
 mod controls;
 mod corners;
 mod costs;
 mod debugging;
+mod errors;
 mod failed_graphs;
 mod failures;
 mod faults;
+mod global;
 mod graph_patterns;
 mod graphs;
 mod growth;
@@ -49,20 +54,25 @@ mod host;
 mod host_slices;
 mod interposed;
 mod kept_errors;
+mod lending;
 mod ordering;
 mod other_threads;
 mod owning_graphs;
+mod pools;
 mod porting;
 mod processes;
 mod programs;
 mod safe_programs;
+mod settings;
 mod shapes;
 mod shared_graphs;
 mod sharing;
 mod shortages;
 mod sleep;
 mod strictness;
+mod traits;
 mod users;
+mod views;
 mod weights;
 
 const STRATEGIES: [cuslab::Strategy; 3] =

@@ -18,6 +18,8 @@ tests! {
         a_raw_block_remembers_its_other_streams,
         a_handle_on_the_per_thread_stream_means_the_callers,
         a_borrowed_stream_may_die_after_its_last_buffer,
+        a_borrowed_stream_is_waited_for_after_its_wrapper_is_gone,
+        a_stream_that_its_owner_has_dropped_ties_no_block,
     ],
     stand_in: [a_peer_uses_shared_memory, a_peer_cannot_use_other_memory, a_copy_goes_to_another_devices_pool],
 }
@@ -201,6 +203,46 @@ fn a_borrowed_stream_may_die_after_its_last_buffer(rig: &Rig) -> Outcome {
     drop(behind_a_reader(rig, &pool, &borrowed)?);
     drop(owner);
     Ok(rig.fill(&other, &mut uninit(&pool.on(&other), KIB)?, 1)?)
+}
+
+fn a_borrowed_stream_is_waited_for_after_its_wrapper_is_gone(rig: &Rig) -> Outcome {
+    rig.order_by_hand();
+    let ([home, owner], pool) = (rig.streams(), Pool::builder().limit(KIB).build(&rig.ctx)?);
+    let gpu = pool.on(&home);
+    let buffer = gpu.clone_htod(&[1u8; KIB])?;
+    owner.join(&home)?;
+    for _ in 0..100 {
+        // SAFETY: the owner outlives the buffer.
+        buffer.record_stream(&unsafe { rig.ctx.wrap_borrowed_stream(owner.cu_stream()) })?;
+    }
+    // This makes the pool let go of the wrappers.
+    pool.trim()?;
+    rig.stall(&owner)?;
+    rig.check(&owner, &buffer, 1)?;
+    drop(buffer);
+    Ok(rig.fill(&home, &mut uninit(&gpu, KIB)?, 2)?)
+}
+
+/// Each pool keeps the streams, and only the first has let go of them when its buffer is dropped.
+fn a_stream_that_its_owner_has_dropped_ties_no_block(rig: &Rig) -> Outcome {
+    let ([home], pools) = (rig.streams(), [Pool::new(&rig.ctx)?, Pool::new(&rig.ctx)?]);
+    let buffers =
+        [pools[0].on(&home).alloc_zeros::<u8>(KIB)?, pools[1].on(&home).alloc_zeros(KIB)?];
+    for _ in 0..100 {
+        let [stream] = rig.streams();
+        for buffer in &buffers {
+            buffer.record_stream(&stream)?;
+            rig.check(&stream, buffer, 0)?;
+        }
+    }
+    for (pool, buffer) in pools.iter().zip(buffers) {
+        pool.trim()?;
+        drop(buffer);
+        rig.verify()?;
+        pool.trim()?;
+        assert_eq!(pool.stats().held_bytes, 0);
+    }
+    Ok(())
 }
 
 fn a_peer_uses_shared_memory(rig: &Rig) -> Outcome {

@@ -291,3 +291,13 @@ impl<T: cudarc::driver::DeviceRepr + Send + Sync> Elements<T> for cuslab::Manage
         unsafe { self.as_mut_slice() }
     }
 }
+
+/// Lets the tests compile with a cudarc that cannot borrow a stream. Those that need to are left out then.
+#[allow(dead_code, reason = "a newer cudarc has the method itself")]
+pub trait CannotBorrow {
+    unsafe fn wrap_borrowed_stream(&self, _: cudarc::driver::sys::CUstream) -> Stream {
+        panic!("this test needs cudarc 0.19.10");
+    }
+}
+
+impl CannotBorrow for CudaContext {}

@@ -25,12 +25,12 @@ fn curand_fills_a_buffer_as_it_does_a_slice() -> Result {
 
 #[test]
 #[ignore = "needs a GPU"]
-fn cublaslt_multiplies_buffers_from_another_stream() -> Result {
+fn cublaslt_multiplies_buffers_from_another_stream_and_beside_a_slice() -> Result {
     const N: usize = 64;
     let rig = Rig::new()?;
     let (home, other) = (rig.context.new_stream()?, rig.context.new_stream()?);
     let gpu = Pool::new(&rig.context)?.on(&home);
-    let blas = CudaBlasLT::new(other)?;
+    let blas = CudaBlasLT::new(other.clone())?;
     // Small whole numbers are exact in TF32.
     let [a, b] = [7, 5].map(|period| (0..N * N).map(|i| (i % period) as f32).collect::<Vec<_>>());
     let (left, right) = (gpu.clone_htod(&a)?, gpu.clone_htod(&b)?);
@@ -57,11 +57,16 @@ fn cublaslt_multiplies_buffers_from_another_stream() -> Result {
     };
     // SAFETY: all three matrices are N by N.
     unsafe { blas.matmul(shape, &left, &right, &mut product, None, None) }?;
+    // Both inputs must have one type, so a buffer is lent to go beside a slice.
+    let (slice, mut mixed) = (other.clone_htod(&b)?, gpu.alloc_zeros::<f32>(N * N)?);
+    // SAFETY: as above. The product runs on `other`, and the loan ends after it is queued.
+    unsafe { blas.matmul(shape, &*left.lend(&other)?, &slice, &mut mixed, None, None) }?;
     drop((left, right));
     // These take the inputs' blocks, which the product may still be reading.
     let _next = [gpu.alloc_zeros::<f32>(N * N)?, gpu.alloc_zeros(N * N)?];
 
     let expected = |i: usize| (0..N).map(|k| a[k * N + i % N] * b[i / N * N + k]).sum();
-    assert!(home.clone_dtoh(&product)? == (0..N * N).map(expected).collect::<Vec<f32>>());
+    let expected: Vec<f32> = (0..N * N).map(expected).collect();
+    assert!(home.clone_dtoh(&product)? == expected && home.clone_dtoh(&mixed)? == expected);
     Ok(())
 }

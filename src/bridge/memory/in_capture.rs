@@ -11,6 +11,7 @@ use crate::bridge::history::User;
 use crate::bridge::shadow::lend;
 use crate::bridge::sharing::State;
 use crate::bridge::tracker::{Access, wait_for};
+use crate::bridge::witness::Dependent;
 use crate::driver::Handle;
 use crate::error::Result;
 use crate::order::capture_lock::is_captured_elsewhere;
@@ -85,8 +86,9 @@ impl Memory {
         let tools = (self.driver(), self.hold().payload.common.shadow);
         let history = &mut self.use_in_capture(state, (handle, capture), access)?.history;
         let signal = history.signal(tools, user, access, self.is_sole_writer(access))?;
+        let dependent = if user == User::Home { Dependent::NoBlock } else { Dependent::Streams };
         // SAFETY: the events and the witnesses last until the buffer is dropped, which the borrow prevents.
-        unsafe { state.witnesses.guard(signal.lend(), stream, user == User::Home) }
+        unsafe { state.witnesses.guard(signal.lend(), stream, dependent) }
     }
 
     pub(super) fn launch_in_capture(

@@ -13,6 +13,7 @@ use crate::bridge::operand::{destroy_capture, note_own};
 use crate::bridge::shadow::lend;
 use crate::bridge::sharing::State;
 use crate::bridge::tracker::{Access, Tracker, wait_for};
+use crate::bridge::witness::Dependent;
 use crate::driver::{Handle, refuse_if_forked};
 use crate::error::{Error, Result, warn};
 use crate::order::Key;
@@ -36,9 +37,7 @@ impl Memory {
             self.finish()?;
             self.leave_scratch(&mut self.state(), None);
             // SAFETY: the witnesses last until the buffer is dropped, which the borrow prevents.
-            return Ok(SyncOnDrop::Sync(Some(unsafe {
-                lend(self.state().witnesses.stream(stream)?)
-            })));
+            return Ok(SyncOnDrop::Sync(Some(unsafe { self.state().witnesses.stream(stream) }?)));
         }
         match Capturing::on(&hold.core, handle)? {
             Capturing::No => {}
@@ -67,10 +66,15 @@ impl Memory {
         let tools = (self.driver(), hold.payload.common.shadow);
         let signal = state.history.signal(tools, user, access, is_sole_writer)?;
         // The free waits for the buffer's own stream, but the host and a launch wait only for the event.
-        let is_covered =
-            is_home && hold.core.memory == crate::driver::Memory::Device && state.graphs.is_empty();
+        let dependent = match hold.core.memory {
+            crate::driver::Memory::Device if is_home && state.graphs.is_empty() => {
+                Dependent::NoBlock
+            }
+            crate::driver::Memory::Device => Dependent::Streams,
+            _ => Dependent::Host,
+        };
         // SAFETY: the history and the witnesses last until the buffer is dropped, which the borrow prevents.
-        let guard = unsafe { state.witnesses.guard(signal.lend(), stream, is_covered) }?;
+        let guard = unsafe { state.witnesses.guard(signal.lend(), stream, dependent) }?;
         state.graphs.note(
             &hold.core.driver,
             handle,

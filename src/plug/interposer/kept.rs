@@ -30,7 +30,7 @@ impl Kept {
         // A pool that has not served the program's own requests holds what its other callers want.
         let wanted = device.pool().map_or(u64::MAX, DefaultPool::wanted_bytes).max(reserve);
         let wanted =
-            wanted.max(device.global.opened().map_or(0, |_| Survey(device.core).live_bytes()));
+            wanted.max(if device.global.is_open() { Survey(device.core).live_bytes() } else { 0 });
         Self { device, holdings, wanted, reserve, cached: device.cache.cost() }
     }
 

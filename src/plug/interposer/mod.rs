@@ -45,6 +45,7 @@ pub const REACHES_CUDARC: bool = {
         size_of::<T>() > 0
     }
     {
+        #[cfg(feature = "cudarc")]
         #[allow(unused_imports)]
         use cudarc::driver::sys::*;
         loader::REPLACES_DLSYM || !returns_a_value(is_culib_present)

@@ -3,14 +3,13 @@
 //! The global pool serves the default pool of a primary context, outside captures. The driver serves
 //! everything else, and any request that the pool is not sure of.
 
-use cudarc::driver::sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-
 use super::codes::{Call, Code, INVALID_VALUE, SUCCESS};
 use super::context::Context;
 use super::counted::{self, Block, Kind, blocks};
 use super::default_pool::DefaultPool;
 use super::device::Device;
 use super::{captures, guarded, kept};
+use crate::codes::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 use crate::driver::{Driver, Handle, Library, Peer, library};
 use crate::error::{Error, Result};
 use crate::pool::{AsDriver, Asked, Raw};
@@ -211,7 +210,7 @@ pub fn free_now(device: &Device, address: u64) -> Result<Code> {
         // SAFETY: the default pool is always alive.
         let verdict = unsafe { library()?.trim_pool(pool.handle, usize::MAX) };
         if verdict.is_err_and(|error| error.is(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED)) {
-            return Ok(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED as Code);
+            return Ok(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
         }
     }
     let size =

@@ -181,7 +181,7 @@ macro_rules! __with_replacements {
 
 #[inline(always)]
 fn legacy(stream: usize) -> Handle {
-    Handle::new(stream as _)
+    Handle::new(stream as *mut ())
 }
 
 /// In a `_ptsz` function, null is the per-thread stream.

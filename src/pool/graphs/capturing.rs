@@ -3,9 +3,8 @@
 //! Only whole pages can be shared, so a capture gets pages of its own, at addresses where it can grow
 //! in place. Its first small blocks are the exception: a graph that needs little costs no whole page.
 
-use cudarc::driver::sys::CUresult;
-
 use super::capture::{Capture, Class, State};
+use crate::codes;
 use crate::driver::{CaptureInfo, Handle, Memory, Transfer};
 use crate::error::{Error, Result};
 use crate::order::{Effort, Name, Progress, Reach, Waits};
@@ -50,7 +49,7 @@ pub struct Capturing<'a> {
 
 impl<'a> Capturing<'a> {
     pub fn new(core: &'a Core, stream: Name, wanted: Wanted, is_zeroed: bool) -> Result<Self> {
-        let invalidated = CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED as u32;
+        let invalidated = codes::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED;
         let info = (core.driver.capture(stream.handle)?)
             .ok_or_else(|| Error::driver("cuStreamGetCaptureInfo", invalidated))?;
         let capture = watch(core, stream, &info)?;

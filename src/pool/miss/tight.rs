@@ -55,7 +55,7 @@ pub fn without_room(search: &mut Search) -> Result<Option<Outcome>> {
 
 /// Steps 5 to 9.
 fn round(search: &mut Search) -> Result<Option<Outcome>> {
-    let (preferred, hard): (fn(Room) -> u64, fn(Room) -> u64) = (|it| it.preferred, |it| it.hard);
+    let [preferred, hard]: [fn(Room) -> u64; 2] = [|it| it.preferred, |it| it.hard];
     let reach = search.reach();
     return_if_found!(attempt(search, preferred, true)?);
     return_if_found!(wait_in_turn(search, &prompt_waits(&search.stock), preferred)?);

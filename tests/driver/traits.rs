@@ -32,7 +32,7 @@ macro_rules! implement {
 fn handles() {
     implement!([Pool, StreamPool, PinnedPool, ManagedPool, Builder]:
         Clone + Debug + Send + Sync + Unpin + 'static);
-    implement!([DeviceHeap]: Debug + Send + Sync + Unpin + 'static);
+    implement!([DeviceHeap, cuslab::Finished]: Debug + Send + Sync + Unpin + 'static);
     implement!([Builder]: Default + FromStr<Err = Error>);
 }
 

@@ -1,26 +1,21 @@
-//! The functions of `include/cuslab.h`: how the header declares them, and what they do.
+//! The types, the layout and the errors of `include/cuslab.h`, on which compiled programs depend.
 
-use std::ffi::{CStr, c_char, c_int, c_void};
+use std::ffi::{CStr, c_char, c_int};
 use std::process::Command;
-use std::ptr::null_mut;
 
 use cudarc::driver::result;
-use cudarc::driver::sys::CUstream;
 
-use crate::support::*;
+use crate::c_abi::{NULL, configure, cuslab_free, cuslab_malloc};
+use crate::child::scratch;
+use crate::expect::*;
+use crate::rig::*;
 
-with_a_driver! {
-    a_block_is_allocated_recorded_freed_and_trimmed,
-    the_statistics_keep_their_order_and_respect_the_callers_size,
-    a_failure_leaves_its_text_and_code_on_its_thread,
-    a_check_fails_once_for_an_overrun,
-    a_bad_variable_is_named,
+tests! {
+    anywhere: [],
+    stand_in: [the_header_declares_each_function_and_field_with_its_type, the_statistics_keep_their_order_and_respect_the_callers_size, a_failure_leaves_its_text_and_code_on_its_thread, a_check_fails_once_for_an_overrun],
 }
 
 unsafe extern "C" {
-    fn cuslab_malloc(size: usize, device: c_int, stream: CUstream) -> *mut c_void;
-    fn cuslab_free(pointer: *mut c_void, size: usize, device: c_int, stream: CUstream);
-    fn cuslab_record_stream(pointer: *mut c_void, stream: CUstream);
     safe fn cuslab_trim(device: c_int) -> c_int;
     safe fn cuslab_check(device: c_int) -> c_int;
     fn cuslab_stats(device: c_int, stats: *mut u64, size: usize) -> c_int;
@@ -29,7 +24,7 @@ unsafe extern "C" {
 }
 
 /// The first fields of `cuslab_stats_t`, in order. Each has 64 bits.
-pub const STATS_FIELDS: [&str; 14] = [
+const STATS_FIELDS: [&str; 14] = [
     "live_bytes",
     "peak_live_bytes",
     "pending_bytes",
@@ -68,16 +63,17 @@ HAS_TYPE(&cuslab_last_error_code, int (*)(void));
 "#;
 
 /// Rust links with `cc`, so a machine that can build this test has it.
-#[test]
-fn the_header_declares_each_function_and_field_with_its_type() {
-    let folder = Folder::new("header");
+fn the_header_declares_each_function_and_field_with_its_type(_: &Rig) -> Outcome {
+    let path = scratch().join("check.c");
     let fields = STATS_FIELDS.iter().zip(0..).map(|(name, at)| format!("FIELD({name}, {at});\n"));
     let program = DECLARATIONS.to_owned() + &String::from_iter(fields);
-    std::fs::write(folder.path("check.c"), program).unwrap();
+    std::fs::write(&path, program)?;
     let include = concat!("-I", env!("CARGO_MANIFEST_DIR"), "/include");
-    let arguments = ["-std=c11", "-fsyntax-only", include, &folder.path("check.c")];
-    let output = Command::new("cc").args(arguments).output().expect("there is a C compiler");
+    let arguments = ["-std=c11", "-fsyntax-only", include];
+    let output =
+        Command::new("cc").args(arguments).arg(path).output().expect("there is a C compiler");
     assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    Ok(())
 }
 
 fn last_error() -> (c_int, String) {
@@ -86,37 +82,15 @@ fn last_error() -> (c_int, String) {
     (cuslab_last_error_code(), text.to_string_lossy().into_owned())
 }
 
-fn a_block_is_allocated_recorded_freed_and_trimmed(context: &Context) -> Outcome {
-    let streams = [context.new_stream()?, context.new_stream()?];
-    let [home, other] = streams.each_ref().map(|stream| stream.cu_stream());
-    // SAFETY: the streams are alive, and no work touches the block.
-    unsafe {
-        assert!(cuslab_malloc(0, 0, home).is_null());
-        cuslab_free(null_mut(), 0, 0, home);
-        let block = cuslab_malloc(100, 0, home);
-        assert!(!block.is_null() && block.addr().is_multiple_of(256));
-        assert_eq!(cuslab::global(0)?.stats().live_bytes, 100);
-        cuslab_record_stream(block, other);
-        cuslab_free(block, 0, 0, home);
-        assert_eq!(cuslab::global(0)?.stats().live_bytes, 0);
-
-        cuslab_free(cuslab_malloc(100, 1, null_mut()), 100, 1, null_mut());
-    }
-    cuslab::global(1)?.context().synchronize()?;
-    assert_eq!((cuslab_trim(1), cuslab_check(1), last_error()), (0, 0, (0, String::new())));
-    let stats = cuslab::global(1)?.stats();
-    assert_eq!((stats.allocations, stats.held_bytes), (1, 0));
-    Ok(())
-}
-
-fn the_statistics_keep_their_order_and_respect_the_callers_size(_: &Context) -> Outcome {
+fn the_statistics_keep_their_order_and_respect_the_callers_size(_: &Rig) -> Outcome {
+    configure("");
     const UNTOUCHED: u64 = u64::MAX;
     let (mut fields, mut short) = ([UNTOUCHED; 15], [UNTOUCHED; 3]);
     // SAFETY: the null stream is always alive, no work touches the blocks, and each array is longer
     // than the size that is passed with it.
     unsafe {
-        let blocks = [100, 2000, 3 * MIB].map(|size| cuslab_malloc(size, 0, null_mut()));
-        cuslab_free(blocks[1], 0, 0, null_mut());
+        let blocks = [100, 2000, 3 * MIB].map(|size| cuslab_malloc(size, 0, NULL));
+        cuslab_free(blocks[1], 0, 0, NULL);
         assert_eq!(cuslab_stats(0, short.as_mut_ptr(), 2 * 8), 0);
         assert_eq!(cuslab_stats(0, fields.as_mut_ptr(), 14 * 8), 0);
     }
@@ -142,16 +116,16 @@ fn the_statistics_keep_their_order_and_respect_the_callers_size(_: &Context) -> 
     Ok(())
 }
 
-fn a_failure_leaves_its_text_and_code_on_its_thread(_: &Context) -> Outcome {
+fn a_failure_leaves_its_text_and_code_on_its_thread(_: &Rig) -> Outcome {
     configure("limit=2MiB");
     // SAFETY: the null stream is always alive, and no work touches the block.
     unsafe {
-        assert!(cuslab_malloc(4 * MIB, 0, null_mut()).is_null());
+        assert_eq!(cuslab_malloc(4 * MIB, 0, NULL), 0);
         assert_eq!(last_error().0, 2);
         assert_mentions(last_error().1, &["out of memory"]);
 
-        let block = cuslab_malloc(KIB, 0, null_mut());
-        cuslab_free(block.wrapping_byte_add(256), KIB, 0, null_mut());
+        let block = cuslab_malloc(KIB, 0, NULL);
+        cuslab_free(block + 256, KIB, 0, NULL);
         assert_eq!((last_error().0, cuslab::global(0)?.stats().live_bytes), (1, KIB));
     }
     assert_eq!(std::thread::spawn(last_error).join().unwrap(), (0, String::new()));
@@ -160,24 +134,16 @@ fn a_failure_leaves_its_text_and_code_on_its_thread(_: &Context) -> Outcome {
     Ok(())
 }
 
-fn a_check_fails_once_for_an_overrun(_: &Context) -> Outcome {
+fn a_check_fails_once_for_an_overrun(_: &Rig) -> Outcome {
     configure("guards=on");
     // SAFETY: the null stream is always alive, and the byte after the block is a guard byte.
     unsafe {
-        let block = cuslab_malloc(500, 0, null_mut());
-        result::memset_d8_async(block as u64, 1, 501, null_mut())?;
-        cuslab_free(block, 500, 0, null_mut());
+        let block = cuslab_malloc(500, 0, NULL);
+        result::memset_d8_async(block, 1, 501, NULL)?;
+        cuslab_free(block, 500, 0, NULL);
     }
     assert_ne!(cuslab_check(0), 0);
     assert_mentions(last_error().1, &["overrun"]);
     assert_eq!(cuslab_check(0), 0);
-    Ok(())
-}
-
-fn a_bad_variable_is_named(_: &Context) -> Outcome {
-    configure("no-such-key=1");
-    // SAFETY: the null stream is always alive.
-    assert!(unsafe { cuslab_malloc(KIB, 0, null_mut()) }.is_null());
-    assert_mentions(last_error().1, &["CUSLAB", "no-such-key"]);
     Ok(())
 }

@@ -1,18 +1,18 @@
 //! What errors hold, and what they convert to.
 
-use std::sync::{Arc, Mutex};
-
 use cudarc::driver::DriverError;
 use cudarc::driver::sys::CUresult;
 use cuslab::{Error, Pool, Shortage};
 
-use crate::support::*;
+use crate::expect::*;
+use crate::rig::*;
 
-with_a_driver! {
-    a_reached_limit_is_described_and_the_pool_still_works,
-    a_full_device_is_described,
-    pinned_and_managed_pools_keep_to_a_limit,
-    the_callback_may_free_memory_or_let_the_request_fail,
+tests! {
+    anywhere: [
+        a_reached_limit_is_described_and_the_pool_still_works,
+        pinned_and_managed_pools_keep_to_a_limit,
+    ],
+    stand_in: [],
 }
 
 /// Formatting a `DriverError` calls the driver, so this test compares only the codes.
@@ -38,7 +38,8 @@ fn errors_convert_to_and_from_those_of_cudarc() {
     }
 }
 
-fn a_reached_limit_is_described_and_the_pool_still_works(context: &Context) -> Outcome {
+fn a_reached_limit_is_described_and_the_pool_still_works(rig: &Rig) -> Outcome {
+    let context = &rig.ctx;
     let pool = Pool::builder().limit(4 * MIB).track(true).build(context)?;
     let gpu = pool.on(&context.default_stream()).labeled("weights");
     let kept = gpu.alloc_zeros::<u8>(2 * MIB)?;
@@ -61,38 +62,13 @@ fn a_reached_limit_is_described_and_the_pool_still_works(context: &Context) -> O
     Ok(())
 }
 
-fn a_full_device_is_described(context: &Context) -> Outcome {
-    let (gpu, total) = (Pool::new(context)?.on(&context.default_stream()), context.total_mem()?);
-    // SAFETY: no element is read.
-    let details = out_of_memory(unsafe { gpu.alloc::<u8>(2 * total) });
-    assert_eq!((details.cause, details.limit), (Shortage::Device, None));
-    assert!(details.device_free_bytes.is_some_and(|free| free <= total));
-    assert!(details.holders.is_empty());
-    Ok(())
-}
-
-fn pinned_and_managed_pools_keep_to_a_limit(context: &Context) -> Outcome {
+fn pinned_and_managed_pools_keep_to_a_limit(rig: &Rig) -> Outcome {
+    let context = &rig.ctx;
     let (settings, stream) = (Pool::builder().limit(2 * MIB), context.default_stream());
     let pinned = settings.clone().build_pinned(context)?.alloc_zeros::<u8>(4 * MIB);
     let managed = settings.build_managed(context)?.alloc_zeros::<u8>(&stream, 4 * MIB);
     for details in [out_of_memory(pinned), out_of_memory(managed)] {
         assert_eq!((details.cause, details.limit), (Shortage::Limit, Some(2 * MIB)));
     }
-    Ok(())
-}
-
-fn the_callback_may_free_memory_or_let_the_request_fail(context: &Context) -> Outcome {
-    let cache = Arc::new(Mutex::new(None));
-    let evictable = cache.clone();
-    let settings = Pool::builder().limit(2 * MIB).on_out_of_memory(move |details| {
-        assert_eq!(details.requested_bytes, 2 * MIB);
-        evictable.lock().unwrap().take().is_some()
-    });
-    let gpu = settings.build(context)?.on(&context.default_stream());
-    let evicted = gpu.alloc_zeros::<u8>(2 * MIB)?;
-    *cache.lock().unwrap() = Some(evicted);
-    let _kept = gpu.alloc_zeros::<u8>(2 * MIB)?;
-    assert!(cache.lock().unwrap().is_none());
-    assert_eq!(out_of_memory(gpu.alloc_zeros::<u8>(2 * MIB)).cause, Shortage::Limit);
     Ok(())
 }

@@ -1,1 +1,0 @@
-../../python/cuslab/cupy.py

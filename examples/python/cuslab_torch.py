@@ -1,1 +1,0 @@
-../../python/cuslab/torch.py

@@ -1,0 +1,30 @@
+//! What differs between the versions of cudarc that cuslab accepts.
+
+use cudarc::driver::sys::CUstream;
+use cudarc::driver::{CudaContext, CudaStream};
+
+use crate::driver::Handle;
+use crate::sync::Arc;
+
+/// `wrap_borrowed_stream` came with cudarc 0.19.10. A method of the type itself hides this one.
+#[allow(dead_code, reason = "only an older cudarc needs it")]
+trait CannotBorrow {
+    unsafe fn wrap_borrowed_stream(self: &Arc<Self>, _: CUstream) -> Option<Arc<CudaStream>> {
+        None
+    }
+}
+
+impl CannotBorrow for CudaContext {}
+
+/// A stream of the value `context` that does not own `handle`, if this version of cudarc can make one.
+///
+/// # Safety
+/// `handle` must be a stream of that context, and be alive whenever the result is used.
+pub unsafe fn borrowed(context: &Arc<CudaContext>, handle: CUstream) -> Option<Arc<CudaStream>> {
+    match Handle::new(handle) {
+        Handle::NULL if handle.is_null() => Some(context.default_stream()),
+        Handle::PER_THREAD => Some(context.per_thread_stream()),
+        // SAFETY: the caller's promise.
+        _ => unsafe { context.wrap_borrowed_stream(handle) }.into(),
+    }
+}
