@@ -7,6 +7,7 @@ use std::task::{Context, Poll};
 
 use super::poller::{self, Watch, lock};
 use crate::bridge::InFlight;
+use crate::driver::{forked, refuse_if_forked};
 use crate::error::Result;
 
 /// The future of [`PinnedBuffer::finished`](crate::PinnedBuffer::finished). It works on any executor.
@@ -26,6 +27,7 @@ impl Future for Finished {
     type Output = Result<()>;
 
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<()>> {
+        refuse_if_forked()?;
         let mut watch = lock(&self.0);
         if let Some(outcome) = watch.outcome() {
             return Poll::Ready(outcome);
@@ -37,7 +39,18 @@ impl Future for Finished {
             watch.work = Err(error.clone());
             return Poll::Ready(Err(error));
         }
+        // The earlier waker's drop may run any code.
+        drop(watch);
         Poll::Pending
+    }
+}
+
+impl Drop for Finished {
+    fn drop(&mut self) {
+        if forked() {
+            // A forked child may neither call CUDA nor take the parent's locks.
+            std::mem::forget(self.0.clone());
+        }
     }
 }
 

@@ -7,8 +7,8 @@ use cudarc::driver::{CudaContext, CudaStream};
 
 use super::any_pool::AnyPool;
 use super::{PinnedPool, Pool, StreamPool};
-use crate::bridge::quiet;
-use crate::driver::{Memory, keeping_context, refuse_if_forked};
+use crate::bridge::{open_context, quiet};
+use crate::driver::{Memory, check_device, keeping_context, refuse_if_forked};
 use crate::error::Result;
 use crate::pool::{Builder, Controls, Core, Zeroing};
 use crate::sync::Arc;
@@ -30,6 +30,15 @@ impl Builder {
     pub fn build(self, context: &Arc<CudaContext>) -> Result<Pool> {
         let zeros = self.prepare(context)?;
         AnyPool::new(context, Memory::Device, self, zeros).map(Pool)
+    }
+
+    /// Fails if [`Self::prepare`] does in the primary context of device `ordinal`. The result keeps that alive.
+    pub(crate) fn try_out(&self, ordinal: usize) -> Result<impl Sized + use<>> {
+        check_device(ordinal)?;
+        keeping_context(|| {
+            let context = open_context(ordinal)?;
+            self.prepare(&context).map(|_| quiet(context.clone(), &context))
+        })
     }
 
     /// Applies the settings that are no part of the core. Returns the source of zeros, if one is needed.

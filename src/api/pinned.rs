@@ -199,7 +199,7 @@ impl<T> PinnedBuffer<T> {
     /// # Errors
     /// It fails with [`Error::Driver`] if the work cannot be queried, as after a kernel has faulted.
     pub fn is_finished(&self) -> Result<bool> {
-        self.memory.in_flight()?.has_finished()
+        self.memory.has_finished()
     }
 
     /// A future that completes when the work that is queued on the buffer now has [finished](Self::is_finished). It blocks

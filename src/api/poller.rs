@@ -9,6 +9,7 @@ use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use crate::bridge::InFlight;
+use crate::driver::{unless_exiting, watch_for_exit};
 use crate::error::{Error, Result};
 
 /// The pause between two polls grows by an eighth each time, within these bounds.
@@ -49,6 +50,7 @@ pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 pub fn watch(watch: &Arc<Mutex<Watch>>) -> Result<()> {
     let inbox = &mut *lock(&INBOX);
     if !inbox.has_thread {
+        watch_for_exit();
         let spawned = std::thread::Builder::new().name("cuslab".into()).spawn(run);
         spawned
             .map_err(|error| Error::Unsupported(format!("no thread can be started: {error}")))?;
@@ -63,7 +65,7 @@ fn run() {
     let (mut watches, mut pause) = (Vec::new(), PAUSES.0);
     loop {
         let start = Instant::now();
-        watches.retain(|watch: &Weak<_>| watch.upgrade().is_some_and(|watch| is_pending(&watch)));
+        watches.retain(is_pending);
         // However many there are, the thread polls for at most half of the time.
         std::thread::sleep(start.elapsed().max(PAUSES.0));
 
@@ -79,15 +81,18 @@ fn run() {
     }
 }
 
-/// Wakes the task otherwise.
-fn is_pending(watch: &Mutex<Watch>) -> bool {
-    let mut watch = lock(watch);
-    if watch.outcome().is_none() {
-        return true;
-    }
-    let waker = watch.waker.take();
-    drop(watch);
+/// Wakes the task if its work is no longer pending.
+fn is_pending(watch: &Weak<Mutex<Watch>>) -> bool {
+    let mut waker = None;
+    let poll = || {
+        let watch = watch.upgrade()?;
+        let mut watch = lock(&watch);
+        let is_pending = watch.outcome().is_none();
+        waker = watch.waker.take_if(|_| !is_pending);
+        Some(is_pending)
+    };
+    let is_pending = unless_exiting(poll) == Some(Some(true));
     // One executor's panic must not leave the other tasks asleep.
     let _ = catch_unwind(AssertUnwindSafe(|| waker.map(Waker::wake)));
-    false
+    is_pending
 }

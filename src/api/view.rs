@@ -215,9 +215,9 @@ macro_rules! readable {
 
             /// Lends the elements as a real `CudaSlice` of `stream`, for functions that take a `&CudaSlice` or a `CudaView`.
             ///
-            /// To the buffer, the loan is one use on `stream` that lasts until the result is dropped. It comes after the
-            /// buffer's earlier uses, and its later uses and the block's next owner come after it. If `stream` is capturing, the
-            /// graph keeps the buffer. Nothing is copied, and it costs about as much as allocating a `CudaSlice` does.
+            /// To the buffer, the loan is one library call on `stream` that lasts until the result is dropped. So the block's
+            /// next owner comes after it, and unless cudarc's event tracking is off, it is ordered against the buffer's other uses. If
+            /// `stream` is capturing, the graph keeps the buffer. Nothing is copied, and it takes a few microseconds.
             /// [The crate's front page](crate#functions-that-take-a-cudaslice) has an example.
             ///
             /// # Errors
@@ -225,9 +225,9 @@ macro_rules! readable {
             ///
             /// # Safety
             /// A `CudaSlice` does not tell its owner who uses it, and it remembers only the last stream that has read it. So:
-            /// - Work on the slice must be queued before the result is dropped. End an `nccl::Group` first.
-            /// - That work must be on `stream`. While cudarc orders streams, one other stream of the same `CudaContext` value may use it too.
-            /// - No graph capture may begin or end on those streams during the loan.
+            /// - All work on the slice must be queued on `stream`, and before the result is dropped. End an `nccl::Group` first.
+            /// - That work must only read the slice.
+            /// - During the loan, no capture may begin or end on `stream`, and no graph that uses the buffer may be launched.
             /// - The result must be dropped, and not forgotten.
             pub unsafe fn lend<'l>(&'l self, stream: &'l std::sync::Arc<cudarc::driver::CudaStream>) -> $crate::error::Result<$crate::api::lent::Lent<'l, T>> {
                 let (memory, &address, len) = self.$for_reading();
@@ -294,7 +294,7 @@ macro_rules! writable {
             /// It fails as [`Self::lend`] does.
             ///
             /// # Safety
-            /// The rules of [`Self::lend`] apply. Also, the slice must not be assigned to, swapped or replaced, because its
+            /// The rules of [`Self::lend`] apply, except that the work may write. Also, the slice must not be assigned to, swapped or replaced, because its
             /// drop would give the pool's memory to the driver.
             pub unsafe fn lend_mut<'l>(&'l mut self, stream: &'l std::sync::Arc<cudarc::driver::CudaStream>) -> $crate::error::Result<$crate::api::lent::LentMut<'l, T>> {
                 let len = self.len();

@@ -34,6 +34,14 @@ impl User {
     }
 }
 
+/// How long a use lasts, from when it is ordered until its event is recorded.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Duration {
+    Call,
+    /// Kernels may read the buffer meanwhile.
+    Loan,
+}
+
 struct Mark {
     /// `None` while the mark is not in use.
     user: Option<User>,
@@ -85,11 +93,6 @@ impl History {
         tracked.chain(marks.map(|mark| mark.signal.event()))
     }
 
-    /// The events of all uses, if the history has no tracker.
-    pub fn marks(&self) -> impl Iterator<Item = Signal> {
-        self.marks.iter().filter(|mark| mark.user.is_some()).map(|mark| mark.signal.clone())
-    }
-
     /// Gives `user` the tracker's event for `access`, if there is a tracker.
     pub fn tracked(&mut self, user: User, access: Access) -> Option<Signal> {
         let tracker = self.tracker.clone()?;
@@ -103,13 +106,13 @@ impl History {
         &mut self,
         (driver, shadow): (&dyn Driver, &'static Shadow),
         user: User,
-        access: Access,
+        (access, duration): (Access, Duration),
         is_sole_writer: bool,
     ) -> Result<Signal> {
         // A kernel takes over the read event, so that serves only reads which the free covers anyway.
         let last_reader = self.holders[Access::Read as usize].unwrap_or(User::Home);
         let is_home_read = access == Access::Read && [user, last_reader] == [User::Home; 2];
-        if (is_sole_writer || is_home_read)
+        if (is_sole_writer || (is_home_read && duration == Duration::Call))
             && let Some(signal) = self.tracked(user, access)
         {
             return Ok(signal);

@@ -8,13 +8,13 @@ use cudarc::driver::{CudaContext, CudaStream, SyncOnDrop};
 use super::call::Call;
 use super::footprint::After;
 use super::graphs::{Capturing, Graphs};
-use super::history::{History, User};
+use super::history::{Duration, History, User};
 use super::home::Home;
-use super::in_flight::InFlight;
+use super::in_flight::{InFlight, event_behind};
 use super::operand::destroy_capture;
 use super::sharing::EventGate;
 use super::signal::Signal;
-use super::tracker::{Access, wait_for};
+use super::tracker::{Access, is_complete, wait_for};
 use super::witness::{Dependent, Witnesses};
 use crate::driver::{Handle, forked, library, pageable_twin, refuse_if_forked};
 use crate::error::{Error, Result};
@@ -96,13 +96,33 @@ impl HostMemory {
         self.finish_copies(access).and_then(|()| self.wait_for_launches(None, access))
     }
 
+    pub fn has_finished(&self) -> Result<bool> {
+        refuse_if_forked()?;
+        let mut own = InFlight { tickets: self.conflicts(Access::Write), others: None };
+        Ok(own.has_finished()? && self.have_others_finished()?)
+    }
+
+    /// Whether cudarc's copies and the launches of graphs have finished.
+    fn have_others_finished(&self) -> Result<bool> {
+        let (driver, copies) = (&*self.owned.hold().core.driver, self.copies.lock());
+        let graphs = copies.graphs.footprints(Access::Write);
+        let copied = copies.history.before(Access::Write, None).map(|it| is_complete(driver, it));
+        let mut all = copied.chain(graphs.iter().map(|it| it.have_launches_finished()));
+        all.find(|it| !matches!(it, Ok(true))).unwrap_or(Ok(true))
+    }
+
     /// All that is queued on the block now.
     pub fn in_flight(&self) -> Result<InFlight> {
         refuse_if_forked()?;
-        let tickets = self.conflicts(Access::Write);
-        let Copies { history, graphs, .. } = &*self.copies.lock();
-        let (signals, graphs) = (history.marks().collect(), graphs.footprints(Access::Write));
-        Ok(InFlight { tickets, signals, graphs, driver: self.owned.hold().core.driver.clone() })
+        let hold = self.owned.hold();
+        let wait = |stream| {
+            let (driver, copies) = (&*hold.core.driver, &mut *self.copies.lock());
+            wait_for(driver, Some(stream), copies.history.before(Access::Write, None))?;
+            copies.graphs.wait_for_launches(driver, Some(stream), Access::Write)
+        };
+        let tools = (&hold.core.driver, &**hold.payload.stream.context());
+        let others = (!self.have_others_finished()?).then(|| event_behind(tools, wait));
+        Ok(InFlight { tickets: self.conflicts(Access::Write), others: others.transpose()? })
     }
 
     /// [`Self::finish`] for a plain slice, which no launch may conflict with for as long as it is borrowed.
@@ -125,7 +145,12 @@ impl HostMemory {
         graphs.touch(capture, access);
         let history = &mut graphs.events(tools, capture, stream)?.history;
         wait_for(tools.0, Some(stream), history.before(access, None))?;
-        history.signal(tools, User::unknown(tools.0, stream), access, access == Access::Write)
+        history.signal(
+            tools,
+            User::unknown(tools.0, stream),
+            (access, Duration::Call),
+            access == Access::Write,
+        )
     }
 
     /// Queues a copy between `host`, which lies in the block, and `device`. `access` is what it does to
@@ -218,8 +243,12 @@ impl HostMemory {
                 self.finish(access)?;
                 let user = User::Known(handle, Key::of(&**driver, handle)?.ok_or_else(lost_fence)?);
                 let Copies { history, graphs, witnesses, .. } = &mut *self.copies.lock();
-                let signal =
-                    history.signal((&**driver, hold.payload.common.shadow), user, access, false)?;
+                let signal = history.signal(
+                    (&**driver, hold.payload.common.shadow),
+                    user,
+                    (access, Duration::Call),
+                    false,
+                )?;
                 // SAFETY: the result is not used. The call makes the witness whose verdict is noted.
                 unsafe { witnesses.stream(stream) }?;
                 graphs.note(

@@ -1,42 +1,48 @@
-//! The work on a block of pinned memory, apart from the block, so that any thread can poll it.
+//! The work that was queued on a block of pinned memory at one moment. Any thread can poll it, and it
+//! may outlive the block.
 
-use super::footprint::Footprint;
-use super::signal::Signal;
-use super::tracker::is_complete;
-use crate::driver::{Driver, refuse_if_forked};
+use cudarc::driver::CudaContext;
+
+use crate::driver::{Driver, Handle, Scope, library};
 use crate::error::Result;
-use crate::order::{Effort, Reach, Ticket, Timing, lost_fence};
+use crate::order::{Effort, Event, Reach, Ticket, Timing, lost_fence};
 use crate::sync::Arc;
 
 pub struct InFlight {
-    /// The pool's own copies, cudarc's copies, and the graphs that copy the block.
+    /// The pool's own copies.
     pub(super) tickets: Vec<Ticket>,
-    pub(super) signals: Vec<Signal>,
-    pub(super) graphs: Vec<Arc<Footprint>>,
-    /// It keeps the events' context alive, so it is dropped last.
-    pub(super) driver: Arc<dyn Driver>,
+    /// It covers cudarc's copies and the launches of graphs.
+    pub(super) others: Option<Arc<Event>>,
 }
 
 impl InFlight {
     /// It only queries events, and forgets what has finished.
     pub fn has_finished(&mut self) -> Result<bool> {
-        refuse_if_forked()?;
-        let is_done = |ticket: &Ticket| {
+        while let Some(ticket) = self.tickets.last() {
             // A fence that could not be recorded would never complete.
             let has_fence = ticket.rank(Timing::Late).is_some();
-            let has_finished = ticket.poll(Effort::Exact, Reach::EVENTS)?;
-            if has_finished || has_fence { Ok(has_finished) } else { Err(lost_fence()) }
-        };
-        Ok(drain(&mut self.tickets, is_done)?
-            && drain(&mut self.signals, |it| is_complete(&*self.driver, it.event()))?
-            && drain(&mut self.graphs, |it| it.have_launches_finished())?)
+            if !ticket.poll(Effort::Exact, Reach::EVENTS)? {
+                return if has_fence { Ok(false) } else { Err(lost_fence()) };
+            }
+            self.tickets.pop();
+        }
+        self.others.as_ref().map_or(Ok(true), |event| event.is_complete())
     }
 }
 
-/// Removes the last items while they are done, and returns whether none is left.
-fn drain<T>(items: &mut Vec<T>, is_done: impl Fn(&T) -> Result<bool>) -> Result<bool> {
-    while items.last().map_or(Ok(false), &is_done)? {
-        items.pop();
+/// A new event behind all that `wait` makes a stream wait for. The events of a graph and of cudarc's
+/// copies are recorded again by later work, so polling those might never end.
+pub(super) fn event_behind(
+    (driver, context): (&Arc<dyn Driver>, &CudaContext),
+    wait: impl FnOnce(Handle) -> Result<()>,
+) -> Result<Arc<Event>> {
+    const NON_BLOCKING: u32 = 1;
+    let (cu, event, mut stream) = (library()?, Event::new(driver)?, 0);
+    // SAFETY: the context is alive. The stream is made here, and its work goes on after it is destroyed.
+    unsafe {
+        let _scope = Scope::enter(cu, context.cu_ctx() as usize)?.relaxed()?;
+        cu.create_stream(&mut stream, NON_BLOCKING)?;
+        let recorded = wait(Handle(stream)).and_then(|()| cu.record(event.raw, stream));
+        recorded.and(cu.destroy_stream(stream)).map(|()| event)
     }
-    Ok(items.is_empty())
 }

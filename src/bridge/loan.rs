@@ -1,10 +1,12 @@
 //! A real `CudaSlice` over a buffer's memory, for one use on one stream.
 
+use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use cudarc::driver::{CudaSlice, CudaStream, DevicePtrMut, SyncOnDrop};
+use cudarc::driver::{CudaSlice, CudaStream, SyncOnDrop};
 
+use super::history::Duration;
 use super::memory::Memory;
 use super::tracker::Access;
 use crate::codes::CUDA_ERROR_UNKNOWN;
@@ -12,11 +14,12 @@ use crate::driver::{forked, keeping_context, refuse_if_forked};
 use crate::error::{Error, Result};
 use crate::sync::Arc;
 
-/// To the buffer, the whole loan is one library call. The slice has events of its own, through which cudarc
-/// orders other streams between the start and the end of that call.
+/// To the buffer, the whole loan is one library call.
 pub struct Loan<'a, T> {
     pub slice: ManuallyDrop<CudaSlice<T>>,
-    _guard: SyncOnDrop<'a>,
+    guard: ManuallyDrop<SyncOnDrop<'a>>,
+    /// On another thread, the guard of a per-thread stream would record on the wrong stream.
+    this_thread: PhantomData<*const ()>,
 }
 
 impl<'a, T> Loan<'a, T> {
@@ -28,7 +31,7 @@ impl<'a, T> Loan<'a, T> {
         access: Access,
     ) -> Result<Self> {
         refuse_if_forked()?;
-        let (address, _guard) = memory.access(address, stream, access);
+        let (address, guard) = memory.access_for(Duration::Loan, address, stream, access);
         // cudarc panics if it keeps an error or cannot create the slice's events, so meet that error here first.
         stream.context().bind_to_thread()?;
         if stream.context().is_event_tracking() {
@@ -38,23 +41,21 @@ impl<'a, T> Loan<'a, T> {
         let wrap = || ManuallyDrop::new(unsafe { stream.upgrade_device_ptr(address, len) });
         let slice = catch_unwind(AssertUnwindSafe(wrap));
         let slice = slice.map_err(|_| Error::driver("cuEventCreate", CUDA_ERROR_UNKNOWN))?;
-        let mut loan = Self { slice, _guard };
-        // Other streams wait for the slice's write event, and so for all that `stream` has waited for.
-        drop(loan.slice.device_ptr_mut(stream));
-        stream.context().check_err()?;
-        Ok(loan)
+        Ok(Self { slice, guard: ManuallyDrop::new(guard), this_thread: PhantomData })
     }
 }
 
 impl<T> Drop for Loan<'_, T> {
     fn drop(&mut self) {
         if !forked() {
-            // SAFETY: the slice is not used again.
-            let slice = unsafe { ManuallyDrop::take(&mut self.slice) };
-            let context = slice.context().clone();
-            // `leak` makes the stream wait for the slice's events, but not while cudarc keeps an error.
+            let context = self.slice.context().clone();
+            // A guard may do nothing while cudarc keeps an error.
             let kept = context.check_err();
-            keeping_context(|| slice.leak());
+            // SAFETY: neither value is used again.
+            keeping_context(|| unsafe {
+                ManuallyDrop::drop(&mut self.guard);
+                ManuallyDrop::take(&mut self.slice).leak()
+            });
             context.record_err(kept);
         }
     }

@@ -7,6 +7,7 @@
 //!   the launching stream's `CudaContext` value has an extra stream and tracks events. See [`tracker`].
 //! - Any other use gets a guard, whose drop records an event or synchronises. cudarc skips that while
 //!   the `CudaContext` value keeps an error, and keeps the guard's own error there. See [`shadow`].
+//! - A `CudaStream` destroys its handle only if it owns it, which only its `Debug` text shows. See [`keeper`].
 //! - No call but a library's uses more than four buffers at once. See [`footprint`].
 //! - The `Debug` text of a launch begins with its stream, and nothing else shows that. See [`launch`].
 

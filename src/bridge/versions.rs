@@ -28,3 +28,11 @@ pub unsafe fn borrowed(context: &Arc<CudaContext>, handle: CUstream) -> Option<A
         _ => unsafe { context.wrap_borrowed_stream(handle) }.into(),
     }
 }
+
+/// Whether the drop of `stream` destroys it. A wrong no only makes the pool keep the stream for longer.
+pub fn is_owner(stream: &CudaStream) -> bool {
+    // SAFETY: the stream is alive, and the result is not used.
+    let can_borrow = unsafe { borrowed(stream.context(), stream.cu_stream()) }.is_some();
+    // cudarc shows this field nowhere else.
+    !can_borrow || format!("{stream:?}").ends_with("owned: true }")
+}

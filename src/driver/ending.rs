@@ -1,5 +1,7 @@
 //! The end of a graph, which the driver announces from a thread where CUDA may not be called.
 
+use std::sync::{Once, PoisonError, RwLock};
+
 use crate::sync::{AtomicBool, Mutex, Ordering};
 
 /// Work that calls CUDA, also when it is only dropped.
@@ -36,16 +38,19 @@ impl Ending {
     }
 }
 
-/// Runs `task` on a new thread. It is leaked if there is no thread to be had, or if the process has
-/// begun to exit, when CUDA may not be called either.
-pub(super) fn run_elsewhere(task: Task) {
-    use std::sync::{Mutex, Once, PoisonError};
+/// Runs `body`, which calls CUDA on a thread of cuslab's own, unless the process has begun to exit. The exit
+/// waits for it. [`watch_for_exit`] must have been called.
+pub fn unless_exiting<T>(body: impl FnOnce() -> T) -> Option<T> {
+    let is_exiting = IS_EXITING.read().unwrap_or_else(PoisonError::into_inner);
+    (!*is_exiting).then(body)
+}
 
-    /// A task holds this lock while it runs, so the exit waits for it.
-    static IS_EXITING: Mutex<bool> = Mutex::new(false);
+static IS_EXITING: RwLock<bool> = RwLock::new(false);
+
+pub fn watch_for_exit() {
     extern "C" fn note_exit() {
         if !super::forked() {
-            *IS_EXITING.lock().unwrap_or_else(PoisonError::into_inner) = true;
+            *IS_EXITING.write().unwrap_or_else(PoisonError::into_inner) = true;
         }
     }
     unsafe extern "C" {
@@ -53,12 +58,13 @@ pub(super) fn run_elsewhere(task: Task) {
     }
     static HOOK: Once = Once::new();
     HOOK.call_once(|| _ = atexit(note_exit));
+}
 
+/// Runs `task` on a new thread. It is leaked if there is no thread to be had, or if the process has
+/// begun to exit.
+pub(super) fn run_elsewhere(task: Task) {
+    watch_for_exit();
     let task = std::mem::ManuallyDrop::new(task);
-    let _ = std::thread::Builder::new().name("cuslab".into()).spawn(move || {
-        let is_exiting = IS_EXITING.lock().unwrap_or_else(PoisonError::into_inner);
-        if !*is_exiting {
-            std::mem::ManuallyDrop::into_inner(task)();
-        }
-    });
+    let run = move || unless_exiting(|| std::mem::ManuallyDrop::into_inner(task)());
+    let _ = std::thread::Builder::new().name("cuslab".into()).spawn(run);
 }

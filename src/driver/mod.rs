@@ -12,13 +12,13 @@ pub mod sim;
 mod transfers;
 
 pub use cuda::Cuda;
-pub use ending::Ending;
+pub use ending::{Ending, unless_exiting, watch_for_exit};
 pub use fork::{forked, refuse_if_forked};
 pub use library::{
     EventName, Library, Location, Quiet, Scope, is_looking_up, keeping_context, library,
 };
 pub use pinned::pageable_twin;
-pub use primary::{Primary, check_device};
+pub use primary::{Primary, RELEASE, check_device};
 
 use std::sync::atomic::{AtomicU64, Ordering};
 

@@ -1,5 +1,7 @@
 //! A reference to a device's primary context.
 
+use std::sync::OnceLock;
+
 use super::library::{Library, library};
 use super::{forked, refuse_if_forked};
 use crate::error::{Error, Result};
@@ -17,6 +19,11 @@ pub fn check_device(ordinal: usize) -> Result<&'static Library> {
     }
     Ok(cu)
 }
+
+/// The interposer sets this to a function that runs the release for a device, so that it sees the context end.
+pub static RELEASE: OnceLock<Around> = OnceLock::new();
+
+type Around = fn(usize, &dyn Fn());
 
 /// It keeps the context active.
 pub struct Primary {
@@ -44,7 +51,8 @@ impl Drop for Primary {
     fn drop(&mut self) {
         if !forked() {
             // SAFETY: the reference is this value's own. The call fails only once the driver has shut down.
-            let _ = unsafe { self.library.release_primary(self.ordinal as i32) };
+            let release = || _ = unsafe { self.library.release_primary(self.ordinal as i32) };
+            RELEASE.get().map_or_else(release, |around| around(self.ordinal, &release));
         }
     }
 }

@@ -14,7 +14,7 @@ pub use crate::pool::{note_capture_ended, share_scratch};
 pub use crate::tuning::Tuning;
 
 use crate::error::{Error, Result};
-use crate::order::{Fate, Keeper, Key};
+use crate::order::{Keeper, Key};
 use crate::pool::{Builder, Payload, build};
 use crate::sync::Arc;
 use model::Touch;
@@ -79,7 +79,6 @@ pub struct SimStream(Arc<Inner>);
 struct Inner {
     sim: Arc<Sim>,
     handle: Handle,
-    fate: Fate,
 }
 
 impl SimStream {
@@ -89,19 +88,15 @@ impl SimStream {
 
     pub fn on_device(sim: &Arc<Sim>, device: usize) -> Self {
         let handle = Handle(sim.model().create_stream(device, false));
-        Self(Arc::new(Inner { sim: sim.clone(), handle, fate: Fate::default() }))
+        Self(Arc::new(Inner { sim: sim.clone(), handle }))
     }
 
     pub fn null(sim: &Arc<Sim>) -> Self {
-        Self(Arc::new(Inner { sim: sim.clone(), handle: Handle::NULL, fate: Fate::default() }))
+        Self(Arc::new(Inner { sim: sim.clone(), handle: Handle::NULL }))
     }
 
     pub fn per_thread(sim: &Arc<Sim>) -> Self {
-        Self(Arc::new(Inner {
-            sim: sim.clone(),
-            handle: Handle::PER_THREAD,
-            fate: Fate::default(),
-        }))
+        Self(Arc::new(Inner { sim: sim.clone(), handle: Handle::PER_THREAD }))
     }
 
     pub fn handle(&self) -> Handle {
@@ -151,8 +146,8 @@ impl Payload for SimStream {
 }
 
 impl Keeper for Inner {
-    fn fate(&self) -> Fate {
-        self.fate.clone()
+    fn is_owner(&self) -> bool {
+        true
     }
 
     fn is_abandoned(self: Arc<Self>) -> bool {
@@ -165,7 +160,6 @@ impl Drop for Inner {
     fn drop(&mut self) {
         if self.handle.0 > Handle::PER_THREAD.0 {
             let _ = self.sim.model().destroy_stream(self.sim.on(self.handle));
-            let _ = self.fate.set(true);
         }
     }
 }

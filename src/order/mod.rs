@@ -46,5 +46,5 @@ pub use reach::Reach;
 pub use stream::{Lease, Stream};
 pub use streams::{Streams, foreign_stream};
 pub use turnstile::Turnstile;
-pub use users::{Fate, Keeper, Users};
+pub use users::{Keeper, Users};
 pub use waits::{Gate, Ticket, Waits, lost_fence};

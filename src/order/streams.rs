@@ -29,7 +29,7 @@ struct Known {
     /// For each name, the latest stream that was identified (`true`), and the latest that was not.
     by_name: BTreeMap<(Name, bool), Arc<Stream>>,
     /// By the serial number of their stream, and whether their keeper owns it.
-    kept: BTreeMap<(u64, usize), Weak<Kept>>,
+    kept: BTreeMap<(u64, bool), Weak<Kept>>,
     /// How many entries of each were left by the last sweep.
     survivors: [usize; 2],
 }
@@ -169,7 +169,7 @@ impl Streams {
 
     /// Keeps `stream` alive for as long as the result lives and the program has not abandoned it.
     fn keep(&self, stream: &Arc<Stream>, keeper: Arc<dyn Keeper>) -> Result<Arc<Kept>> {
-        let (mut known, key) = (self.known.lock(), (stream.serial, Arc::as_ptr(&keeper).addr()));
+        let (mut known, key) = (self.known.lock(), (stream.serial, keeper.is_owner()));
         if let Some(kept) = known.kept.get(&key).and_then(Weak::upgrade) {
             return Ok(kept);
         }
@@ -184,7 +184,7 @@ impl Streams {
         let upgraded = |(&key, kept): (_, &Weak<Kept>)| Some((key, kept.upgrade()?));
         let mut all: Vec<_> = self.known.lock().kept.iter().filter_map(upgraded).collect();
         all.iter().try_for_each(|(_, kept)| kept.tend())?;
-        all.retain(|(_, kept)| kept.is_over() || kept.is_loose());
+        all.retain(|(_, kept)| kept.is_over());
         let known = &mut *self.known.lock();
         all.iter().for_each(|(key, _)| drop(known.kept.remove(key)));
         known.kept.retain(|_, kept| kept.strong_count() > 0);

@@ -7,87 +7,64 @@ use super::reach::Reach;
 use super::stream::{Lease, Stream};
 use super::waits::{Gate, Ticket, Waits};
 use crate::error::Result;
-use crate::sync::{Arc, Mutex, OnceLock, Weak};
+use crate::sync::{Arc, Mutex};
 
-/// Keeps a stream from being destroyed, unless it has only borrowed the handle. Its owner has then
-/// promised that the stream outlives it.
+/// Keeps a stream from being destroyed.
 pub trait Keeper: Send + Sync {
-    /// Whether the program has let go of what this keeps.
+    /// False if it holds only a borrowed handle, whose owner has promised that it stays alive.
+    fn is_owner(&self) -> bool;
+
+    /// Whether the program has let go of the stream, so that no more work can come to it.
     fn is_abandoned(self: Arc<Self>) -> bool;
-
-    fn fate(&self) -> Fate;
 }
-
-/// The drop of a [`Keeper`] sets it: true if that is known to have destroyed the stream.
-pub type Fate = Arc<OnceLock<bool>>;
 
 /// A stream that the pool keeps alive because live blocks were recorded on it. Once the program has
 /// abandoned it, it gets a last fence and is let go, so that long-lived blocks do not collect streams.
 pub struct Kept {
     stream: Arc<Stream>,
-    /// It is dropped before `life`, so that a keeper can tell whether anybody will read it.
-    fate: Fate,
     life: Mutex<Life>,
 }
 
 enum Life {
     /// The lease comes first, so that it ends before the stream can.
     Alive { _lease: Lease, keeper: Arc<dyn Keeper> },
-    /// The ticket `last` has a prompt fence. It covers all of the stream's work if that has been destroyed.
-    Released { last: u64, keeper: Weak<dyn Keeper> },
+    /// This ticket covers all of the stream's work, and has a prompt fence.
+    Ended(u64),
 }
 
 impl Kept {
     pub(super) fn new(stream: &Arc<Stream>, keeper: Arc<dyn Keeper>) -> Arc<Self> {
-        let (fate, life) = (keeper.fate(), Life::Alive { _lease: Lease::new(stream), keeper });
-        Arc::new(Self { stream: stream.clone(), fate, life: Mutex::new(life) })
+        let life = Mutex::new(Life::Alive { _lease: Lease::new(stream), keeper });
+        Arc::new(Self { stream: stream.clone(), life })
     }
 
     fn is_alive(&self) -> bool {
         matches!(*self.life.lock(), Life::Alive { .. })
     }
 
-    fn is_destroyed(&self) -> bool {
-        self.fate.get() == Some(&true)
-    }
-
-    /// Whether it was let go and may still get work, like any raw stream.
-    pub(super) fn is_loose(&self) -> bool {
-        self.fate.get() == Some(&false)
-    }
-
     /// The ticket for all work that is on the stream now.
     fn ticket(&self) -> Ticket {
-        let life = &mut *self.life.lock();
-        if let Life::Released { last, keeper } = life {
-            // Another pool may still keep it.
-            if let Some(keeper) = keeper.upgrade() {
-                *life = Life::Alive { _lease: Lease::new(&self.stream), keeper };
-            } else if self.is_destroyed() {
-                return Ticket { stream: self.stream.clone(), number: *last };
-            }
+        match *self.life.lock() {
+            Life::Alive { .. } => Ticket::now(&self.stream),
+            Life::Ended(number) => Ticket { stream: self.stream.clone(), number },
         }
-        Ticket::now(&self.stream)
     }
 
-    /// Whether the stream has been destroyed and is known to have finished.
+    /// Whether the stream has ended and is known to have finished.
     pub(super) fn is_over(&self) -> bool {
-        self.is_destroyed()
-            && matches!(*self.life.lock(), Life::Released { last, .. } if self.stream.has_finished(last))
+        matches!(*self.life.lock(), Life::Ended(last) if self.stream.has_finished(last))
     }
 
-    /// Lets go of the stream if it is abandoned, and polls it from then on.
+    /// Ends the stream if it is abandoned, and polls it once it has ended.
     pub(super) fn tend(&self) -> Result<()> {
         let life = &mut *self.life.lock();
-        if let Life::Alive { keeper, .. } = life
-            && keeper.clone().is_abandoned()
-        {
+        if matches!(life, Life::Alive { keeper, .. } if keeper.clone().is_abandoned()) {
             let last = Ticket::now(&self.stream);
             if last.fence(Timing::Prompt, None)? {
-                *life = Life::Released { last: last.number, keeper: Arc::downgrade(keeper) };
+                *life = Life::Ended(last.number);
             }
         }
-        if let Life::Released { last, .. } = *life {
+        if let Life::Ended(last) = *life {
             self.stream.poll(last, Effort::Quick, Reach::EVENTS)?;
         }
         Ok(())
@@ -155,15 +132,8 @@ impl Users {
 
     /// The same for a stream that is kept alive. It forgets the streams that are over.
     pub(super) fn add_kept(&mut self, kept: &Arc<Kept>, captured: bool) {
-        let is_gone = |user: &mut User| matches!(user, User::Kept { kept, .. } if kept.is_over() || kept.is_loose());
-        for user in Vec::from_iter(self.0.get_or_insert_default().extract_if(.., is_gone)) {
-            if let User::Kept { kept, .. } = user
-                && kept.is_loose()
-            {
-                self.add_stream(&kept.stream);
-            }
-        }
         let users = self.0.get_or_insert_default();
+        users.retain(|user| !matches!(user, User::Kept { kept, .. } if kept.is_over()));
         for user in users.iter_mut() {
             if let User::Kept { kept: known, captured: always } = user
                 && Arc::ptr_eq(known, kept)

@@ -11,8 +11,8 @@ use super::{Block, GRAIN, Placement, SMALL, Span};
 const CLASS_BITS: u32 = 3;
 /// More than there are, so that indexing needs no check.
 const CLASSES: usize = 128;
-/// How many classes a request tries in a loose heap, with its own. That adds at most a half to its length.
-const REACH: usize = size_of::<u32>();
+/// How many classes a request tries in a loose heap, with its own. That less than doubles its length.
+const REACH: usize = size_of::<u64>();
 /// The classes below this are a grain apart, so the same reach would multiply a length many times.
 const LEAST_LOOSE: u64 = GRAIN << CLASS_BITS;
 
@@ -64,7 +64,7 @@ impl Caching {
     /// a branch, because the processor could not predict which class that is.
     #[inline(always)]
     fn stocked_from(&self, class: usize) -> usize {
-        let stocked = self.stocked[class..].first_chunk().map_or(0, |&it| u32::from_le_bytes(it));
+        let stocked = self.stocked[class..].first_chunk().map_or(0, |&it| u64::from_le_bytes(it));
         (class + stocked.trailing_zeros() as usize / 8 % REACH) % CLASSES
     }
 

@@ -41,7 +41,7 @@ impl Heap {
         }
     }
 
-    /// Lets the caching strategy hand out small blocks that are up to a half longer than is asked for.
+    /// Lets the caching strategy hand out small blocks of up to twice the length that is asked for.
     pub fn set_loose(&mut self, is_loose: bool) {
         if let Self::Caching(heap) = self {
             heap.is_loose = is_loose;

@@ -55,6 +55,10 @@ impl Builder {
     /// It fails with [`Error::InvalidArgument`](crate::Error::InvalidArgument), and changes nothing, if the device has its
     /// global pool already. [`Pool::set_limit`] and [`Pool::reserve`] still work then. The other errors are those of [`global`].
     pub fn install(self, ordinal: usize) -> Result<&'static Pool> {
+        // Some settings take effect only in `wrap`, when a failure could no longer be undone.
+        #[cfg(feature = "cudarc")]
+        let _context =
+            Global::built(ordinal).is_none().then(|| self.try_out(ordinal)).transpose()?;
         Global::install(ordinal, self).and_then(|_| global(ordinal))
     }
 }

@@ -32,8 +32,6 @@ pub struct Tally {
     pub misses: u64,
     pub served_by_polls: u32,
     pub driver_allocations: u64,
-    /// Where the memory ends by which the pool last grew for its small blocks.
-    pub grown_to: Option<u64>,
     /// The thread of the last miss.
     pub thread: u64,
     /// `allocations` when another stream last looked for memory here, and how many have found the same.

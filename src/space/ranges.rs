@@ -75,12 +75,6 @@ impl Ranges {
         }
     }
 
-    /// The unused addresses from `offset` on, if it is unused.
-    pub fn gap_from(&self, offset: u64) -> Option<Span> {
-        let gap = self.unused[offset::label(offset)].hole_with(offset)?;
-        Some(Span::between(offset, gap.end()))
-    }
-
     pub fn widest_gap(&mut self, label: usize) -> Option<Span> {
         self.unused[label].longest()
     }

@@ -187,17 +187,6 @@ impl Space {
         self.ranges.gap(zone as usize, (len, align.max(self.page_len(zone))), capacity)
     }
 
-    /// The unused addresses that continue the pages which end at `end`. If those are taken, it gives about the
-    /// second half of the zone's widest gap, where both these and the pages below can be continued.
-    pub fn gap_after(&mut self, end: u64) -> Option<Span> {
-        let page = self.page_len(Zone::at(end));
-        // Exact halves would lie a power of two apart, and so share the slots of an arena's log.
-        let second_half =
-            |it: Span| Span::between(it.start + it.len / 13 * 7, it.end()).inner(page);
-        let gap = self.ranges.gap_from(end);
-        gap.or_else(|| self.ranges.widest_gap(offset::label(end)).map(second_half))
-    }
-
     /// Takes all new memory for blocks as slabs from now on.
     pub fn fall_back_to_slabs(&mut self) -> Result<()> {
         self.peers.iter().try_for_each(|peer| self.driver.enable_peer(peer.context))?;

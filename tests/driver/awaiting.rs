@@ -14,6 +14,7 @@ tests! {
     anywhere: [
         each_kind_of_copy_is_awaited,
         later_work_on_the_stream_is_not_awaited,
+        a_later_launch_of_the_same_graph_is_not_awaited,
         a_future_outlives_its_buffer_and_its_pool,
         a_waker_may_drop_buffers_or_panic,
         only_the_latest_waker_is_woken,
@@ -90,6 +91,25 @@ fn later_work_on_the_stream_is_not_awaited(rig: &Rig) -> Outcome {
     is_woken_after(host.finished(), || Ok(copied.synchronize()?))?;
     rig.host_check(host.as_slice()?, 1);
     assert!(rig.is_busy(&stream));
+    Ok(())
+}
+
+fn a_later_launch_of_the_same_graph_is_not_awaited(rig: &Rig) -> Outcome {
+    let [stream] = rig.streams();
+    let gpu = Pool::new(&rig.ctx)?.on(&stream);
+    let host = PinnedPool::new(&rig.ctx)?.clone_from_slice(&[1u8; KIB])?;
+    let mut device = gpu.alloc_zeros::<u8>(KIB)?;
+    let (graph, ()) = gpu.capture(|| host.copy_to_device(&stream, &mut device))?;
+    rig.stall(&stream)?;
+    graph.launch()?;
+    let (future, launched) = (host.finished(), stream.record_event(None)?);
+    rig.stall(&stream)?;
+    graph.launch()?;
+    is_woken_after(future, || {
+        launched.synchronize()?;
+        Ok(())
+    })?;
+    assert!(!host.is_finished()?);
     Ok(())
 }
 

@@ -12,7 +12,7 @@ tests! {
         a_loan_has_the_elements_of_a_buffer_or_a_view,
         a_loan_comes_between_the_earlier_and_the_later_uses,
         the_next_owner_waits_for_every_loan,
-        a_second_stream_may_use_a_loan,
+        a_kernel_may_read_the_buffer_during_a_loan,
         a_graph_keeps_a_buffer_that_was_lent_in_its_capture,
         a_kept_error_refuses_a_loan_and_does_not_lose_one,
     ],
@@ -82,17 +82,14 @@ fn the_next_owner_waits_for_every_loan(rig: &Rig) -> Outcome {
     })
 }
 
-fn a_second_stream_may_use_a_loan(rig: &Rig) -> Outcome {
+fn a_kernel_may_read_the_buffer_during_a_loan(rig: &Rig) -> Outcome {
     let [home, other] = rig.streams();
     let gpu = Pool::builder().limit(KIB).build(&rig.ctx)?.on(&home);
-    let mut buffer = uninit(&gpu, KIB)?;
-    rig.stall(&home)?;
-    rig.fill(&home, &mut buffer, 1)?;
-    // SAFETY: cudarc orders streams, and only one other stream uses the loan.
+    let buffer = gpu.clone_htod(&[1u8; KIB])?;
+    // SAFETY: no work uses the loan.
     let lent = unsafe { buffer.lend(&home) }?;
-    rig.check(&other, &*lent, 1)?;
     rig.stall(&other)?;
-    rig.check(&other, &*lent, 1)?;
+    rig.check(&other, &buffer, 1)?;
     drop(lent);
     drop(buffer);
     Ok(rig.fill(&home, &mut uninit(&gpu, KIB)?, 2)?)
@@ -120,8 +117,8 @@ fn a_kept_error_refuses_a_loan_and_does_not_lose_one(rig: &Rig) -> Outcome {
     let (buffer, error) =
         (gpu.clone_htod(&[1u8; KIB])?, DriverError(CUresult::CUDA_ERROR_NOT_FOUND));
     rig.ctx.record_err::<()>(Err(error));
-    // SAFETY: cudarc orders streams, and only one other stream uses a loan.
-    let (refused, lent) = unsafe { (buffer.lend(&home).is_err(), buffer.lend(&home)?) };
+    // SAFETY: the work is on `other`, and the loan is dropped after it.
+    let (refused, lent) = unsafe { (buffer.lend(&home).is_err(), buffer.lend(&other)?) };
     assert!(refused);
     rig.stall(&other)?;
     rig.check(&other, &*lent, 1)?;
@@ -135,6 +132,8 @@ fn a_kept_error_refuses_a_loan_and_does_not_lose_one(rig: &Rig) -> Outcome {
 fn a_failing_driver_gives_an_error(rig: &Rig) -> Outcome {
     let [stream] = rig.streams();
     let buffer = Pool::new(&rig.ctx)?.on(&stream).clone_htod(&[1u8; KIB])?;
+    // SAFETY: no work uses the loan. It leaves the buffer with all the events that it needs itself.
+    drop(unsafe { buffer.lend(&stream) }?);
     for after in 0..3 {
         hooks::fail(c"cuEventCreate", after, false);
         // SAFETY: no work uses the loan.

@@ -203,7 +203,7 @@ fn busy_streams_that_grow_side_by_side_soon_record_no_fence() {
         };
         let (warm, later) = (churn(100_000), churn(50_000));
         assert!(later.fences - warm.fences <= 16, "{} fences", later.fences - warm.fences);
-        assert!(later.held_bytes as u64 <= 16 * 55 * MIB, "{later}");
+        assert!(later.held_bytes as u64 <= 16 * 60 * MIB, "{later}");
     });
 }
 

@@ -7,7 +7,7 @@ use cudarc::driver::{CudaStream, SyncOnDrop};
 
 use super::{Argument, Memory, Place};
 use crate::bridge::graphs::InCapture;
-use crate::bridge::history::User;
+use crate::bridge::history::{Duration, User};
 use crate::bridge::shadow::lend;
 use crate::bridge::sharing::State;
 use crate::bridge::tracker::{Access, wait_for};
@@ -71,7 +71,7 @@ impl Memory {
         &'a self,
         stream: &'a CudaStream,
         capture: &Arc<Capture>,
-        access: Access,
+        (access, duration): (Access, Duration),
     ) -> Result<SyncOnDrop<'a>> {
         let (state, handle) = (&mut *self.state(), Handle::new(stream.cu_stream()));
         let user = self.user_in_capture(handle);
@@ -85,7 +85,8 @@ impl Memory {
         }
         let tools = (self.driver(), self.hold().payload.common.shadow);
         let history = &mut self.use_in_capture(state, (handle, capture), access)?.history;
-        let signal = history.signal(tools, user, access, self.is_sole_writer(access))?;
+        let signal =
+            history.signal(tools, user, (access, duration), self.is_sole_writer(access))?;
         let dependent = if user == User::Home { Dependent::NoBlock } else { Dependent::Streams };
         // SAFETY: the events and the witnesses last until the buffer is dropped, which the borrow prevents.
         unsafe { state.witnesses.guard(signal.lend(), stream, dependent) }

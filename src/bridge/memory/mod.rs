@@ -15,6 +15,7 @@ use std::mem::ManuallyDrop;
 
 use cudarc::driver::{CudaStream, CudaView, CudaViewMut, LaunchArgs, PushKernelArg, SyncOnDrop};
 
+use super::history::Duration;
 use super::home::Home;
 use super::launch::stream_of;
 use super::sharing::State;
@@ -170,11 +171,23 @@ impl Memory {
         stream: &'a CudaStream,
         access: Access,
     ) -> (u64, SyncOnDrop<'a>) {
+        self.access_for(Duration::Call, address, stream, access)
+    }
+
+    #[inline]
+    pub(super) fn access_for<'a>(
+        &'a self,
+        duration: Duration,
+        address: u64,
+        stream: &'a CudaStream,
+        access: Access,
+    ) -> (u64, SyncOnDrop<'a>) {
         if forked() {
             return (address, SyncOnDrop::Sync(None));
         }
-        let guard =
-            self.order(stream, access).unwrap_or_else(|error| self.order_on_host(stream, error));
+        let guard = self
+            .order(stream, (access, duration))
+            .unwrap_or_else(|error| self.order_on_host(stream, error));
         (self.locate(address), guard)
     }
 

@@ -7,7 +7,7 @@ use super::{Argument, Memory, Place};
 use crate::bridge::call::Call;
 use crate::bridge::footprint::After;
 use crate::bridge::graphs::Capturing;
-use crate::bridge::history::User;
+use crate::bridge::history::{Duration, User};
 use crate::bridge::keeper::keeper_of;
 use crate::bridge::operand::{destroy_capture, note_own};
 use crate::bridge::shadow::lend;
@@ -25,7 +25,7 @@ impl Memory {
     pub(super) fn order<'a>(
         &'a self,
         stream: &'a CudaStream,
-        access: Access,
+        (access, duration): (Access, Duration),
     ) -> Result<SyncOnDrop<'a>> {
         let (hold, handle) = (self.hold(), Handle::new(stream.cu_stream()));
         note_own();
@@ -41,7 +41,9 @@ impl Memory {
         }
         match Capturing::on(&hold.core, handle)? {
             Capturing::No => {}
-            Capturing::Yes(capture) => return self.order_in_capture(stream, &capture, access),
+            Capturing::Yes(capture) => {
+                return self.order_in_capture(stream, &capture, (access, duration));
+            }
             Capturing::Failed => return Ok(SyncOnDrop::Sync(None)),
         }
         let (is_home, is_tracking) = (self.is_home(stream), self.is_tracking());
@@ -64,7 +66,7 @@ impl Memory {
         }
         let is_sole_writer = is_tracking && self.is_sole_writer(access);
         let tools = (self.driver(), hold.payload.common.shadow);
-        let signal = state.history.signal(tools, user, access, is_sole_writer)?;
+        let signal = state.history.signal(tools, user, (access, duration), is_sole_writer)?;
         // The free waits for the buffer's own stream, but the host and a launch wait only for the event.
         let dependent = match hold.core.memory {
             crate::driver::Memory::Device if is_home && state.graphs.is_empty() => {

@@ -235,6 +235,7 @@ macro_rules! define {
                     if forked() || lookup::stands_aside() {
                         return $driver();
                     }
+                    waits::watch_own_releases();
                     #[allow(unused_unsafe, clippy::macro_metavars_in_unsafe)]
                     // SAFETY: each replacement asks no more of its caller than the driver function does.
                     contained(|| unsafe { $body }, code_of)

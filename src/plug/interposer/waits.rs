@@ -86,6 +86,20 @@ pub unsafe fn destroy_context(handle: usize, driver: impl Call) -> Result<Code> 
     Ok(code)
 }
 
+/// cuslab's own release of a primary context goes straight to the driver, and may end the context too.
+#[inline(always)]
+pub fn watch_own_releases() {
+    fn around(ordinal: usize, release: &dyn Fn()) {
+        let driver = || {
+            release();
+            SUCCESS
+        };
+        // A device that the interposer cannot serve has nothing to forget.
+        may_end_primary(ordinal as i32, driver).unwrap_or_else(|_| driver());
+    }
+    crate::driver::RELEASE.get_or_init(|| around);
+}
+
 /// A reset ends a primary context, and so does the release of its last reference.
 pub fn may_end_primary(ordinal: i32, driver: impl Call) -> Result<Code> {
     // The C ABI may have built the pool.

@@ -178,9 +178,6 @@ impl<'a> Growth<'a> {
             }
             let zone = self.zone_for(stock, wanted.len);
             let (page, gap) = (stock.space.page_len(zone), self.gap(stock, zone, wanted)?);
-            // Busy streams would otherwise get alternate pages, and waste the end of each.
-            let next = gap.and(own.end_of_small_pages()).and_then(|it| stock.space.gap_after(it));
-            let gap = next.filter(|next| next.len >= wanted.len + wanted.align).or(gap);
             let place = gap.map(|gap| {
                 Span::new(
                     align_up(gap.start - own.free_before(&stock.space, gap.start), wanted.align),

@@ -100,7 +100,6 @@ impl<'a> Handover<'a> {
         // Small blocks share new memory with other streams.
         if self.wanted.len <= SMALL && new.len > 0 {
             stock.add_finished(new);
-            self.arena.lock().tally.grown_to = Some(new.end());
             return self.take_finished(stock, Zone::Small);
         }
         let spans = Vec::from_iter((new.len > 0).then_some((new, 0)));
@@ -179,11 +178,6 @@ impl<'a> Handover<'a> {
         let shelf = Some(state.shelf(Zone::Small)).filter(|_| self.wanted.len <= SMALL)?;
         shelf.set_spare(0, false);
         shelf.alloc(self.wanted.len, self.wanted.align).map(|block| (block, shelf.ticket()))
-    }
-
-    /// Where the pool should go on growing for the request, if that is small.
-    pub fn end_of_small_pages(&self) -> Option<u64> {
-        self.tally.grown_to.filter(|_| self.wanted.len <= SMALL)
     }
 
     /// The arena's free bytes that end at `offset`.

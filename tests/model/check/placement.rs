@@ -142,7 +142,7 @@ fn check_choice(
             (len + len / 8, lowest)
         }
         _ => (
-            if is_loose { len + len / 2 } else { len + len / 8 },
+            if is_loose { 2 * len } else { len + len / 8 },
             free.lowest_fit((len + align) * 5 / 4 + GRAIN, GRAIN),
         ),
     };
