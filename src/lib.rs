@@ -1,7 +1,7 @@
 #![doc = include_str!("README.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
-// Much of the core serves only the buffers, which need cudarc.
-#![cfg_attr(not(feature = "cudarc"), allow(dead_code, unused_imports))]
+// Much of the core serves only the buffers, which need cudarc, or the interposer, which needs Linux.
+#![cfg_attr(not(all(feature = "cudarc", target_os = "linux")), allow(dead_code, unused_imports))]
 // The model exposes internals to this repository's tests, and those are no public items.
 #![cfg_attr(
     not(feature = "model"),

@@ -25,4 +25,5 @@ git ls-files -z --cached --others --exclude-standard | tar --null --files-from -
 cd "$copy"
 cargo update --quiet cudarc --precise "$cudarc"
 # The tests that are left out borrow a stream, which that cudarc cannot do, or need the pool to see a failure of its guards.
-cargo test --quiet --test driver -- --skip interposed:: --skip a_borrowed_stream
+cargo test --quiet --test driver -- --skip interposed:: --skip a_borrowed_stream \
+    --skip whose_event_was_not_recorded --skip any_call_may_fail

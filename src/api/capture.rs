@@ -3,7 +3,7 @@
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 
 use super::{Graph, StreamPool};
-use crate::bridge::{Footprint, Launcher};
+use crate::bridge::{Footprint, Launcher, NO_FLAGS};
 use crate::driver::{Handle, forked};
 use crate::error::{Error, Result};
 use crate::order::capture_lock::begin_or_end;
@@ -47,7 +47,7 @@ impl StreamPool {
         let unfinished = Abandon(self);
         let output = body()?;
         std::mem::forget(unfinished);
-        let graph = self.end_capture(CUgraphInstantiate_flags(0))?;
+        let graph = self.end_capture(NO_FLAGS)?;
         Ok((
             graph.ok_or_else(|| Error::InvalidArgument("the capture gave no graph".into()))?,
             output,

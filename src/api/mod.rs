@@ -3,6 +3,7 @@
 mod any_pool;
 mod opening;
 mod pool;
+mod unwind;
 
 pub use pool::{Pool, RawStream};
 

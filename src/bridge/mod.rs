@@ -40,3 +40,4 @@ pub use in_flight::InFlight;
 pub use loan::Loan;
 pub use memory::{Memory, Slot};
 pub use tracker::Access;
+pub use versions::NO_FLAGS;

@@ -51,9 +51,11 @@ impl Tracker {
         // SAFETY: the slice is never dropped, and only empty views of it are used.
         let make = || unsafe { stream.upgrade_device_ptr(0, isize::MAX as usize) };
         let failed = || Error::driver("cuEventCreate", codes::CUDA_ERROR_UNKNOWN);
-        let slice = keeping_context(|| catch_unwind(AssertUnwindSafe(make)));
-        // Unwinding drops the event that was made, which may leave an error in the shadow.
-        let slice = slice.inspect_err(|_| shadow.dispose(())).map_err(|_| failed())?;
+        let Ok(slice) = keeping_context(|| catch_unwind(AssertUnwindSafe(make))) else {
+            // This also clears any error that the unwinding has left in the shadow.
+            shadow.dispose(stream);
+            return Err(failed());
+        };
         let mut carrier = NonNull::from(Box::leak(Box::new(ManuallyDrop::new(slice))));
         // SAFETY: the box is freed only by this tracker's drop, and no view outlives the tracker.
         let mut whole = unsafe { carrier.as_mut() }.as_view_mut();
@@ -107,7 +109,7 @@ impl Drop for Tracker {
         unsafe {
             self.shadow.dispose(self.events.map(|event| event.read()));
             let carrier = Box::from_raw(self.carrier.as_ptr());
-            drop(ptr::read(carrier.stream()));
+            self.shadow.dispose(ptr::read(carrier.stream()));
         }
     }
 }

@@ -1,10 +1,24 @@
 //! What differs between the versions of cudarc that cuslab accepts.
 
-use cudarc::driver::sys::CUstream;
+use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstream};
 use cudarc::driver::{CudaContext, CudaStream};
 
 use crate::driver::Handle;
 use crate::sync::Arc;
+
+/// Before cudarc 0.19.10 the flags are an enum with no variant for none. It gets the one that matters only to
+/// a graph which leaks the driver's own memory. Since then they are a struct, whose constructor hides the function here.
+pub const NO_FLAGS: CUgraphInstantiate_flags = {
+    #[allow(dead_code, non_snake_case)]
+    const fn CUgraphInstantiate_flags_enum(_: u32) -> CUgraphInstantiate_flags {
+        CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
+    }
+    {
+        #[allow(unused_imports)]
+        use cudarc::driver::sys::*;
+        CUgraphInstantiate_flags_enum(0)
+    }
+};
 
 /// `wrap_borrowed_stream` came with cudarc 0.19.10. A method of the type itself hides this one.
 #[allow(dead_code, reason = "only an older cudarc needs it")]
@@ -32,7 +46,8 @@ pub unsafe fn borrowed(context: &Arc<CudaContext>, handle: CUstream) -> Option<A
 /// Whether the drop of `stream` destroys it. A wrong no only makes the pool keep the stream for longer.
 pub fn is_owner(stream: &CudaStream) -> bool {
     // SAFETY: the stream is alive, and the result is not used.
-    let can_borrow = unsafe { borrowed(stream.context(), stream.cu_stream()) }.is_some();
+    let wrapper: Option<Arc<CudaStream>> =
+        unsafe { stream.context().wrap_borrowed_stream(stream.cu_stream()) }.into();
     // cudarc shows this field nowhere else.
-    !can_borrow || format!("{stream:?}").ends_with("owned: true }")
+    wrapper.is_none() || format!("{stream:?}").ends_with("owned: true }")
 }

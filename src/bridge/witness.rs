@@ -40,7 +40,7 @@ impl Drop for Verdict {
 
 struct Witness {
     /// The private value's stand-ins for the program's streams, one for each handle.
-    streams: Vec<Arc<CudaStream>>,
+    streams: Quiet<Vec<Arc<CudaStream>>>,
     verdict: Arc<Verdict>,
     context: Quiet<Arc<CudaContext>>,
 }
@@ -72,8 +72,8 @@ impl Witnesses {
             let spare = shadow.spare().pop();
             let twin = spare.map_or_else(|| ordering_twin(context), Ok)?;
             let verdict = Arc::new(Verdict { twin, shadow, failure: Mutex::default() });
-            let context = quiet(context.clone(), context);
-            self.0.push(Witness { streams: Vec::new(), verdict, context });
+            let (streams, context) = (quiet(Vec::new(), context), quiet(context.clone(), context));
+            self.0.push(Witness { streams, verdict, context });
         }
         let Witness { streams, verdict, .. } = &mut self.0[at];
         if streams.iter().all(|known| known.cu_stream() != handle) {

@@ -113,7 +113,7 @@ pub trait Driver: Send + Sync {
     /// An exportable page is also fit for RDMA, if the device can do that.
     fn create_page(&self, len: u64, is_exportable: bool) -> Result<u64>;
     /// Returns a file descriptor that keeps the page's memory alive. The caller must close it.
-    #[cfg_attr(not(feature = "ipc"), allow(dead_code))]
+    #[cfg_attr(not(all(feature = "ipc", unix)), allow(dead_code))]
     fn export_page(&self, page: u64) -> Result<i32>;
     /// The caller keeps the descriptor.
     fn import_page(&self, descriptor: i32) -> Result<u64>;
@@ -172,10 +172,10 @@ pub trait Driver: Send + Sync {
 
     fn create_event(&self) -> Result<usize>;
     /// An event that other processes can open.
-    #[cfg_attr(not(feature = "ipc"), allow(dead_code))]
+    #[cfg_attr(not(all(feature = "ipc", unix)), allow(dead_code))]
     fn create_named_event(&self) -> Result<(usize, EventName)>;
     /// The other process must keep its event until the result has been destroyed.
-    #[cfg_attr(not(feature = "ipc"), allow(dead_code))]
+    #[cfg_attr(not(all(feature = "ipc", unix)), allow(dead_code))]
     fn open_event(&self, name: EventName) -> Result<usize>;
     fn destroy_event(&self, event: usize) -> Result<()>;
     fn record(&self, event: usize, stream: Handle) -> Result<()>;

@@ -5,7 +5,7 @@ pub use crate::driver::sim::{Sim, model};
 pub use crate::driver::{EventName, Handle, Memory, Peer};
 pub use crate::order::{Effort, Ticket, Timing, Users};
 pub use crate::placement::{Block, Heap, Placement, Span};
-#[cfg(feature = "ipc")]
+#[cfg(all(feature = "ipc", unix))]
 pub use crate::pool::exports::{self, Export};
 pub use crate::pool::{
     Controls, Core, EarlierOwners, Hold, Owned, Raw, Sleep, Survey, exportable, growable,

@@ -96,6 +96,8 @@ impl Builder {
     }
 
     /// The most bytes that the pool may hold. Mapped pages round it down to a multiple of 2 MiB.
+    ///
+    /// A `CudaSlice` counts towards the limit and the statistics only under [`interpose!`](crate::interpose).
     pub fn limit(self, bytes: usize) -> Self {
         Self { limit: Some(bytes), ..self }
     }

@@ -208,7 +208,7 @@ impl Controls<'_> {
         stock.space.free_unused_ranges()?;
         let returned = before - stock.space.ledger.held;
         drop(stock);
-        #[cfg(feature = "ipc")]
+        #[cfg(all(feature = "ipc", unix))]
         self.0.offers.tend(&*self.0.driver)?;
         self.0.arenas.sweep();
         self.0.streams.sweep().map(|()| returned)

@@ -31,7 +31,7 @@ pub struct Core {
     pub(super) detached: DetachedBlocks,
     pub(super) observer: Option<Arc<Observer>>,
     pub(super) labels: Labels,
-    #[cfg(feature = "ipc")]
+    #[cfg(all(feature = "ipc", unix))]
     pub(super) offers: super::offers::Offers,
     pub(super) counts: Counts,
 }
@@ -87,7 +87,7 @@ impl Core {
             captures: Default::default(),
             detached: Default::default(),
             labels: Default::default(),
-            #[cfg(feature = "ipc")]
+            #[cfg(all(feature = "ipc", unix))]
             offers: Default::default(),
             counts: Default::default(),
             streams,

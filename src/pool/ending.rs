@@ -15,7 +15,7 @@ impl Drop for Core {
         let returned = Waiter(self).wait_for_frees();
         let returned = returned.and_then(|()| self.stock.lock().release_finished(0));
         returned.unwrap_or_else(|error| self.driver.report(error));
-        #[cfg(feature = "ipc")]
+        #[cfg(all(feature = "ipc", unix))]
         self.offers.tend(&*self.driver).unwrap_or_else(|error| self.driver.report(error));
 
         let mut stock = self.stock.lock();

@@ -30,7 +30,7 @@ mod core;
 mod detached;
 mod ending;
 pub mod exportable;
-#[cfg(feature = "ipc")]
+#[cfg(all(feature = "ipc", unix))]
 pub mod exports;
 mod free;
 mod graphs;
@@ -44,7 +44,7 @@ mod locked;
 mod log;
 mod miss;
 mod observer;
-#[cfg(feature = "ipc")]
+#[cfg(all(feature = "ipc", unix))]
 mod offers;
 mod origin;
 mod outside;

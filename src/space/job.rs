@@ -15,7 +15,7 @@ pub enum Source {
     /// One new page, which other processes can map.
     Exportable,
     /// The page of another process, given by this file descriptor.
-    #[cfg_attr(not(feature = "ipc"), allow(dead_code))]
+    #[cfg_attr(not(all(feature = "ipc", unix)), allow(dead_code))]
     Imported(i32),
 }
 

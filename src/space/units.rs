@@ -345,7 +345,7 @@ impl Space {
     }
 
     /// The driver's handle of the page at `start`, if another process may map that.
-    #[cfg(feature = "ipc")]
+    #[cfg(all(feature = "ipc", unix))]
     pub fn shared_page(&self, start: u64) -> Option<u64> {
         let Backed::SharedPage(handle) = self.units.get(&start)?.backing else { return None };
         Some(handle)

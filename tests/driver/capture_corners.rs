@@ -6,7 +6,7 @@ use std::sync::mpsc::channel;
 use std::sync::{Arc, Mutex};
 
 use cudarc::driver::CudaContext;
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode as Mode};
+use cudarc::driver::sys::CUstreamCaptureMode as Mode;
 use cuslab::{Buffer, Error, Graph, ManagedPool, PinnedPool, Pool, StreamPool};
 
 use crate::owning_graphs::{SECRET, assert_all, litter};
@@ -27,8 +27,6 @@ tests! {
         a_copy_to_another_context_stays_out_of_the_sources_capture,
     ],
 }
-
-const NO_FLAGS: CUgraphInstantiate_flags = CUgraphInstantiate_flags(0);
 
 /// Lets `write` fill scratch with secrets while its capture is open.
 fn reuse_after(gpu: &StreamPool, write: impl FnOnce(&mut Buffer<u8>) -> Outcome) -> Outcome {

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::sys::CUstreamCaptureMode;
 use cuslab::{ManagedPool, PinnedPool, Pool};
 
 use crate::hooks;
@@ -70,7 +70,7 @@ fn the_host_waits_for_a_copy_whose_event_was_not_recorded(rig: &Rig) -> Outcome 
 }
 
 fn a_second_end_of_a_failed_capture_gives_no_broken_graph(rig: &Rig) -> Outcome {
-    let ([stream], flags) = (rig.streams(), CUgraphInstantiate_flags(0));
+    let ([stream], flags) = (rig.streams(), NO_FLAGS);
     // The driver also fails the calls that give memory back.
     expect_leaks();
     for after in 0..80 {

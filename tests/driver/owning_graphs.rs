@@ -1,6 +1,6 @@
 //! A graph keeps the blocks that it touches, and its launches are ordered against their other uses.
 
-use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
+use cudarc::driver::sys::CUstreamCaptureMode;
 use cuslab::{Buffer, Error, Graph, ManagedPool, PinnedPool, Pool, StreamPool};
 
 use crate::graphs::{assert_all_returns, begin, end};
@@ -147,7 +147,7 @@ fn an_older_buffer_is_kept_however_the_capture_begins_and_ends(rig: &Rig) -> Out
             }?;
             older.take_if(|_| is_dropped_early);
             let launch: Box<dyn Fn() -> Outcome> = if ended_here {
-                let graph = gpu.end_capture(CUgraphInstantiate_flags(0))?.unwrap();
+                let graph = gpu.end_capture(NO_FLAGS)?.unwrap();
                 Box::new(move || Ok(graph.launch()?))
             } else {
                 let graph = end(stream)?;

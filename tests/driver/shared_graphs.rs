@@ -3,7 +3,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use cudarc::driver::result;
-use cudarc::driver::sys::{CUgraph, CUgraphExec, CUgraphInstantiate_flags};
+use cudarc::driver::sys::{CUgraph, CUgraphExec};
 use cuslab::{Backing, Buffer, Error, Graph, Pool, StreamPool};
 
 use crate::c_abi::{NULL, cuslab_end_capture, cuslab_free, cuslab_malloc, last_error};
@@ -26,8 +26,6 @@ tests! {
     ],
     stand_in: [a_failed_end_gives_no_graph_and_harms_no_other],
 }
-
-const NO_FLAGS: CUgraphInstantiate_flags = CUgraphInstantiate_flags(0);
 
 pub fn use_scratch(rig: &Rig, gpu: &StreamPool, len: usize, byte: u8) -> Outcome {
     let mut scratch = uninit(gpu, len)?;

@@ -58,7 +58,9 @@ fn host_access_under_a_copy_is_a_violation(rig: &Rig) -> Outcome {
 fn a_query_beside_a_capture_destroys_it(rig: &Rig) -> Outcome {
     let ([stream], event) = (rig.streams(), rig.ctx.new_event(None)?);
     begin(&stream)?;
-    assert!(on_another_thread(|| Ok(event.try_is_complete()?)).is_err());
+    // SAFETY: the event is alive.
+    let query = || Ok(unsafe { cudarc::driver::result::event::query(event.cu_event()) }?);
+    assert!(on_another_thread(query).is_err());
     assert_violation("cuEventQuery");
     assert!(end(&stream).is_err());
     Ok(())

@@ -33,6 +33,7 @@ fn handles() {
     implement!([Pool, StreamPool, PinnedPool, ManagedPool, Builder]:
         Clone + Debug + Send + Sync + Unpin + 'static);
     implement!([DeviceHeap, cuslab::Finished]: Debug + Send + Sync + Unpin + 'static);
+    implement!([Pool, StreamPool, PinnedPool, Buffer<f32>, PinnedBuffer<f32>]: UnwindSafe + RefUnwindSafe);
     implement!([Builder]: Default + FromStr<Err = Error>);
 }
 

@@ -38,7 +38,7 @@ impl Memory {
     }
 
     /// See [`export`](crate::pool::exports::export).
-    #[cfg(feature = "ipc")]
+    #[cfg(all(feature = "ipc", unix))]
     pub fn export(&self) -> Result<(crate::pool::exports::Export, i32)> {
         // On another thread, the buffer's handle means another stream than the one that has its work.
         if !self.hold().is_here() {

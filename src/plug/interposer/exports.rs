@@ -6,6 +6,7 @@
 /// Put it once in a binary crate for Linux. It defines the driver's allocation functions inside the
 /// program. It defines `dlsym` too, so that it also serves code that loads the driver at run time. A request
 /// that the pools cannot serve exactly as the driver would goes on to the driver, such as one in a capture.
+/// A request beyond a pool's `limit` fails whoever would serve it, and the first such failure is explained on standard error.
 ///
 /// ```no_run,standalone_crate
 /// cuslab::interpose!();

@@ -75,10 +75,10 @@ impl Advice {
         }
         let deadline = Instant::now().checked_add(patience);
         let trials = Trials { simulator, subject, strategy, plain, deadline };
-        let [reserve, slack, limit] =
-            in_parallel([Trials::reserve, Trials::slack, Trials::limit], |search| {
-                search(&trials).unwrap_or_else(|error| Offer::Err(error.to_string()))
-            });
+        let searches = [Trials::reserve, Trials::slack, Trials::limit];
+        let [reserve, slack, limit] = in_parallel(searches, |search| {
+            search(&trials).unwrap_or_else(|error| Offer::Err(error.to_string()))
+        });
         let (strategy, worthwhile_percent) = (strategy.to_string(), WORTHWHILE_PERCENT);
         Some(Self { strategy, worthwhile_percent, reserve, slack, limit })
     }

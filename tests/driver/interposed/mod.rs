@@ -81,7 +81,7 @@ impl Seen {
         call!(cuStreamEndCapture(self.0, &raw mut graph as usize))?;
         // SAFETY: the graph is alive until it is destroyed here.
         unsafe {
-            let flags = cudarc::driver::sys::CUgraphInstantiate_flags(0);
+            let flags = NO_FLAGS;
             let executable = result::graph::instantiate(graph as _, flags)?;
             Ok(result::graph::destroy(graph as _).map(|()| executable as usize)?)
         }
