@@ -22,6 +22,7 @@ impl Collector for Figures {
             ("pending_bytes", "Freed behind unfinished work", stats.pending_bytes),
             ("cached_bytes", "Free inside the pool", stats.cached_bytes),
             ("held_bytes", "Taken from the driver", stats.held_bytes),
+            ("overflow_bytes", "Mapped from the host", stats.overflow_bytes),
         ];
         let limit = stats.limit.map(|limit| ("limit_bytes", "The most that may be held", limit));
         for (name, help, bytes) in gauges.into_iter().chain(limit) {

@@ -130,6 +130,7 @@ typedef struct {
   uint64_t host_waits, host_wait_nanos; /* of the host, for freed memory */
   uint64_t is_asleep;                   /* 1 or 0 */
   uint64_t host_bytes;                  /* the host memory that a sleep saves to */
+  uint64_t overflow_bytes, peak_overflow_bytes; /* host pages; they are not among the held bytes */
 } cuslab_stats_t;
 
 /* Writes the pool's statistics. Pass sizeof *stats as `size`, so that later versions can add fields. */

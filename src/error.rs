@@ -150,6 +150,16 @@ pub fn warn(problem: impl fmt::Display) {
     let _ = writeln!(std::io::stderr(), "cuslab: {problem}");
 }
 
+/// The variable that is set if cuslab is to print nothing that nobody has asked for.
+pub const QUIET: &str = "CUSLAB_QUIET";
+
+/// The same, unless the user has asked for quiet.
+pub fn inform(news: impl fmt::Display) {
+    if std::env::var_os(QUIET).is_none() {
+        warn(news);
+    }
+}
+
 /// The state of a pool when it ran out of memory.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -166,8 +176,12 @@ pub struct OutOfMemory {
     pub graph_bytes: usize,
     /// Free inside the pool.
     pub cached_bytes: usize,
-    /// Taken from the driver.
+    /// Taken from the driver, without the overflow.
     pub held_bytes: usize,
+    /// The host memory that the pool has mapped as [overflow](crate::Builder::overflow).
+    pub overflow_bytes: usize,
+    /// The most that it may map, or 0 if it has no overflow.
+    pub overflow_limit: usize,
     /// The longest free range inside the pool.
     pub largest_free_block: usize,
     /// The pool's limit, if it has one.
@@ -213,6 +227,14 @@ impl fmt::Display for OutOfMemory {
         )?;
         if self.graph_bytes > 0 {
             write!(f, ", pending in graphs {}", bytes(self.graph_bytes))?;
+        }
+        if self.overflow_limit > 0 {
+            write!(
+                f,
+                ", overflow {} of {}",
+                bytes(self.overflow_bytes),
+                bytes(self.overflow_limit)
+            )?;
         }
         if let Some(free) = self.device_free_bytes {
             write!(f, ", free on the device {}", bytes(free))?;

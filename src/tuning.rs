@@ -63,6 +63,11 @@ pub struct Tuning {
     /// room makes no new one beyond a quarter of that, since a program that does not repeat itself would pay for each.
     pub windows_over_live: u64,
 
+    /// A pool with an overflow leaves this much of the device free for as long as it can use host pages, or the
+    /// device's memory divided by the second number if that is less. The driver needs some for the code and the
+    /// local memory of kernels, and libraries for their handles, and neither can overflow.
+    pub margin: (u64, u64),
+
     /// A capture packs this many bytes of small blocks among the pool's others before it takes pages of its
     /// own, so that a small graph costs no whole page. Blocks of up to 64 KiB have a quarter as much again.
     pub packed_bytes: u64,
@@ -111,6 +116,7 @@ impl Default for Tuning {
             snug_share: 10,
             least_snug: 256 * MIB,
             windows_over_live: 16,
+            margin: (256 * MIB, 64),
             packed_bytes: MIB,
             kept_shares: (64, 8),
             uses_of_a_measure: 16,

@@ -51,8 +51,36 @@ BUGS = [
     Bug(
         "rule 1: cuMemFree forgets the earlier owners of a block",
         "pool/as_driver.rs",
-        "users.add_ticket(earlier);",
-        "users.add_ticket(Ticket { number: 0, ..earlier });",
+        ".chain([earlier])",
+        ".chain([Ticket { number: 0, ..earlier }])",
+        "--test driver interposed::",
+    ),
+    Bug(
+        "overflow: a block on host pages goes into its arena",
+        "pool/free.rs",
+        "self.stays_home() && parts.iter().all(|&part| is_in_heap(part))",
+        "self.stays_home()",
+        "--test model overflow",
+    ),
+    Bug(
+        "overflow: host pages come before the callback",
+        "pool/miss/tight.rs",
+        " || is_provisional()",
+        " || (false && is_provisional())",
+        "--test model overflow",
+    ),
+    Bug(
+        "overflow: a block takes no device pages",
+        "pool/miss/plan.rs",
+        "(self.free_pages(ANY_RANK, zones),",
+        "(self.free_pages(ANY_RANK, &[]),",
+        "--test model every_program_that_overflows",
+    ),
+    Bug(
+        "overflow: the free of a plain block does not wait",
+        "plug/interposer/overflowed.rs",
+        "unsafe { primary.cu.synchronize() }",
+        "Result::Ok(())",
         "--test driver interposed::",
     ),
     Bug(

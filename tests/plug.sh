@@ -32,9 +32,10 @@ run strategy=best-fit "$scratch/c_abi" 'not one of first-fit, buddy, caching'
 run limit=8GB! "$scratch/c_abi" '"limit=8GB!"'
 run reserve=2GiB,limit=1GiB "$scratch/c_abi" 'above the limit'
 
-cargo build --example prometheus --example server --example sleep
+cargo build --example prometheus --example server --example sleep --example overflow
 run "" "$target/debug/examples/server" 200
 run "" "$target/debug/examples/sleep" 64
+run "" "$target/debug/examples/overflow" 64
 run "" "$target/debug/examples/prometheus" > "$scratch/metrics"
 grep -Fx 'cuslab_label_live_bytes{label="KV cache"} 31457280' "$scratch/metrics"
 grep -x 'cuslab_failed_allocations_total 1\(.0\)*' "$scratch/metrics"

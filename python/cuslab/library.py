@@ -21,7 +21,7 @@ class Stats(ctypes.Structure):
             *("driver_allocations", "driver_frees", "page_moves", "fences"),
             *("tied_bytes", "last_resort_waits", "graph_bytes"),
             *("limit", "failed_allocations", "stream_waits", "host_waits", "host_wait_nanos"),
-            *("is_asleep", "host_bytes"),
+            *("is_asleep", "host_bytes", "overflow_bytes", "peak_overflow_bytes"),
         )
     )
 

@@ -12,8 +12,8 @@ use super::library::{Access, EventName, FILE_DESCRIPTOR, Library, PageProperties
 use super::primary::Primary;
 use super::transfers::Side;
 use super::{
-    CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, Transfer, graphs, pinned,
-    refuse_if_forked,
+    CaptureInfo, Driver, Ending, Handle, Memory, Peer, Properties, Transfer, graphs, host_pages,
+    pinned, refuse_if_forked,
 };
 use crate::codes;
 use crate::error::{Error, Result};
@@ -219,6 +219,21 @@ impl Driver for Cuda {
         let properties = if is_exportable { plain.exportable(self.has_rdma) } else { plain };
         // SAFETY: the call only writes `page`.
         self.call(|cu, page| unsafe { cu.create_page(page, len as usize, &properties, 0) })
+    }
+
+    fn create_host_page(&self, len: u64) -> Result<u64> {
+        let _scope = self.scope()?.relaxed()?;
+        host_pages::create(self.library, self.properties.ordinal, len)
+    }
+
+    fn mappable_host_bytes(&self) -> Result<u64> {
+        let Properties { ordinal, granularity, .. } = self.properties;
+        // A global pool has no context of its own yet, so it uses the caller's, if there is one.
+        let context = Some(self.context()).filter(|&it| it != 0).or_else(|| self.library.context());
+        // SAFETY: the pool's context is alive, and so is the current one.
+        let enter = |context| unsafe { Scope::enter(self.library, context) }?.relaxed();
+        let _scope = context.filter(|&it| it != 0).map(enter).transpose()?;
+        host_pages::mappable_bytes(self.library, ordinal, granularity.unwrap_or(1))
     }
 
     fn export_page(&self, page: u64) -> Result<i32> {

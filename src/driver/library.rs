@@ -58,6 +58,12 @@ impl PageProperties {
         }
     }
 
+    /// Host memory on the NUMA node `node`.
+    pub fn host(node: c_int) -> Self {
+        const HOST_NUMA: c_uint = 3;
+        Self { location: Location { kind: HOST_NUMA, id: node }, ..Self::device(0) }
+    }
+
     pub fn exportable(self, is_for_rdma: bool) -> Self {
         Self { handle_types: FILE_DESCRIPTOR, is_for_rdma: is_for_rdma.into(), ..self }
     }

@@ -4,6 +4,7 @@ mod cuda;
 mod ending;
 mod fork;
 mod graphs;
+mod host_pages;
 mod library;
 mod pinned;
 mod primary;
@@ -22,7 +23,7 @@ pub use primary::{Primary, RELEASE, check_device};
 
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::error::{Error, Result, warn};
+use crate::error::{Error, Result, inform, warn};
 use crate::sync::{Arc, per_thread};
 
 /// A `CUstream`. It is no identity: a new stream often gets the handle of a destroyed one.
@@ -112,6 +113,10 @@ pub trait Driver: Send + Sync {
     fn free_addresses(&self, address: u64, len: u64) -> Result<()>;
     /// An exportable page is also fit for RDMA, if the device can do that.
     fn create_page(&self, len: u64, is_exportable: bool) -> Result<u64>;
+    /// A page of host memory that maps as the device's pages do.
+    fn create_host_page(&self, len: u64) -> Result<u64>;
+    /// The host's memory in bytes. It is an error if the device cannot map pages of that. It needs no context.
+    fn mappable_host_bytes(&self) -> Result<u64>;
     /// Returns a file descriptor that keeps the page's memory alive. The caller must close it.
     #[cfg_attr(not(all(feature = "ipc", unix)), allow(dead_code))]
     fn export_page(&self, page: u64) -> Result<i32>;
@@ -168,6 +173,11 @@ pub trait Driver: Send + Sync {
     /// Takes an error that no call can return.
     fn report(&self, error: Error) {
         warn(format_args!("memory could not be returned: {error}"));
+    }
+
+    /// Takes news for the user that is no error.
+    fn tell(&self, news: &str) {
+        inform(news);
     }
 
     fn create_event(&self) -> Result<usize>;

@@ -211,7 +211,7 @@ extern "C" fn cuslab_check(device: c_int) -> c_int {
 }
 
 /// `cuslab_stats_t`. New fields go at the end.
-fn fields(stats: &Stats) -> [u64; 24] {
+fn fields(stats: &Stats) -> [u64; 26] {
     [
         stats.live_bytes as u64,
         stats.peak_live_bytes as u64,
@@ -237,6 +237,8 @@ fn fields(stats: &Stats) -> [u64; 24] {
         stats.host_wait_nanos,
         stats.is_asleep.into(),
         stats.host_bytes as u64,
+        stats.overflow_bytes as u64,
+        stats.peak_overflow_bytes as u64,
     ]
 }
 

@@ -7,13 +7,12 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+pub use crate::error::QUIET;
 use crate::pool::{Builder, Core, Survey};
 use crate::size::Bytes;
 
 /// The variable that names the shared folder.
 pub const FOLDER: &str = "CUSLAB_RUN";
-/// The variable that is set if the interposer is to print nothing that nobody has asked for.
-pub const QUIET: &str = "CUSLAB_QUIET";
 /// In a pool's folder: a link to its recording.
 const RECORDING: &str = "recording";
 /// In a pool's folder: one line of text.
@@ -47,6 +46,10 @@ pub fn pools_in(folder: &Path) -> std::io::Result<Vec<Left>> {
 
 pub fn record_setting(settings: &Builder) -> Option<PathBuf> {
     settings.record.clone()
+}
+
+pub fn has_overflow(settings: &Builder) -> bool {
+    settings.overflow > 0
 }
 
 /// Puts `tag` before the extension of `path`.
@@ -92,9 +95,14 @@ pub(super) fn announce(core: &Core) -> bool {
 pub(super) fn summarise(core: &Core) {
     let stats = Survey(core).stats();
     let [live, held] = [stats.peak_live_bytes, stats.peak_held_bytes].map(|it| Bytes(it as u64));
-    let line = format!(
+    let mut line = format!(
         "{} allocations, peak live {live}, peak held {held}, {} driver allocations",
         stats.allocations, stats.driver_allocations
     );
+    if core.settings.overflow > 0 {
+        let [now, peak] =
+            [stats.overflow_bytes, stats.peak_overflow_bytes].map(|it| Bytes(it as u64));
+        line += &format!(", overflow {now}, peak overflow {peak}");
+    }
     let _ = folder_of(core).map(|folder| fs::write(folder.join(SUMMARY), line));
 }

@@ -1,7 +1,7 @@
 //! The allocations that leave the warm path: those that miss their arena, and detached blocks.
 
 use super::arena::{DETACHED, Pin};
-use super::callback::{is_final, retrying};
+use super::callback::{is_final, provisionally, retrying};
 use super::core::Core;
 use super::detached::Detached;
 use super::graphs::capturing::Capturing;
@@ -49,15 +49,19 @@ pub struct Request<'a> {
 impl Request<'_> {
     /// Returns the block, and the ticket on its stream that covers its earlier owners.
     pub fn serve(self) -> Result<(Block, u64)> {
-        self.serve_or(&|| false)
+        self.serve_or(None)
     }
 
-    /// Before it fails for lack of memory, it tries once more if `relieve` returns true.
-    pub fn serve_or(self, relieve: &dyn Fn() -> bool) -> Result<(Block, u64)> {
+    /// Before it overflows or fails for lack of memory, it calls `relieve`, which returns whether that has freed any.
+    pub fn serve_or(self, relieve: Option<&dyn Fn() -> bool>) -> Result<(Block, u64)> {
         let attempt = || {
-            let result = match self.place() {
-                Err(Error::OutOfMemory(_)) if relieve() => self.place(),
-                result => result,
+            let can_overflow = self.core.settings.overflow > 0;
+            let result = match relieve.map(|relieve| (provisionally(|| self.place()), relieve)) {
+                Some((Err(Error::OutOfMemory(_)), relieve)) if relieve() || can_overflow => {
+                    self.place()
+                }
+                Some((result, _)) => result,
+                None => self.place(),
             };
             result
                 .inspect_err(|it| note_failure(self.core, it, self.size, self.stream, &self.origin))

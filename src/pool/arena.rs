@@ -167,7 +167,7 @@ impl Arena {
             raw_blocks: RawBlocks::default(),
             tally: Tally::default(),
             pins: 0,
-            shelves: Zone::ALL.map(|zone| Shelf::new(zone, strategy, stream.key)),
+            shelves: Zone::DEVICE.map(|zone| Shelf::new(zone, strategy, stream.key)),
         };
         let state = CachePadded::new(SpinLock::new(state));
         Arc::new_cyclic(|this| Self { state, this: this.clone() })

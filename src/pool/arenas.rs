@@ -60,7 +60,7 @@ impl Arenas {
             host: pin(&Arena::new(strategy, host)),
             assigned: AtomicUsize::new(0),
             roster: Mutex::default(),
-            listed: Zone::ALL.map(|_| Queue::new()),
+            listed: Zone::DEVICE.map(|_| Queue::new()),
             owners: Mutex::default(),
         }
     }
@@ -103,7 +103,7 @@ impl Arenas {
         let roster = &*self.roster.lock();
         for arena in roster.in_use.values().chain(&roster.spare).chain([&self.host.arena]) {
             let state = &mut *arena.lock();
-            Zone::ALL.into_iter().for_each(|zone| state.shelf(zone).set_closed(is_closed));
+            Zone::DEVICE.into_iter().for_each(|zone| state.shelf(zone).set_closed(is_closed));
         }
     }
 

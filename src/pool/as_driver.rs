@@ -19,7 +19,7 @@ use crate::driver::{Handle, Peer};
 use crate::error::{Error, Result};
 use crate::order::{Effort, Key, Name, Reach, Stream, Ticket, Timing};
 use crate::placement::{Span, align_up};
-use crate::space::TOO_LARGE;
+use crate::space::{TOO_LARGE, address};
 use crate::sync::Arc;
 
 /// The driver aligns its blocks to this, and textures need it.
@@ -76,8 +76,28 @@ impl AsDriver<'_> {
         let needs = Needs::AsDriver;
         let request =
             Request { core: self.0, size, align: ALIGN, arena, stream: stream.name, needs, origin };
-        let (block, ticket) = request.serve_or(relieve)?;
+        let (block, ticket) = request.serve_or(Some(relieve))?;
         Ok(Some(arena.lock().raw_blocks.insert_after(block, size, ticket)))
+    }
+
+    /// Serves a `cuMemAlloc` that the driver has refused. The block is on no stream, and no work can touch it.
+    pub fn alloc_plain(self, size: u64) -> Result<u64> {
+        let (arena, stream) = (&self.0.arenas.host, Name::new(&*self.0.driver, Handle::NULL));
+        let origin = Origin { site: Location::caller(), label: Some("cuMemAlloc".into()) };
+        let needs = Needs::AsDriver;
+        let request = Request { core: self.0, size, align: ALIGN, arena, stream, needs, origin };
+        let (block, ticket) = request.serve()?;
+        Ok(arena.lock().raw_blocks.insert_after(block, size, ticket))
+    }
+
+    /// Whether a block from [`Self::alloc_plain`] starts at `address`.
+    pub fn is_plain(self, address: u64) -> bool {
+        self.0.arenas.host.lock().raw_blocks.contains(address)
+    }
+
+    /// The addresses of all those.
+    pub fn plain_blocks(self) -> Vec<u64> {
+        self.0.arenas.host.lock().raw_blocks.requests().map(|it| address(it.start)).collect()
     }
 
     /// Frees behind the work on the live stream `handle`. If that is the null or the per-thread stream
@@ -110,6 +130,15 @@ impl AsDriver<'_> {
     /// Frees a block that the program has finished with, and touches no stream. The block still waits
     /// for its earlier owners, whose work may be ahead of its allocation in the stream. Returns its size.
     pub fn free_unused(self, address: u64) -> Result<u64> {
+        self.free_after(address, None)
+    }
+
+    /// The same for a block that any work may still use. It stays pending until the whole context has been idle.
+    pub fn free_behind_context(self, address: u64) -> Result<u64> {
+        self.free_after(address, Some(Ticket::now(&self.0.streams.lost(None))))
+    }
+
+    fn free_after(self, address: u64, uses: Option<Ticket>) -> Result<u64> {
         let host = &self.0.streams.host;
         let (home, _, (mark, RawBlock { block, size, mut users })) =
             Raw(self.0).with_block(address, host, |blocks| {
@@ -118,7 +147,7 @@ impl AsDriver<'_> {
         let stream = home.lock().stream.clone();
         let earlier = Ticket { number: mark.ticket(stream.now()), stream };
         earlier.stream.ask_for_fence(earlier.number);
-        users.add_ticket(earlier);
+        uses.into_iter().chain([earlier]).for_each(|ticket| users.add_ticket(ticket));
         let release = Release {
             block,
             size,
@@ -187,6 +216,11 @@ impl AsDriver<'_> {
         stock.release_finished(keep)?;
         let is_in_arenas = self.0.arenas.all().0.iter().any(|arena| arena.lock().cached() > 0);
         Ok(is_in_arenas || !stock.backlog.is_empty())
+    }
+
+    /// Gives back the host pages that [`Self::give_back`] has found to be finished.
+    pub fn give_back_overflow(self) -> Result<()> {
+        self.0.stock.lock().release_overflow()
     }
 
     /// The most that [`Self::give_back`] could return now.

@@ -4,11 +4,11 @@ use std::fmt;
 use std::path::PathBuf;
 use std::str::FromStr;
 
-use crate::driver::Memory;
+use crate::driver::{Driver, Memory};
 use crate::error::{Error, OutOfMemory, Result};
 use crate::placement::Strategy;
 use crate::size::{Bytes, parse_size};
-use crate::space::TOO_LARGE;
+use crate::space::{PAGE, TOO_LARGE};
 use crate::sync::Arc;
 use crate::tuning::Tuning;
 
@@ -17,7 +17,7 @@ use crate::tuning::Tuning;
 #[non_exhaustive]
 pub enum Backing {
     /// Mapped pages. The pool takes slabs instead if the device cannot map pages, if the driver refuses to
-    /// reserve addresses, or if the limit is under 32 MiB and not a multiple of 2 MiB.
+    /// reserve addresses, or if the limit is under 32 MiB and not a multiple of 2 MiB while the pool has no overflow.
     #[default]
     Auto,
     /// Pages mapped into reserved addresses (`cuMemCreate`). The pool then grows in place, and can
@@ -59,6 +59,7 @@ pub struct Builder {
     pub(crate) has_only_small_pages: bool,
     pub(crate) reserve: usize,
     pub(crate) limit: Option<usize>,
+    pub(crate) overflow: usize,
     pub(crate) slack: Option<f64>,
     pub(crate) alignment: Option<usize>,
     pub(crate) zeroing: Zeroing,
@@ -100,6 +101,19 @@ impl Builder {
     /// A `CudaSlice` counts towards the limit and the statistics only under [`interpose!`](crate::interpose).
     pub fn limit(self, bytes: usize) -> Self {
         Self { limit: Some(bytes), ..self }
+    }
+
+    /// Lets a pool of device memory map up to this many bytes of host memory, so that it slows down where it would
+    /// run out of memory. It rounds the number down to a multiple of 2 MiB. The default is 0.
+    ///
+    /// A request gets host pages only after every wait and after [`Self::on_out_of_memory`], and only for the part
+    /// that the device has no room for. Kernels use them about 80 times more slowly than device memory, for as
+    /// long as the block lives. The [limit](Self::limit) still bounds device memory alone.
+    ///
+    /// The pool then cannot be built on a device that cannot map host pages, with fixed slabs, with
+    /// [`Self::pass_through`], or if the host has less memory than this.
+    pub fn overflow(self, bytes: usize) -> Self {
+        Self { overflow: bytes, ..self }
     }
 
     /// Keeps the pool within this fraction above its peak live bytes, where `0.05` is five per cent. At that
@@ -202,7 +216,38 @@ impl Builder {
         if self.exportable && self.backing == Backing::Slabs {
             return Err(Error::InvalidArgument("fixed slabs are not exportable".into()));
         }
+        if self.overflow > 0 && (self.backing == Backing::Slabs || self.pass_through) {
+            return Err(Error::InvalidArgument(
+                "an overflow needs mapped pages, so it cannot go with fixed slabs or pass-through"
+                    .into(),
+            ));
+        }
+        if (1..PAGE as usize).contains(&self.overflow) {
+            let overflow = Bytes(self.overflow as u64);
+            return Err(Error::InvalidArgument(format!(
+                "an overflow of {overflow} has no page of 2 MiB"
+            )));
+        }
         check_reserve(self.reserve, self.limit)
+    }
+
+    /// Fails if the pool is to have an overflow that it could not use.
+    pub(super) fn check_overflow(&self, driver: &dyn Driver, memory: Memory) -> Result<()> {
+        if self.overflow == 0 {
+            return Ok(());
+        } else if memory != Memory::Device || driver.properties().granularity.is_none() {
+            return Err(Error::Unsupported(
+                "only device memory can overflow, on a device that can map pages".into(),
+            ));
+        }
+        let (overflow, host) = (self.overflow as u64, driver.mappable_host_bytes()?);
+        if overflow > host {
+            let (overflow, host) = (Bytes(overflow), Bytes(host));
+            return Err(Error::InvalidArgument(format!(
+                "an overflow of {overflow} is more than the host's {host} of memory"
+            )));
+        }
+        Ok(())
     }
 
     /// Whether the pool is to map pages. `offered` is the device's unit of mapping.
@@ -217,7 +262,9 @@ impl Builder {
                 Err(Error::Unsupported("the device cannot map pages".into()))
             }
             Backing::Mapped => Ok(true),
-            Backing::Auto => Ok(offered.is_some_and(|unit| self.exportable || suits(&unit))),
+            Backing::Auto => {
+                Ok(offered.is_some_and(|unit| self.exportable || self.overflow > 0 || suits(&unit)))
+            }
             Backing::Slabs => Ok(false),
         }
     }
@@ -247,6 +294,7 @@ impl Builder {
             "large-pages" => self.large_pages(flag()?),
             "reserve" => self.reserve(size()?),
             "limit" => self.limit(size()?),
+            "overflow" => self.overflow(size()?),
             "slack" => self.slack(value.parse().map_err(not_a_share)?),
             "alignment" => self.alignment(size()?),
             "fence-every-free" => self.fence_every_free(flag()?),
@@ -259,8 +307,8 @@ impl Builder {
             "guards" => self.guards(flag()?),
             "pass-through" => self.pass_through(flag()?),
             _ => {
-                let keys = "strategy, backing, large-pages, reserve, limit, slack, alignment, fence-every-free, \
-                            exportable, record, track, guards and pass-through";
+                let keys = "strategy, backing, large-pages, reserve, limit, overflow, slack, alignment, \
+                            fence-every-free, exportable, record, track, guards and pass-through";
                 return Err(Error::InvalidArgument(format!("unknown key; the keys are {keys}")));
             }
         })
@@ -339,6 +387,7 @@ impl fmt::Debug for Builder {
             .field("backing", &self.backing))
         .field("reserve", &self.reserve)
         .field("limit", &self.limit)
+        .field("overflow", &self.overflow)
         .field("slack", &self.slack)
         .finish_non_exhaustive()
     }

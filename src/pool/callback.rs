@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 #[derive(Clone, Copy, PartialEq)]
 enum Attempt {
     None,
-    /// The callback comes next if it lacks memory.
+    /// The callback, or the caller of [`provisionally`], has its turn next if it lacks memory.
     Early,
     /// The callback has given up. This one's failure is the request's.
     Last,
@@ -67,7 +67,21 @@ impl Drop for Attempts<'_> {
     }
 }
 
+/// Runs `attempt` as one that another will follow if it lacks memory. So it gets no host pages, and that
+/// failure is not counted.
+pub fn provisionally<T>(attempt: impl FnOnce() -> T) -> T {
+    let before = ATTEMPT.replace(Attempt::Early);
+    let result = attempt();
+    ATTEMPT.set(before);
+    result
+}
+
+/// Whether something else is still to be tried if the present attempt lacks memory.
+pub(super) fn is_provisional() -> bool {
+    ATTEMPT.get() == Attempt::Early
+}
+
 /// Whether `error` ends its request, so that the statistics and the recording show it.
 pub(super) fn is_final(error: &Error) -> bool {
-    !matches!(error, Error::OutOfMemory(_)) || ATTEMPT.get() != Attempt::Early
+    !matches!(error, Error::OutOfMemory(_)) || !is_provisional()
 }

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::order::{Gate, Reach};
 use crate::placement::{GRAIN, align_up, merged};
 use crate::size::Bytes;
-use crate::space::{PAGE, Saved, TOO_LARGE, Zone};
+use crate::space::{PAGE, Saved, TOO_LARGE, Zone, is_on_host};
 use crate::sync::{Arc, Ordering};
 
 /// Builds a pool, with the limit and the reserve of `settings`.
@@ -32,6 +32,7 @@ fn bytes_in_use(stock: &Stock) -> u64 {
     let is_live_graph = |gate: &Arc<dyn Gate>| gate.is_graph() && !gate.is_open().unwrap_or(false);
     let awaited = stock.backlog.iter().filter(|it| !it.waits.gates.iter().any(is_live_graph));
     let free = awaited.flat_map(|it| it.item.spans(&stock.space)).chain(stock.finished_spans(1));
+    let free = free.filter(|span| !is_on_host(span.start));
     stock.held().saturating_sub(stock.units_within(merged(free.collect())).map(|it| it.len).sum())
 }
 
@@ -54,7 +55,8 @@ impl Controls<'_> {
     pub fn set_limit(self, limit: Option<usize>) -> Result<()> {
         refuse_if_forked()?;
         let (stock, waiter) = (&mut self.0.stock.lock(), Waiter(self.0));
-        let (most, live) = (self.most_held(stock, limit), self.0.arenas.live_bytes().0);
+        let live = self.0.arenas.live_bytes().0.saturating_sub(stock.overflow());
+        let most = self.most_held(stock, limit);
         let refusal = |most: u64, bytes: u64, what: &str| {
             let (most, bytes) = (Bytes(most), Bytes(bytes));
             Err(Error::InvalidArgument(format!("a limit of {most} is below the {bytes} {what}")))
@@ -180,15 +182,18 @@ impl Controls<'_> {
         });
         let ledger = &mut stock.space.ledger;
         ledger.peak_held = ledger.held + ledger.outside;
+        ledger.peak_overflow = ledger.overflow;
         released
     }
 
     /// Returns every slab or page that is known to be wholly finished to the driver, and says how
-    /// many bytes that was. It only polls. It also frees the host memory that the last sleep has left.
+    /// many bytes that was. It only polls. The finished host pages go too, and the host memory that the last
+    /// sleep has left, and neither is counted.
     pub fn trim(self) -> Result<u64> {
         self.0.stock.lock().close_idle_windows();
         let returned = self.trim_to(0)?;
         let mut stock = self.0.stock.lock();
+        stock.release_overflow()?;
         if !stock.is_asleep() {
             let saved = std::mem::replace(&mut stock.saved, Saved::new(self.0.driver.clone()));
             // Unpinning is slow, and no request should wait for it.

@@ -74,6 +74,7 @@ impl Core {
                 "only device memory is exportable, on a device that has file descriptors for its pages".into(),
             ));
         }
+        settings.check_overflow(&*driver, memory)?;
         let is_mapped = settings.maps_pages(memory, properties.granularity)?;
         let least_align = if memory == Memory::Managed { host_page() } else { GRAIN };
         let (streams, observer) = (Streams::new(driver.clone(), tuning), Observer::new(&settings)?);
@@ -162,7 +163,7 @@ impl Core {
     /// Collects from every shelf of every arena, and polls the whole backlog.
     pub(super) fn collect_all(&self, stock: &mut Locked, take: Take, reach: Reach) -> Result<()> {
         for arena in self.arenas.all().0 {
-            for zone in Zone::ALL {
+            for zone in Zone::DEVICE {
                 self.collect(stock, (&arena, zone), take, reach)?;
             }
         }

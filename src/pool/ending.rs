@@ -14,6 +14,7 @@ impl Drop for Core {
         self.stock.lock().close_idle_windows();
         let returned = Waiter(self).wait_for_frees();
         let returned = returned.and_then(|()| self.stock.lock().release_finished(0));
+        let returned = returned.and_then(|()| self.stock.lock().release_overflow());
         returned.unwrap_or_else(|error| self.driver.report(error));
         #[cfg(all(feature = "ipc", unix))]
         self.offers.tend(&*self.driver).unwrap_or_else(|error| self.driver.report(error));
@@ -29,6 +30,7 @@ impl Drop for Core {
                 let mut stock = stock.lock();
                 let polled = stock.poll_whole_backlog(Reach::ALL);
                 let returned = polled.and_then(|()| stock.release_finished(0));
+                let returned = returned.and_then(|()| stock.release_overflow());
                 returned.unwrap_or_else(|error| stock.driver.report(error));
             }));
         }

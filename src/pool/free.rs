@@ -125,7 +125,8 @@ impl Release<'_> {
         let mut state = self.home.lock();
         state.tally.live -= self.size;
         let stream = state.stream.clone();
-        if self.stays_home() {
+        // The parts of a block that has overflowed are in no heap.
+        if self.stays_home() && parts.iter().all(|&part| is_in_heap(part)) {
             drop(state);
             waits.tickets.push(Ticket::now(&stream));
             for part in parts {
@@ -136,7 +137,7 @@ impl Release<'_> {
                 }
             }
         } else {
-            parts.iter().for_each(|part| state.shelf(shelf_of(*part)).forget(*part));
+            parts.iter().for_each(|&part| state.forget(part, 0));
             drop(state);
             result = self.fence_into(&mut waits, &stream);
             parts.iter().for_each(|part| core.stock.send(Freed::Span(part.span), waits.clone()));

@@ -25,7 +25,7 @@ use crate::order::capture_lock::Pass;
 use crate::order::{Effort, Parked, Reach, Ticket, Users, Waits};
 use crate::placement::{Block, Span, align_up, difference, merged, total};
 use crate::size::Bytes;
-use crate::space::{TOO_LARGE, Window, refuses_addresses};
+use crate::space::{TOO_LARGE, Window, is_on_host, refuses_addresses};
 use crate::sync::Arc;
 
 /// A block of no bytes that can grow to `most`.
@@ -132,12 +132,16 @@ pub fn resize<P: Payload>(owned: &mut Owned<P>, size: u64, users: &mut Users) ->
 fn fill(core: &Core, growable: &Growable, target: Span, size: u64) -> Result<()> {
     let mut stock = core.stock.lock();
     stock.check_awake()?;
+    // The block's old host pages are not taken back here, since the device may have room by now.
+    if stock.overflow() > 0 {
+        stock.poll_whole_backlog(Reach::EVENTS)?;
+    }
     let tails = take_tails(&mut stock, &growable.window, target);
     let pending = merged(Vec::from_iter(tails.iter().map(|(span, _)| *span)));
     let (mut present, mut homes) = (pending.clone(), Vec::new());
     for rest in difference(&[target], &pending) {
         for (shown, home) in stock.space.pages_in(rest) {
-            if stock.remove_finished(home) {
+            if !is_on_host(home.start) && stock.remove_finished(home) {
                 present.push(shown);
                 homes.push(home);
             }

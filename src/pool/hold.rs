@@ -229,7 +229,7 @@ impl<P: Payload> Binding<P> {
         let last_free = state.last_free();
         // Raw calls may go on, and they earn an allowance on their own terms.
         if self.core.settings.fence_every_free {
-            for zone in Zone::ALL {
+            for zone in Zone::DEVICE {
                 let (shelf, stream) = state.shelf_and_stream(zone);
                 shelf.resize_allowance(&self.core.arenas.budget, 0, stream);
             }

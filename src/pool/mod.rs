@@ -62,8 +62,8 @@ mod warm;
 
 pub use as_driver::{AsDriver, Covered, Occupant};
 pub use builder::{Backing, Builder, Zeroing};
-pub use callback::Attempts;
 pub(crate) use callback::retrying;
+pub use callback::{Attempts, provisionally};
 pub use controls::{Controls, build};
 pub use core::Core;
 pub use graphs::Capture;

@@ -95,7 +95,7 @@ impl Raw<'_> {
     /// The arena's unfenced frees may have finished or have a fence now, so it is worth polling again.
     pub(super) fn list_for_polls(self, arena: &Arena) {
         let state = &mut *arena.lock();
-        for zone in Zone::ALL {
+        for zone in Zone::DEVICE {
             if state.shelf(zone).free_bytes() > 0 {
                 self.0.arenas.list(arena, state, zone);
             }

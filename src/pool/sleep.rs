@@ -13,7 +13,7 @@ use crate::driver::{Transfer, refuse_if_forked};
 use crate::error::{Error, Result};
 use crate::order::{Key, Reach, Ticket};
 use crate::placement::{Span, difference, intersection, merged};
-use crate::space::address;
+use crate::space::{address, is_on_host};
 
 /// Putting a pool to sleep, and waking it.
 #[derive(Clone, Copy)]
@@ -124,7 +124,9 @@ impl Sleep<'_> {
         let mapped = merged(stock.space.sleepers());
         stock.saved.restore(&mut stock.space, &mapped)?;
         let zero = |span: Span| Transfer::Fill(address(span.start), span.len, 0);
-        let zeros = intersection(discarded, &mapped).into_iter().map(zero);
+        let on_host = stock.space.units().filter(|page| is_on_host(page.start));
+        let pages = merged(on_host.chain(mapped).collect());
+        let zeros = intersection(discarded, &pages).into_iter().map(zero);
         self.0.driver.transfer(zeros.collect(), &mut || Ok(()))
     }
 }

@@ -44,6 +44,11 @@ pub struct Stats {
     pub held_bytes: usize,
     /// The most held bytes so far.
     pub peak_held_bytes: usize,
+    /// The host memory that the pool has mapped as [overflow](crate::Builder::overflow). It is not among the
+    /// held bytes, but its contents count as live, pending or cached. Zero for a stream.
+    pub overflow_bytes: usize,
+    /// The most overflow bytes so far.
+    pub peak_overflow_bytes: usize,
     /// The longest range of cached bytes.
     pub largest_free_block: usize,
     /// Requests that were served, except those for zero bytes. Each growth of a buffer counts as one.
@@ -149,7 +154,8 @@ impl fmt::Display for Stats {
             ("cached", self.cached_bytes, self.peak_cached_bytes),
             ("held", self.held_bytes, self.peak_held_bytes),
         ];
-        for (name, now, peak) in rows {
+        let overflow = ("overflow", self.overflow_bytes, self.peak_overflow_bytes);
+        for (name, now, peak) in rows.into_iter().chain((overflow.2 > 0).then_some(overflow)) {
             writeln!(f, "{name:<8}{:>12}   peak {:>12}", Bytes(now as u64), Bytes(peak as u64))?;
         }
         let Self { allocations, driver_allocations, driver_frees, page_moves, fences, .. } = self;

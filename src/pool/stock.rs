@@ -74,7 +74,7 @@ pub struct Stock {
     pub driver: Arc<dyn Driver>,
     observer: Option<Arc<Observer>>,
     pub space: Space,
-    finished: [FirstFit; 3],
+    finished: [FirstFit; 4],
     pub backlog: Backlog<Freed>,
     pub idle_windows: IdleWindows,
     freed_windows: Vec<(BlockWindow, Waits)>,
@@ -90,6 +90,8 @@ pub struct Stock {
     pub peaks: Peaks,
     /// See `Tuning::growth_for_polls`.
     pub grown_for_polls: u64,
+    /// Whether any block has had host pages.
+    pub has_overflowed: bool,
     /// While the pool sleeps, the blocks whose bytes were not saved.
     pub discarded: Option<Vec<Span>>,
     pub saved: Saved,
@@ -118,11 +120,17 @@ impl Stock {
             room: 0,
             peaks: Peaks::default(),
             grown_for_polls: 0,
+            has_overflowed: false,
         }
     }
 
     pub fn held(&self) -> u64 {
         self.space.held()
+    }
+
+    /// The host pages, with those that jobs are about to add.
+    pub fn overflow(&self) -> u64 {
+        self.space.zone_bytes(Zone::Overflow)
     }
 
     pub fn is_asleep(&self) -> bool {
@@ -286,9 +294,9 @@ impl Stock {
         self.units_within(zones.iter().flat_map(|&it| self.finished(it).holes(least(it))).collect())
     }
 
-    /// The bytes of all slabs and pages that are wholly finished.
+    /// The bytes of all slabs and device pages that are wholly finished.
     pub fn returnable_bytes(&self) -> u64 {
-        self.finished_units(&Zone::ALL).map(|unit| unit.len).sum()
+        self.finished_units(&Zone::DEVICE).map(|unit| unit.len).sum()
     }
 
     /// Returns wholly finished slabs and pages to the driver.
@@ -301,7 +309,12 @@ impl Stock {
         self.space.sweep()
     }
 
-    /// Returns all such slabs and pages, as long as `keep` bytes stay held.
+    /// Returns the finished host pages. They are slow to make again, so nothing but a trim and the pool's end does that.
+    pub fn release_overflow(&mut self) -> Result<()> {
+        self.release(&Vec::from_iter(self.finished_units(&[Zone::Overflow])))
+    }
+
+    /// Returns all finished slabs and device pages, as long as `keep` bytes stay held.
     pub fn release_finished(&mut self, keep: u64) -> Result<()> {
         self.release_where(|held, len| held >= keep.saturating_add(len))
     }
@@ -315,7 +328,7 @@ impl Stock {
     fn release_where(&mut self, goes: impl Fn(u64, u64) -> bool) -> Result<()> {
         let mut held = self.held();
         let is_released = |unit: &Span| goes(held, unit.len).then(|| held -= unit.len).is_some();
-        let units = Vec::from_iter(self.finished_units(&Zone::ALL).filter(is_released));
+        let units = Vec::from_iter(self.finished_units(&Zone::DEVICE).filter(is_released));
         self.release(&units)
     }
 }

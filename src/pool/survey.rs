@@ -15,7 +15,7 @@ use crate::space::{Zone, address};
 use crate::sync::Ordering;
 
 fn shelved(state: &mut ArenaState) -> Vec<Span> {
-    Zone::ALL.into_iter().flat_map(|zone| state.shelf(zone).spans()).collect()
+    Zone::DEVICE.into_iter().flat_map(|zone| state.shelf(zone).spans()).collect()
 }
 
 fn largest(spans: Vec<Span>) -> usize {
@@ -125,6 +125,8 @@ impl Survey<'_> {
             peak_cached_bytes: peak_cached as usize,
             held_bytes: (ledger.held + ledger.outside) as usize,
             peak_held_bytes: ledger.peak_held as usize,
+            overflow_bytes: ledger.overflow as usize,
+            peak_overflow_bytes: ledger.peak_overflow as usize,
             largest_free_block: largest(cached_spans),
             allocations: past.allocations + counted + allocations,
             driver_allocations: ledger.allocations,
@@ -194,7 +196,8 @@ impl Survey<'_> {
         let stats = self.stats_of(stock);
         let is_on_device = self.0.memory == Memory::Device;
         let device_free = is_on_device.then(|| self.0.driver.free_bytes().ok()).flatten();
-        let (held, cached) = (stats.held_bytes as u64, stats.cached_bytes as u64);
+        let cached = stats.cached_bytes as u64 - stock.finished(Zone::Overflow).bytes();
+        let held = stats.held_bytes as u64;
         let device = held + device_free.unwrap_or(0);
         let most = stock.most_held + stock.space.ledger.outside;
         let by_limit = stock.limit.is_some() && (device_free.is_none() || most <= device);
@@ -212,6 +215,8 @@ impl Survey<'_> {
             graph_bytes: stats.graph_bytes,
             cached_bytes: stats.cached_bytes,
             held_bytes: stats.held_bytes,
+            overflow_bytes: stats.overflow_bytes,
+            overflow_limit: self.0.settings.overflow,
             largest_free_block: stats.largest_free_block,
             limit: stock.limit,
             device_free_bytes: device_free.map(|free| free as usize),
@@ -242,7 +247,7 @@ impl Survey<'_> {
             assert_eq!(sum(shelved(state)), state.cached());
             cached += state.cached();
             claimed +=
-                Zone::ALL.map(|zone| state.shelf(zone).allowance().claim()).iter().sum::<u64>();
+                Zone::DEVICE.map(|zone| state.shelf(zone).allowance().claim()).iter().sum::<u64>();
         }
         assert_eq!(claimed, self.0.arenas.budget.claimed());
         let Snapshot { stats, regions, .. } = &self.snapshot();

@@ -55,7 +55,7 @@ pub fn put(state: &mut ArenaState, block: Block, size: u64) -> bool {
     match shelf_of(block) {
         Zone::Small => put_on(state, Zone::Small, block),
         Zone::Medium => put_on(state, Zone::Medium, block),
-        Zone::Large => put_on(state, Zone::Large, block),
+        _ => put_on(state, Zone::Large, block),
     }
 }
 

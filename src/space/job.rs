@@ -1,10 +1,10 @@
 //! The slow calls that take memory from the driver or map it. A job borrows nothing, so the pool need hold
 //! no lock while one runs.
 
-use super::offset::{Zone, address};
+use super::offset::{Zone, address, is_on_host};
 use crate::driver::{Driver, Memory};
 use crate::error::Result;
-use crate::placement::Span;
+use crate::placement::{Span, merged};
 use crate::sync::{Arc, AtomicU64, Ordering};
 
 /// Where the pages for new home addresses come from.
@@ -42,7 +42,7 @@ pub struct Job {
     pub(super) ordinals: Vec<usize>,
     pub(super) work: Work,
     pub(super) steps: Vec<Step>,
-    /// The bytes that it has taken from the driver so far, and the sum of those of all running jobs.
+    /// The device memory that it has taken so far, and the sum of those of all running jobs.
     pub(super) taken: (u64, Arc<AtomicU64>),
 }
 
@@ -64,12 +64,13 @@ impl Job {
             took(*len);
             return Ok(());
         }
-        for Step { target, handle, is_mapped, .. } in &mut self.steps {
+        for Step { target, home, handle, is_mapped } in &mut self.steps {
             let page = match (*handle, &self.work) {
                 (Some(page), _) => page,
                 (_, &Work::NewPages { source: Source::Imported(descriptor), .. }) => {
                     driver.import_page(descriptor)?
                 }
+                _ if is_on_host(home.start) => driver.create_host_page(target.len)?,
                 (_, work) => {
                     let is_exportable = matches!(work, Work::NewPages { is_exportable: true, .. });
                     driver.create_page(target.len, is_exportable).inspect(|_| took(target.len))?
@@ -79,15 +80,20 @@ impl Job {
             driver.map(address(target.start), target.len, page)?;
             *is_mapped = true;
         }
-        grant_access(driver, self.steps.iter().map(|step| step.target).collect(), &self.ordinals)
+        let pages = Vec::from_iter(self.steps.iter().map(|step| (step.target, step.home)));
+        grant_access(driver, &pages, &self.ordinals)
     }
 }
 
-/// Lets the devices `ordinals` use the pages at `spans`.
-pub fn grant_access(driver: &dyn Driver, spans: Vec<Span>, ordinals: &[usize]) -> Result<()> {
-    for span in crate::placement::merged(spans) {
-        for &ordinal in ordinals {
-            driver.set_access(address(span.start), span.len, ordinal)?;
+/// Lets the devices `ordinals` use `pages`, each given by a place where it is mapped and by its home.
+pub fn grant_access(driver: &dyn Driver, pages: &[(Span, Span)], ordinals: &[usize]) -> Result<()> {
+    // The driver does not promise that one call can cover pages of both the device and the host.
+    for on_host in [false, true] {
+        let places = pages.iter().filter(|(_, home)| is_on_host(home.start) == on_host);
+        for span in merged(places.map(|&(place, _)| place).collect()) {
+            for &ordinal in ordinals {
+                driver.set_access(address(span.start), span.len, ordinal)?;
+            }
         }
     }
     Ok(())

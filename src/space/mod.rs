@@ -16,7 +16,7 @@ mod units;
 mod windows;
 
 pub use job::{Job, Source};
-pub use offset::{PAGE, TOO_LARGE, Zone, address};
+pub use offset::{PAGE, TOO_LARGE, Zone, address, is_on_host};
 pub use ranges::refuses_addresses;
 pub use saved::Saved;
 pub use units::Space;

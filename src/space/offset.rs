@@ -16,7 +16,7 @@ const LABEL_BIT: u32 = 61;
 pub const TOO_LARGE: u64 = 1 << (ADDRESS_BITS - 4);
 
 /// The first label of a window. Those of the zones are their numbers.
-pub const WINDOW: usize = 3;
+pub const WINDOW: usize = 4;
 
 pub fn new(label: usize, tag: u64, address: u64) -> u64 {
     (label as u64) << LABEL_BIT | (tag % TAGS) << ADDRESS_BITS | address
@@ -42,6 +42,11 @@ pub fn candidates(address: u64) -> impl Iterator<Item = u64> {
     labels.map(move |labels| labels << ADDRESS_BITS | address)
 }
 
+/// `offset` is not in a window.
+pub fn is_on_host(offset: u64) -> bool {
+    Zone::at(offset) == Zone::Overflow
+}
+
 /// Blocks of different sizes grow separate memory, so that a long-lived block neither splits the free
 /// ranges of much larger ones nor keeps much more than itself from going back to the driver.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -52,10 +57,13 @@ pub enum Zone {
     Medium,
     /// Pages for large blocks. If the room allows, they are large pages, and each block is longer than half of one.
     Large,
+    /// Small pages of host memory, for what the device has no room for. No arena ever has them, so only a
+    /// request that has found no device memory can get them.
+    Overflow,
 }
 
 impl Zone {
-    pub const ALL: [Self; 3] = [Self::Small, Self::Medium, Self::Large];
+    pub const DEVICE: [Self; 3] = [Self::Small, Self::Medium, Self::Large];
 
     /// `offset` is not in a window.
     #[inline(always)]
@@ -63,7 +71,8 @@ impl Zone {
         match label(offset) {
             0 => Self::Small,
             1 => Self::Medium,
-            _ => Self::Large,
+            2 => Self::Large,
+            _ => Self::Overflow,
         }
     }
 }

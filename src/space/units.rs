@@ -1,10 +1,11 @@
 //! The slabs and pages that a pool has, from the job that takes them to the sweep that returns them.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::iter::repeat;
 
 use super::job::{Job, Source, Step, Work, grant_access};
 use super::ledger::Ledger;
-use super::offset::{self, PAGE, WINDOW, Zone, address, is_in_window};
+use super::offset::{self, PAGE, WINDOW, Zone, address, is_in_window, is_on_host};
 use super::ranges::Ranges;
 use super::windows::{Window, Windows};
 use crate::driver::{Driver, Memory, Peer};
@@ -24,6 +25,8 @@ enum Backed {
     Slab,
     /// With the driver's handle.
     Page(u64),
+    /// A page of the overflow. It takes no device memory, and so does not sleep.
+    HostPage(u64),
     /// A page that another process may map. It serves one block, and does not sleep.
     SharedPage(u64),
     /// A page of a sleeping pool, which has its addresses and no memory.
@@ -47,15 +50,15 @@ pub struct Space {
     /// Whether new pages can be registered with NCCL or a network card.
     is_exportable: bool,
     /// The size of the pages of each zone, and its bytes with those that jobs are about to add.
-    page_lens: [u64; 3],
-    zone_bytes: [u64; 3],
+    page_lens: [u64; 4],
+    zone_bytes: [u64; 4],
     least_large: u64,
     /// By the offset of their homes.
     units: BTreeMap<u64, Unit>,
     ranges: Ranges,
     windows: Windows,
     peers: Vec<Peer>,
-    /// How many jobs are running, and the bytes that they will take.
+    /// How many jobs are running, and the device memory that they will take.
     jobs: usize,
     promised: u64,
     taken_by_jobs: Arc<AtomicU64>,
@@ -73,8 +76,8 @@ impl Space {
             memory,
             is_mapped,
             is_exportable: exportable,
-            page_lens: [driver.properties().granularity.unwrap_or(PAGE); 3],
-            zone_bytes: [0; 3],
+            page_lens: [driver.properties().granularity.unwrap_or(PAGE); 4],
+            zone_bytes: [0; 4],
             least_large: u64::MAX,
             units: BTreeMap::new(),
             ranges: Ranges::new(driver.clone()),
@@ -95,7 +98,7 @@ impl Space {
         self.is_mapped
     }
 
-    /// What the pool will hold once it is awake and its jobs have ended.
+    /// What the pool will hold once it is awake and its jobs have ended, without the overflow.
     pub fn held(&self) -> u64 {
         self.ledger.held + self.dormant_bytes + self.promised
     }
@@ -243,7 +246,7 @@ impl Space {
             Step { target: home, home, handle: None, is_mapped: false }
         };
         self.ranges.take(span);
-        self.promised += span.len;
+        self.promised += if zone == Zone::Overflow { 0 } else { span.len };
         self.zone_bytes[zone as usize] += span.len;
         let is_exportable = self.is_exportable || source != Source::Pool;
         let steps = (span.start..span.end()).step_by(len as usize).map(step).collect();
@@ -260,7 +263,11 @@ impl Space {
         for target in targets {
             let mut start = target.start;
             while start < target.end() {
-                let Some((_, &Unit { home, backing: Backed::Page(handle) })) = units.next() else {
+                let Some((
+                    _,
+                    &Unit { home, backing: Backed::Page(handle) | Backed::HostPage(handle) },
+                )) = units.next()
+                else {
                     return Err(Error::Asleep);
                 };
                 let target = Span::new(start, home.len);
@@ -295,11 +302,16 @@ impl Space {
                 home
             }
             Work::NewPages { source, span, .. } => {
-                self.promised -= span.len;
-                let page = if source == Source::Pool { Backed::Page } else { Backed::SharedPage };
+                let on_host = is_on_host(span.start);
+                self.promised -= if on_host { 0 } else { span.len };
+                let (page, count): (fn(u64) -> Backed, fn(&mut Ledger, u64)) = match source {
+                    Source::Pool if on_host => (Backed::HostPage, Ledger::took_on_host),
+                    Source::Pool => (Backed::Page, Ledger::took),
+                    _ => (Backed::SharedPage, Ledger::took),
+                };
                 for (home, handle) in steps.iter().filter_map(|it| Some((it.home, it.handle?))) {
                     let unit = Unit { home, backing: page(handle) };
-                    self.ledger.took(home.len);
+                    count(&mut self.ledger, home.len);
                     match outcome {
                         Ok(()) => _ = self.units.insert(home.start, unit),
                         Err(_) => self.returns.push_back(Return::Unit(unit)),
@@ -394,6 +406,10 @@ impl Space {
                 Return::Unit(Unit { home, backing: Backed::Dormant }) => {
                     self.dormant_bytes -= home.len
                 }
+                Return::Unit(Unit { home, backing: Backed::HostPage(handle) }) => {
+                    self.driver.release_page(handle)?;
+                    self.ledger.returned_to_host(home.len);
+                }
                 Return::Unit(Unit { home, backing }) => {
                     match backing {
                         Backed::Page(it) | Backed::SharedPage(it) => self.driver.release_page(it),
@@ -430,8 +446,9 @@ impl Space {
         if !is_here {
             let is_awake =
                 |it: &&Unit| it.backing != Backed::Slab && !self.asleep.contains(&it.home.start);
-            let spans = self.units.values().filter(is_awake).flat_map(|it| self.mappings(it.home));
-            grant_access(&*self.driver, spans.collect(), &[peer.ordinal])?;
+            let places = |it: &Unit| self.mappings(it.home).into_iter().zip(repeat(it.home));
+            let pages = Vec::from_iter(self.units.values().filter(is_awake).flat_map(places));
+            grant_access(&*self.driver, &pages, &[peer.ordinal])?;
         }
         self.peers.push(peer);
         Ok(())
@@ -471,7 +488,7 @@ impl Space {
     /// Puts new memory behind the sleeping pages whose homes start in `offsets`. They count as asleep
     /// until [`Self::end_sleep`], so that a failed wake can be undone or done again.
     pub fn revive(&mut self, offsets: std::ops::Range<u64>) -> Result<()> {
-        let mut spans = Vec::new();
+        let mut pages = Vec::new();
         for start in Vec::from_iter(self.asleep.range(offsets).copied()) {
             let Some(unit) = self.units.get_mut(&start) else { continue };
             if unit.backing == Backed::Dormant {
@@ -486,10 +503,10 @@ impl Space {
                     self.driver.map(address(span.start), span.len, handle)?;
                     self.unmapped.remove(&span.start);
                 }
-                spans.push(span);
+                pages.push((span, home));
             }
         }
-        grant_access(&*self.driver, spans, &self.ordinals())
+        grant_access(&*self.driver, &pages, &self.ordinals())
     }
 
     /// Gives back what [`Self::revive`] has taken.
@@ -508,7 +525,8 @@ impl Space {
     pub fn validate(&self) {
         let len = |it: &Return| if let Return::Unit(unit) = it { unit.home.len } else { 0 };
         let listed: u64 = self.units().map(|home| home.len).sum();
-        assert_eq!(listed + self.returns.iter().map(len).sum::<u64>(), self.held());
+        let all = self.held() + self.ledger.overflow;
+        assert_eq!(listed + self.returns.iter().map(len).sum::<u64>(), all);
         assert_eq!(listed, self.zone_bytes.iter().sum::<u64>());
         let mut shown = self.windows.pages_in(Span::new(0, u64::MAX));
         assert!(shown.all(|(_, home)| self.units[&home.start].home == home));

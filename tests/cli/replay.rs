@@ -43,6 +43,22 @@ fn a_recording_in_the_second_format_still_replays() {
 }
 
 #[test]
+fn an_overflow_carries_a_trace_past_its_limit() {
+    let trace = Folder::new();
+    let path = trace.file("log.csv", log(&[30 * MIB, 40 * MIB]));
+    let json = replay(&path, &["--json", "--limit", "64MiB", "--overflow", "1GiB"]).json();
+    assert_eq!(
+        (&json["peak_held_bytes"], &json["peak_overflow_bytes"]),
+        (&(64 * MIB).into(), &(6 * MIB).into())
+    );
+    assert_eq!(replay(&path, &["--json", "--overflow", "1GiB"]).json()["peak_overflow_bytes"], 0);
+    let table = replay(&path, &["--limit", "64MiB", "--overflow", "1GiB"]).succeeded().out;
+    assert!(table.contains("peak overflow") && table.contains(" 6.00 MiB\n"), "{table}");
+    replay(&path, &["--limit", "64MiB", "--overflow", "4MiB"]).failed(1, &["of 4.00 MiB"]);
+    replay(&path, &["--slabs", "--overflow", "4MiB"]).failed(1, &["needs mapped pages"]);
+}
+
+#[test]
 fn json_is_one_object_for_the_default_strategy() {
     let ran = replay(SNAPSHOT, &["--json"]);
     assert_eq!((ran.out.lines().count(), &ran.err[..]), (1, ""));

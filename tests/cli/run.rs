@@ -241,6 +241,34 @@ fn flags_follow_the_inherited_settings_and_pytorch_keeps_its_allocator() {
 }
 
 #[test]
+fn an_overflow_gives_pytorch_its_stream_ordered_back_end_unless_the_user_has_chosen() {
+    let options = |flags: &[&str], variable, value| {
+        let mut command = shell(flags, "echo $PYTORCH_CUDA_ALLOC_CONF/$PYTORCH_ALLOC_CONF");
+        let ran = Ran::new(command.env("CUSLAB", "overflow=1GiB").env(variable, value));
+        (ran.out.trim().replace("backend:cudaMallocAsync", "B"), ran.err.contains("PyTorch"))
+    };
+    assert_eq!(options(&[], "OTHER", ""), ("B/".into(), true));
+    assert_eq!(options(&["--quiet"], "OTHER", ""), ("B/".into(), false));
+    assert_eq!(options(&["--overflow", "0"], "OTHER", ""), ("/".into(), false));
+    assert_eq!(options(&[], "PYTORCH_ALLOC_CONF", "a:1"), ("a:1,B/a:1,B".into(), true));
+    assert_eq!(
+        options(&[], "PYTORCH_CUDA_ALLOC_CONF", "backend:native"),
+        ("backend:native/".into(), false)
+    );
+}
+
+#[test]
+fn the_first_overflow_is_told_and_the_summary_has_its_peak() {
+    let flags = ["--limit", "0", "--overflow", "8MiB", "--summary"];
+    let ran = with_cuda(&Folder::new(), &flags, "./program").succeeded();
+    assert_eq!(ran.err.matches("went to host memory").count(), 1, "{ran:?}");
+    assert!(ran.err.contains("peak overflow 2.00 MiB"), "{ran:?}");
+    let quiet =
+        with_cuda(&Folder::new(), &["--limit", "0", "--overflow", "8MiB", "--quiet"], "./program");
+    assert_eq!(quiet.succeeded().err, "");
+}
+
+#[test]
 fn a_mistake_is_named_before_the_program_starts() {
     let refused =
         |command: &mut Command, words| assert_eq!(Ran::new(command).failed(1, words).out, "");

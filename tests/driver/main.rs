@@ -57,6 +57,7 @@ mod kept_errors;
 mod lending;
 mod ordering;
 mod other_threads;
+mod overflow;
 mod owning_graphs;
 mod pools;
 mod porting;

@@ -10,6 +10,7 @@ mod large_pages;
 mod memory;
 mod oracle;
 mod other_users;
+mod overflow;
 mod properties;
 mod raw_streams;
 mod scaling;

@@ -42,6 +42,12 @@ proptest! {
     }
 
     #[test]
+    fn every_program_that_overflows_keeps_the_rules(mut steps in vec(any::<Step>(), 1..400), strategy in 0..3usize) {
+        Setup::make_overflowing(&mut steps[0]);
+        program::run_with(rules(), STRATEGIES[strategy], &steps, None);
+    }
+
+    #[test]
     fn every_server_keeps_the_rules(mut steps in vec(any::<Step>(), 1..400), strategy in 0..3usize) {
         Setup::make_server(&mut steps[0]);
         program::run_with(rules(), STRATEGIES[strategy], &steps, None);
@@ -61,6 +67,8 @@ fn random_programs_reach_the_rare_paths() {
     at_least(20, "a lack of memory", |run| run.out_of_memory as u64);
     at_least(10, "a window", |run| run.page_moves);
     at_least(10, "a large page", |run| run.reached.on_large_pages);
+    at_least(5, "a block on host pages", |run| run.reached.overflowed);
+    at_least(5, "a block that is split between the device and the host", |run| run.reached.split);
     at_least(10, "graphs that share", |run| run.shared_graphs);
     at_least(10, "a limit below the held bytes", |run| run.lowered_limits);
     at_least(20, "a block that changes its size", |run| run.resizes);

@@ -127,6 +127,32 @@ fn warm_traces_stop_mapping_even_with_three_per_cent_to_spare() {
 }
 
 #[test]
+fn a_trace_with_nine_tenths_of_its_peak_overflows_by_little_more_than_the_rest() {
+    through_both_apis(|api, traces| {
+        for (name, trace) in traces {
+            let peak = trace.peak_live_bytes;
+            let on_host = |settings: Builder, passes| {
+                let pool = SimPool::new(
+                    &Sim::new(SIMULATED_BYTES),
+                    Memory::Device,
+                    settings.overflow(16 << 30),
+                )
+                .unwrap();
+                let outcome = match api {
+                    Api::Typed => measure(&trace, &Simulated(pool), passes, |_| {}),
+                    Api::Raw => measure(&trace, &Raw(pool), passes, |_| {}),
+                };
+                outcome.unwrap().stats.peak_overflow_bytes as f64 / peak as f64
+            };
+            let share = on_host(limited(peak * 9 / 10), 3);
+            println!("{name}, {api:?}: {share:.3}");
+            assert!((0.1..=0.15).contains(&share), "{name}, {api:?}: {share}");
+            assert_eq!(on_host(limited(peak * 103 / 100), 1), 0.0, "{name}, {api:?}");
+        }
+    });
+}
+
+#[test]
 fn any_strategy_takes_memory_for_few_requests_and_then_for_almost_none() {
     for (name, trace) in traces() {
         for strategy in STRATEGIES {

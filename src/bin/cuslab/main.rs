@@ -4,6 +4,8 @@
 mod inherited;
 mod output;
 mod progress;
+#[cfg(target_os = "linux")]
+mod pytorch;
 mod replay;
 mod report;
 #[cfg(target_os = "linux")]

@@ -1,5 +1,6 @@
 //! `cuslab replay`.
 
+use std::fmt::Display;
 use std::io::{Write, stdout};
 use std::sync::Arc;
 
@@ -24,6 +25,9 @@ pub struct Options {
     /// The most that the pool may hold: bytes, or with a unit as in 512MiB
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     limit: Option<usize>,
+    /// Use up to this much host memory where the device or the limit has no more room
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    overflow: Option<usize>,
     /// Move pages rather than hold more than this share above the peak live bytes, as in 0.05
     #[arg(long, value_name = "SHARE", allow_negative_numbers = true)]
     slack: Option<f64>,
@@ -73,9 +77,10 @@ impl Run<'_> {
     }
 
     fn pool(&self, strategy: Strategy) -> Result<Outcome, Error> {
-        let Options { limit, slack, reserve, slabs, passes, .. } = *self.options;
+        let Options { limit, overflow, slack, reserve, slabs, passes, .. } = *self.options;
         let mut settings = Builder::default().strategy(strategy).reserve(reserve.unwrap_or(0));
         settings = limit.into_iter().fold(settings, Builder::limit);
+        settings = overflow.into_iter().fold(settings, Builder::overflow);
         settings = slack.into_iter().fold(settings, Builder::slack);
         settings = settings.backing(if slabs { Backing::Slabs } else { Backing::Auto });
         match &self.gpu {
@@ -99,6 +104,8 @@ impl Run<'_> {
             "allocations": self.trace.allocations,
             "peak_live_bytes": self.trace.peak_live_bytes,
             "peak_held_bytes": stats.peak_held_bytes,
+            "overflow_bytes": stats.overflow_bytes,
+            "peak_overflow_bytes": stats.peak_overflow_bytes,
             "driver_allocations": stats.driver_allocations,
             "startup_driver_allocations": start_stats.driver_allocations,
             "warm_driver_allocations": stats.driver_allocations - first_stats.driver_allocations,
@@ -115,12 +122,22 @@ impl Run<'_> {
         let (Trace { allocations, peak_live_bytes: live, .. }, passes) =
             (&self.trace, self.options.passes);
         let mut out = stdout();
+        // The last column is there only with an overflow.
+        let last = |cell: &dyn Display| {
+            self.options.overflow.map_or(String::new(), |_| format!("{cell:>15}"))
+        };
         writeln!(out, "{allocations} allocations, peak live {} ({live} bytes)", Bytes(*live))?;
         writeln!(out, "{device}, {passes} pass{}\n", if passes == 1 { "" } else { "es" })?;
         writeln!(
             out,
-            "{:<16}{:>12}{:>12}{:>11}{:>20}{:>12}",
-            "", "ns per pair", "peak held", "held/live", "driver allocations", "page moves"
+            "{:<16}{:>12}{:>12}{:>11}{:>20}{:>12}{}",
+            "",
+            "ns per pair",
+            "peak held",
+            "held/live",
+            "driver allocations",
+            "page moves",
+            last(&"peak overflow")
         )?;
 
         // One allocator that runs out of memory does not hide the others.
@@ -139,8 +156,9 @@ impl Run<'_> {
                     counts.map(|count| if is_pool { count.to_string() } else { "-".into() });
                 writeln!(
                     out,
-                    "{name:<16}{ns_per_pair:>12.1}{:>12}{ratio:>11}{calls:>20}{moves:>12}",
-                    Bytes(held)
+                    "{name:<16}{ns_per_pair:>12.1}{:>12}{ratio:>11}{calls:>20}{moves:>12}{}",
+                    Bytes(held),
+                    last(&Bytes(stats.peak_overflow_bytes as u64))
                 )
             }
             Err(error) if is_pool => {

@@ -12,7 +12,7 @@ use cuslab::__run as shared;
 use crate::output::Output;
 use crate::source::Source;
 use crate::supervise::supervise;
-use crate::{Failure, note, report};
+use crate::{Failure, note, pytorch, report};
 
 const LIBRARY: &str = "libcuslab_preload.so";
 
@@ -56,6 +56,9 @@ struct Settings {
     /// The most that each process may hold on each device
     #[arg(long, value_name = "SIZE")]
     limit: Option<String>,
+    /// Use up to this much host memory, slowly, where a device has no more room
+    #[arg(long, value_name = "SIZE")]
+    overflow: Option<String>,
     /// Wait and map pages again rather than hold more than this share above the peak, such as 0.05
     #[arg(long, value_name = "SHARE")]
     slack: Option<String>,
@@ -93,6 +96,7 @@ impl Settings {
             ("large-pages", self.large_pages.as_deref()),
             ("reserve", self.reserve.as_deref()),
             ("limit", self.limit.as_deref()),
+            ("overflow", self.overflow.as_deref()),
             ("slack", self.slack.as_deref()),
             ("alignment", self.alignment.as_deref()),
             ("record", self.record.as_deref()),
@@ -144,7 +148,8 @@ pub fn run(options: &Options) -> Result<ExitStatus, Failure> {
     };
     let inherited = env::var_os("CUSLAB").unwrap_or_default();
     let mut pairs = options.settings.pairs(inherited.to_str().ok_or("CUSLAB is not UTF-8")?)?;
-    let asked = shared::record_setting(&pairs.join(",").parse()?);
+    let settings = pairs.join(",").parse()?;
+    let asked = shared::record_setting(&settings);
     let for_report =
         options.report.as_ref().map(|_| folder()).transpose()?.map(|it| it.join("recording.csv"));
     let recording = asked.or(for_report).map(std::path::absolute).transpose()?;
@@ -166,6 +171,12 @@ pub fn run(options: &Options) -> Result<ExitStatus, Failure> {
     let mut command = Command::new(&options.program[0]);
     command.args(&options.program[1..]).env("LD_PRELOAD", preload);
     command.env("CUSLAB", pairs.join(",").trim_start_matches(','));
+    if shared::has_overflow(&settings)
+        && pytorch::choose_stream_ordered(&mut command)
+        && !options.quiet
+    {
+        note(format_args!("{}", pytorch::NOTE));
+    }
     if options.quiet {
         command.env(shared::QUIET, "1");
     }

@@ -10,7 +10,7 @@ use crate::bridge::tracker::Access;
 use crate::driver::Handle;
 use crate::error::{Error, Result, warn};
 use crate::order::{Effort, Event, Name, Reach, Ticket, Timing, lost_fence};
-use crate::pool::EarlierOwners;
+use crate::pool::{EarlierOwners, provisionally};
 use crate::sync::Ordering;
 
 /// What another stream has to wait for.
@@ -47,8 +47,9 @@ impl Memory {
     /// Moves a buffer whose address nobody has seen to a block that has no earlier owner at work.
     fn relocate(&self, state: &mut State) -> bool {
         if self.place.load(Ordering::Relaxed) == Place::Unseen as u8 {
-            // Another thread may see the address meanwhile.
-            let replacement = self.owned.finished_replacement(1 << self.align_log2).ok();
+            // Another thread may see the address meanwhile. The move is not worth any host pages.
+            let replacement =
+                provisionally(|| self.owned.finished_replacement(1 << self.align_log2)).ok();
             state.replacement = replacement.filter(|_| self.fix_at(Place::Replaced));
         }
         state.replacement.is_some()

@@ -21,6 +21,8 @@ pub struct Sim {
     properties: Properties,
     /// The errors that drops have reported, which cudarc would keep in its context.
     pub reported: Mutex<Vec<Error>>,
+    /// What a real driver would have printed.
+    pub told: Mutex<Vec<String>>,
     /// Whether the ends of the graphs that are captured from now on wait for [`Self::catch_up`].
     pub is_late: AtomicBool,
     late: Arc<Mutex<Vec<Task>>>,
@@ -45,6 +47,7 @@ impl Sim {
             model: Mutex::new(Model::new(capacity)),
             properties,
             reported: Mutex::default(),
+            told: Mutex::default(),
             is_late: AtomicBool::new(false),
             late: Arc::default(),
         })
@@ -124,6 +127,15 @@ impl Driver for Sim {
         self.call("cuMemCreate", |model| model.memory.create(len, is_exportable))
     }
 
+    fn create_host_page(&self, len: u64) -> Result<u64> {
+        self.call("cuMemCreate", |model| model.memory.create_on_host(len))
+    }
+
+    fn mappable_host_bytes(&self) -> Result<u64> {
+        let bytes = Some(self.model().memory.host_capacity).filter(|&bytes| bytes > 0);
+        bytes.ok_or_else(|| Error::Unsupported("the device cannot map host pages".into()))
+    }
+
     fn export_page(&self, page: u64) -> Result<i32> {
         self.call("cuMemExportToShareableHandle", |model| {
             model.with_memory(|memory| memory.export(page))
@@ -182,6 +194,10 @@ impl Driver for Sim {
 
     fn thread(&self) -> u64 {
         PRETENDED.with(Cell::get).unwrap_or_else(this_thread)
+    }
+
+    fn tell(&self, news: &str) {
+        self.told.lock().push(news.into());
     }
 
     fn report(&self, error: Error) {

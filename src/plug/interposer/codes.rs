@@ -3,8 +3,7 @@
 use std::fmt::Display;
 use std::sync::Once;
 
-use crate::error::{Error, Shortage, warn};
-use crate::plug::run::QUIET;
+use crate::error::{Error, Shortage, inform, warn};
 
 /// A `CUresult`.
 pub type Code = u32;
@@ -20,11 +19,7 @@ impl<F: Fn() -> Code> Call for F {}
 
 /// Prints `text` the first time that `once` is given, unless the user has asked for quiet.
 pub fn note(once: &Once, text: impl Display) {
-    once.call_once(|| {
-        if std::env::var_os(QUIET).is_none() {
-            warn(text);
-        }
-    });
+    once.call_once(|| inform(text));
 }
 
 /// A `CUresult` cannot carry a reason, so one that the code does not tell is printed.
@@ -33,6 +28,7 @@ pub fn code_of(error: Error) -> Code {
     static SHORTAGE: Once = Once::new();
     match &error {
         Error::Driver { .. } => {}
+        Error::OutOfMemory(details) if details.overflow_limit > 0 => note(&SHORTAGE, &error),
         Error::OutOfMemory(details) if details.cause == Shortage::Device => {}
         // Programs probe for the largest size that fits.
         Error::OutOfMemory(details) if details.limit.is_some() => note(&SHORTAGE, &error),

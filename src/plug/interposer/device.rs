@@ -202,12 +202,16 @@ impl Device {
     }
 
     /// The end of the context has destroyed the pool's events, and ended all work. Its pages survive,
-    /// as the driver's stream-ordered blocks do, and the free ones go back.
+    /// as the driver's stream-ordered blocks do, and the free ones go back. The blocks of `cuMemAlloc` end here.
     fn stop_serving(&self) {
         self.serving.store(INACTIVE, Ordering::Release);
         self.core.driver.note_reset();
-        AsDriver(self.core).finish_covered(AsDriver(self.core).cover_context());
+        let pool = AsDriver(self.core);
+        for size in pool.plain_blocks().into_iter().filter_map(|it| pool.free_unused(it).ok()) {
+            self.pool().inspect(|default| default.count_free(size));
+        }
+        pool.finish_covered(pool.cover_context());
         // This fails once the driver has shut down, when the process is about to end.
-        let _ = AsDriver(self.core).give_back(0);
+        let _ = pool.give_back(0).and_then(|_| pool.give_back_overflow());
     }
 }

@@ -52,7 +52,10 @@ pub fn set_attribute(handle: usize, attribute: u32, driver: impl Call) -> Result
 }
 
 pub fn trim(handle: usize, keep: u64, driver: impl Call) -> Result<Code> {
-    after(handle, driver, |device, _| _ = kept::shrink_pool(device, keep))
+    after(handle, driver, |device, _| {
+        kept::shrink_pool(device, keep);
+        let _ = AsDriver(device.core).give_back_overflow();
+    })
 }
 
 /// For a call that changes a pool's access, or which pool is a device's current one.

@@ -5,8 +5,8 @@
 //! `driver`, and calls that for whatever the pool does not serve, so that errors are the driver's too.
 //!
 //! The pool serves only stream-ordered requests (`ordered`). A `cuMemAlloc` gets a whole allocation of
-//! the driver, which may come from a `cache` (`plain`). All that the driver serves is `counted`, for the
-//! limit and the recording. `kept` bounds the freed memory that stays in the process.
+//! the driver, which may come from a `cache` (`plain`), unless it has `overflowed`. All that the driver serves is
+//! `counted`, for the limit and the recording. `kept` bounds the freed memory that stays in the process.
 //!
 //! "The contract" in the safety comments is that of the driver function which is being replaced.
 
@@ -25,7 +25,9 @@ mod loader;
 mod lookup;
 mod ordered;
 mod others;
+mod overflowed;
 mod pages;
+mod peers;
 mod plain;
 mod queries;
 mod table;

@@ -8,7 +8,7 @@ use super::context::Context;
 use super::counted::{self, Block, Kind, blocks};
 use super::default_pool::DefaultPool;
 use super::device::Device;
-use super::{captures, guarded, kept};
+use super::{captures, guarded, kept, overflowed};
 use crate::codes::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 use crate::driver::{Driver, Handle, Library, Peer, library};
 use crate::error::{Error, Result};
@@ -203,7 +203,7 @@ pub fn owner(address: u64) -> Option<&'static Device> {
     Device::all().find(|device| AsDriver(device.core).occupant(address).is_some())
 }
 
-/// `cuMemFree` of a stream-ordered block. The program has waited for its uses, so this does not wait.
+/// `cuMemFree` of a block of the pool. The program has waited for the uses of a stream-ordered one, so this does not.
 pub fn free_now(device: &Device, address: u64) -> Result<Code> {
     if let Some(pool) = device.pool().filter(|_| captures::any_is_open()) {
         // This call does nothing, but a capture forbids it exactly when it forbids `cuMemFree`.
@@ -213,7 +213,11 @@ pub fn free_now(device: &Device, address: u64) -> Result<Code> {
             return Ok(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
         }
     }
-    let size =
-        Raw(device.core).is_block(address).then(|| AsDriver(device.core).free_unused(address));
+    let size = match AsDriver(device.core).is_plain(address) {
+        true => Some(overflowed::free(device, address)),
+        false => {
+            Raw(device.core).is_block(address).then(|| AsDriver(device.core).free_unused(address))
+        }
+    };
     Ok(count_free(device, size.transpose()?))
 }

@@ -4,8 +4,6 @@
 //! program has asked again for a size that it had freed, its new blocks go to the cache when they are
 //! freed, after the wait that the driver's own free makes.
 
-use std::sync::atomic::{AtomicBool, Ordering};
-
 use super::cache::{Cached, buffer_id};
 use super::captures;
 use super::codes::{Call, Code, INVALID_VALUE, SUCCESS};
@@ -13,24 +11,36 @@ use super::context::Context;
 use super::counted::{self, Block, Kind, blocks};
 use super::device::Device;
 use super::kept::{self, Kept};
-use super::{guarded, ordered};
+use super::{guarded, ordered, overflowed, peers};
 use crate::driver::Handle;
-use crate::error::Result;
-use crate::pool::Asked;
-
-/// Whether any context has been given access to another's memory. The driver's free then waits for
-/// both, so it is left to the driver.
-static HAS_PEERS: AtomicBool = AtomicBool::new(false);
-
-pub fn enable_peer(driver: impl Call) -> Result<Code> {
-    HAS_PEERS.store(true, Ordering::SeqCst);
-    Ok(driver())
-}
+use crate::error::{Error, Result};
+use crate::pool::{Asked, provisionally};
 
 pub unsafe fn alloc(address: *mut u64, len: usize, driver: impl Call) -> Result<Code> {
     let context = Context::current().filter(|_| len > 0 && !address.is_null());
     let Some((device, context)) = Device::of(context)? else { return Ok(driver()) };
     let asked = Asked { call: "cuMemAlloc", size: len as u64, stream: Handle::NULL };
+    // SAFETY: the contract.
+    let in_driver = || unsafe { alloc_in_driver(address, (device, context), asked, driver) };
+    if device.core.settings.overflow == 0 {
+        return in_driver();
+    }
+    match provisionally(in_driver) {
+        Err(Error::OutOfMemory(_)) => {
+            // SAFETY: the contract.
+            unsafe { address.write(overflowed::alloc(device, context, asked)?) };
+            Ok(SUCCESS)
+        }
+        result => result,
+    }
+}
+
+unsafe fn alloc_in_driver(
+    address: *mut u64,
+    (device, context): (&'static Device, Context),
+    asked: Asked,
+    driver: impl Call,
+) -> Result<Code> {
     let add = |start, kind, held| {
         blocks().add(start, asked, Block { device, context: Some(context), kind, held });
     };
@@ -79,7 +89,8 @@ pub fn free(address: u64, driver: impl Call) -> Result<Code> {
         return freed;
     }
     let is_current = Context::current() == Some(context);
-    let may_cache = may_cache && is_current && !HAS_PEERS.load(Ordering::SeqCst);
+    // With peers, the driver's free waits for their contexts too, so it is left to the driver.
+    let may_cache = may_cache && is_current && !peers::any();
     let most = (is_current && (may_cache || device.cache.cost() > 0))
         .then(|| Kept::on(device).most_cached(context, false));
     let fits = most.is_some_and(|most| size <= most);

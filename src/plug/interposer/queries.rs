@@ -17,9 +17,11 @@ use crate::pool::{AsDriver, Occupant, Survey};
 
 /// `CUpointer_attribute`.
 const CONTEXT: u32 = 1;
+const MEMORY_TYPE: u32 = 2;
 const HOST_POINTER: u32 = 4;
 const P2P_TOKENS: u32 = 5;
 const SYNC_MEMOPS: u32 = 6;
+const DEVICE_ORDINAL: u32 = 9;
 const RANGE_START: u32 = 11;
 const RANGE_SIZE: u32 = 12;
 const POOL: u32 = 17;
@@ -68,16 +70,37 @@ pub unsafe fn address_range(
     })
 }
 
-/// What the driver says of a stream-ordered block, where that differs from what it says of a page.
-/// Each of these answers has 64 bits.
+/// What the driver says of a block of its own, where that differs from what it says of a page.
 fn answer(device: &Device, block: Span, attribute: u32) -> Option<u64> {
+    /// `CU_MEMORYTYPE_DEVICE`.
+    const DEVICE: u64 = 2;
+    let is_plain = || AsDriver(device.core).is_plain(block.start);
+    // A program that was told of host memory might read it on the host, which has no access.
+    let may_be_on_host = device.core.settings.overflow > 0;
     match attribute {
+        MEMORY_TYPE if may_be_on_host => Some(DEVICE),
+        DEVICE_ORDINAL if may_be_on_host => Some(device.ordinal as u64),
+        HOST_POINTER if may_be_on_host => Some(0),
+        CONTEXT if is_plain() => device.primary().map(|primary| primary.handle as u64),
+        POOL if is_plain() => Some(0),
         CONTEXT => Some(0),
         BUFFER_ID => AsDriver(device.core).block_id(block.start),
         RANGE_START => Some(block.start),
         RANGE_SIZE => Some(block.len),
         POOL => device.pool().map(|pool| pool.handle as u64),
         _ => None,
+    }
+}
+
+/// # Safety
+/// `value` must be the output for `attribute`.
+unsafe fn write(value: *mut u64, attribute: u32, answer: u64) {
+    // SAFETY: the caller's promise. Of the attributes that have an [`answer`], only these two have 32 bits.
+    unsafe {
+        match attribute {
+            MEMORY_TYPE | DEVICE_ORDINAL => value.cast::<u32>().write_unaligned(answer as u32),
+            _ => value.write_unaligned(answer),
+        }
     }
 }
 
@@ -98,8 +121,11 @@ pub unsafe fn attribute(
     match find(address) {
         Found::Block(device, block) if !value.is_null() => {
             let answer = answer(device, block, attribute);
+            if attribute == HOST_POINTER && answer.is_some() {
+                return Ok(INVALID_VALUE);
+            }
             // SAFETY: the contract.
-            let written = answer.map(|it| unsafe { value.write_unaligned(it) });
+            let written = answer.map(|it| unsafe { write(value, attribute, it) });
             Ok(written.map_or_else(driver, |()| SUCCESS))
         }
         Found::Cached => {
@@ -136,8 +162,8 @@ pub unsafe fn attributes(
             _ => None,
         };
         if let Some(answer) = answer.filter(|_| !value.is_null()) {
-            // SAFETY: the driver has just written this attribute's 64 bits.
-            unsafe { value.write_unaligned(answer) };
+            // SAFETY: the driver has just written this attribute there.
+            unsafe { write(value, attribute, answer) };
         }
         if identifies(attribute) {
             plain::disown(address);

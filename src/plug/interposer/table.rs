@@ -5,7 +5,9 @@ use std::ffi::{CStr, c_char};
 use super::codes::{Code, NOT_FOUND, code_of};
 use super::kept::retrying;
 use super::lookup::{Answer, Entry};
-use super::{captures, figures, loader, lookup, ordered, others, pages, plain, queries, waits};
+use super::{
+    captures, figures, loader, lookup, ordered, others, overflowed, pages, plain, queries, waits,
+};
 use crate::driver::{Handle, forked};
 use crate::plug::contained;
 
@@ -77,7 +79,7 @@ macro_rules! __with_replacements {
             cuIpcGetMemHandle(handle: usize, address: u64) |driver| queries::ipc_handle(address, driver);
             cuMemGetHandleForAddressRange(handle: usize, address: u64, len: usize, kind: u32, flags: u64)
                 |driver| queries::export(address, driver);
-            cuCtxEnablePeerAccess(peer: usize, flags: u32) |driver| plain::enable_peer(driver);
+            cuCtxEnablePeerAccess(peer: usize, flags: u32) |driver| overflowed::enable_peer(driver);
 
             cuStreamSynchronize(stream: usize) |driver| waits::for_stream(legacy(stream), driver);
             cuStreamSynchronize_ptsz(stream: usize) |driver| waits::for_stream(per_thread(stream), driver);

@@ -8,7 +8,7 @@ use crate::codes;
 use crate::driver::{CaptureInfo, Handle, Memory, Transfer};
 use crate::error::{Error, Result};
 use crate::order::{Effort, Name, Progress, Reach, Waits};
-use crate::placement::{Span, align_up};
+use crate::placement::{SMALL, Span, align_up};
 use crate::pool::core::Core;
 use crate::pool::miss::{self, Kind, Patience, Wanted};
 use crate::pool::stock::Freed;
@@ -128,7 +128,10 @@ impl<'a> Capturing<'a> {
             return Ok(None);
         };
         let range = window.range;
-        let wanted = Wanted::new(self.wanted.size, range.len, Kind::Pages, Patience::None);
+        // Only here can a block be part device pages and part host pages, so one that may need that waits here.
+        let may_be_split = self.core.settings.overflow > 0 && self.wanted.len > SMALL;
+        let patience = if may_be_split { self.wanted.patience } else { Patience::None };
+        let wanted = Wanted::new(self.wanted.size, range.len, Kind::Pages, patience);
         let Some(pages) = miss::try_pages(self.core, wanted)? else { return Ok(None) };
         let mut stock = self.core.stock.lock();
         let mapped = stock.map(&[range], &pages).inspect_err(|_| stock.take_back_pages(&pages));
@@ -139,7 +142,8 @@ impl<'a> Capturing<'a> {
     /// The addresses right after `tail`, or else some where the capture can go on growing.
     fn open_window(&self, tail: Option<Span>) -> Result<Option<Window>> {
         let (Wanted { len, align, .. }, stock) = (self.wanted, &mut *self.core.stock.lock());
-        if !stock.space.is_mapped() || len.max(align) > stock.most_held {
+        let most = stock.most_held + self.core.settings.overflow as u64;
+        if !stock.space.is_mapped() || len > most || align > stock.most_held {
             return Ok(None);
         }
         let page = stock.space.page_len(Zone::Medium);

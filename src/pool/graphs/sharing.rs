@@ -8,6 +8,7 @@ use crate::order::{Event, Name, take_turns};
 use crate::placement::{Span, difference, merged};
 use crate::pool::core::Core;
 use crate::pool::locked::Locked;
+use crate::space::is_on_host;
 
 /// Is called right before the capture on `handle`, which is alive, is ended. After an error the
 /// graph may lack memory, and must be destroyed without a launch.
@@ -26,8 +27,11 @@ pub fn share_scratch(core: &Core, handle: Handle) -> Result<()> {
         return state.failure.clone().map_or(Ok(()), Err);
     }
     let free = merged(state.own_spans());
+    // A shared host page would make every later graph of the stream slow.
     let whole_pages = |&run: &Span| {
-        stock.space.pages_in(run).into_iter().filter(move |&(shown, _)| run.contains(shown))
+        let is_shared =
+            move |&(shown, home): &(Span, Span)| run.contains(shown) && !is_on_host(home.start);
+        stock.space.pages_in(run).into_iter().filter(is_shared)
     };
     let (places, own): (Vec<Span>, Vec<Span>) = free.iter().flat_map(whole_pages).unzip();
 

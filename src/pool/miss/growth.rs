@@ -33,6 +33,8 @@ pub struct Growth<'a> {
     at_most: u64,
     /// By how much the second shrinks at the next refusal.
     retreat: u64,
+    /// What it leaves free on the device. See `Tuning::margin`.
+    margin: u64,
     /// The last answer to [`Self::room`], while it is good enough.
     measured: Option<Room>,
     /// How many slabs and pages it has taken.
@@ -42,13 +44,30 @@ pub struct Growth<'a> {
 impl<'a> Growth<'a> {
     pub fn new(core: &'a Core, peak_live: u64) -> Self {
         let (at_least, at_most) = (0, u64::MAX);
-        Self { core, peak_live, at_least, at_most, retreat: PAGE, measured: None, allocations: 0 }
+        let margin = match (core.settings.overflow, core.tuning().margin) {
+            (0, _) => 0,
+            (_, (most, share)) => most.min(core.driver.properties().total_bytes / share),
+        };
+        Self {
+            core,
+            peak_live,
+            at_least,
+            at_most,
+            retreat: PAGE,
+            margin,
+            measured: None,
+            allocations: 0,
+        }
     }
 
     /// For growth that no request has asked for.
     pub fn outside_request(core: &'a Core, stock: &Stock) -> Self {
         let (live, peak) = core.arenas.live_bytes();
-        Self::new(core, stock.peaks.live.max(live).max(peak))
+        Self { margin: 0, ..Self::new(core, stock.peaks.live.max(live).max(peak)) }
+    }
+
+    pub fn give_up_margin(&mut self) {
+        (self.margin, self.measured) = (0, None);
     }
 
     pub fn room(&mut self, stock: &mut Stock) -> Result<Room> {
@@ -61,7 +80,9 @@ impl<'a> Growth<'a> {
     pub fn measure(&mut self, stock: &mut Stock) -> Result<Room> {
         let (core, tuning, peak) = (self.core, self.core.tuning(), self.peak_live);
         let reported = match core.memory {
-            Memory::Device => core.driver.free_bytes()? + stock.space.taken(),
+            Memory::Device => {
+                (core.driver.free_bytes()? + stock.space.taken()).saturating_sub(self.margin)
+            }
             Memory::Pinned | Memory::Managed => u64::MAX,
         };
         let hard = stock.most_held.min(reported.max(self.at_least).min(self.at_most));
@@ -116,7 +137,7 @@ impl<'a> Growth<'a> {
             && self.at_most == u64::MAX
             && wanted <= stock.most_held
             && wanted > self.measure(stock)?.hard;
-        let has_more = is_open && stock.space.can_get(len)?;
+        let has_more = is_open && stock.space.can_get(len + self.margin)?;
         if has_more {
             (self.at_least, self.measured) = (wanted, None);
         }
@@ -262,6 +283,20 @@ impl<'a> Growth<'a> {
             None => (len, self.slab_job(stock, (wanted, zone), len)?),
         };
         self.run(stock, job, len, false)
+    }
+
+    /// Takes `len` bytes of host pages as finished memory. Returns false if the driver refuses.
+    pub fn on_host(&mut self, stock: &mut Locked, len: u64, align: u64) -> Result<bool> {
+        let gap =
+            stock.space.gap(Zone::Overflow, (len, align), self.core.settings.overflow as u64)?;
+        let job = stock.space.pages_job(Span::new(gap.start, len), Source::Pool);
+        let pages = job.allocations();
+        match stock.run(job) {
+            Err(error) if error.is_refusal() => return Ok(false),
+            new => stock.add_finished(new?),
+        }
+        self.allocations += pages;
+        Ok(true)
     }
 
     /// Takes `len` bytes in one piece, as finished memory that any block can use. Returns false, and

@@ -12,6 +12,8 @@ pub enum Plan {
     Take(Vec<Span>),
     /// Return these finished slabs or pages to the driver, take this many bytes from it, and plan again.
     Grow(Vec<Span>, u64),
+    /// The same with host pages.
+    GrowOnHost(Vec<Span>, u64),
 }
 
 pub struct Planner<'a> {
@@ -45,6 +47,51 @@ impl Planner<'_> {
         plan(0).or_else(|| self.with_oldest_waits(plan))
     }
 
+    /// For a request that has no other plan. It takes all whole pages that the device has for it, and host
+    /// pages for the rest, of which the pool may have `overflow` bytes. Those are so slow that any wait is better.
+    pub fn with_host_pages(&self, overflow: u64) -> Option<Plan> {
+        const ANY_RANK: u64 = u64::MAX;
+        let (stock, space, len) = (self.stock, &self.stock.space, self.wanted.len);
+        let zones =
+            Some(self.wanted.zones(space)).filter(|it| space.is_mapped() && !it.is_empty())?;
+        let (page, left) =
+            (space.page_len(Zone::Overflow), overflow.saturating_sub(stock.overflow()));
+        let in_place = self
+            .in_place(0, &[Zone::Overflow])
+            .or_else(|| self.in_place(ANY_RANK, &[Zone::Overflow]));
+        if !self.wanted.may_be_scattered(space) {
+            return in_place.or_else(|| {
+                let mut spare = left;
+                let is_released =
+                    |unit: &Span| (spare < self.new_len).then(|| spare += unit.len).is_some();
+                let released =
+                    stock.finished_units(&[Zone::Overflow]).filter(is_released).collect();
+                (spare >= self.new_len).then_some(Plan::GrowOnHost(released, self.new_len))
+            });
+        }
+
+        let (mut runs, on_host) =
+            (self.free_pages(ANY_RANK, zones), self.free_pages(ANY_RANK, &[Zone::Overflow]));
+        let unusable =
+            Vec::from_iter(Zone::DEVICE.into_iter().filter(|zone| !zones.contains(zone)));
+        let released = Vec::from_iter(stock.finished_units(&unusable));
+        let new = (self.bounds.1 + total(&released)).saturating_sub(stock.held()) / page * page;
+        let rest = len.saturating_sub(total(&runs) + new);
+        let lacking = align_up(rest.saturating_sub(total(&on_host)), page);
+        if in_place.is_none() && lacking > left {
+            None
+        } else if new > 0 {
+            Some(Plan::Grow(released, new))
+        } else if runs.is_empty() && in_place.is_some() {
+            in_place
+        } else if lacking > 0 {
+            (lacking <= left).then_some(Plan::GrowOnHost(Vec::new(), lacking)).or(in_place)
+        } else {
+            runs.extend(fewest_runs(on_host, rest));
+            Some(Plan::Take(runs))
+        }
+    }
+
     fn with_oldest_waits(&self, plan: impl Fn(u64) -> Option<Plan>) -> Option<Plan> {
         let mut ranks = Vec::from_iter(self.pending.iter().map(|it| it.1).filter(|&rank| rank > 0));
         ranks.sort_unstable();
@@ -68,6 +115,15 @@ impl Planner<'_> {
         merged(runs)
     }
 
+    /// The whole pages in those runs, for each of `zones`.
+    fn free_pages(&self, rank: u64, zones: &[Zone]) -> Vec<Span> {
+        let pages = |&zone: &Zone| {
+            let page = self.stock.space.page_len(zone);
+            self.free_runs(rank, zone).into_iter().map(move |it| it.inner(page))
+        };
+        zones.iter().flat_map(pages).filter(|run| run.len > 0).collect()
+    }
+
     fn in_place(&self, rank: u64, zones: &[Zone]) -> Option<Plan> {
         let Wanted { len, align, kind, .. } = self.wanted;
         let mut runs = zones.iter().flat_map(|&zone| self.free_runs(rank, zone));
@@ -79,12 +135,9 @@ impl Planner<'_> {
     /// and pages that it cannot use make room for that.
     fn with_pages(&self, rank: u64, zones: &[Zone]) -> Option<Plan> {
         let (space, len) = (&self.stock.space, self.wanted.len);
-        let (mut lacking, mut unusable) = (self.new_len, Zone::ALL.to_vec());
+        let (mut lacking, mut unusable) = (self.new_len, Zone::DEVICE.to_vec());
         if self.wanted.may_be_scattered(space) {
-            let pages = |&zone: &Zone| {
-                self.free_runs(rank, zone).into_iter().map(move |it| it.inner(space.page_len(zone)))
-            };
-            let runs = Vec::from_iter(zones.iter().flat_map(pages).filter(|run| run.len > 0));
+            let runs = self.free_pages(rank, zones);
             if total(&runs) >= len {
                 return Some(Plan::Take(fewest_runs(runs, len)));
             }

@@ -18,7 +18,7 @@ pub fn with_room(search: &mut Search) -> Result<Option<Outcome>> {
     let is_first = search.own.tally.allocations == 0;
     if is_first {
         // Each new stream clears up after more than one that has ended.
-        search.poll(&Zone::ALL, polls, Effort::Quick)?;
+        search.poll(&Zone::DEVICE, polls, Effort::Quick)?;
     } else if search.wanted.len > SMALL {
         // A block that landed among another stream's free ranges would split them.
         search.poll_arenas(search.near_zones(), polls)?;
@@ -117,7 +117,7 @@ fn use_other_zones(search: &mut Search) -> Result<Option<Found>> {
     let (peak, least) = (search.growth.peak_live, search.core.tuning().least_snug);
     let is_worth_it =
         |zone: &Zone| !near.contains(zone) && search.stock.space.zone_bytes(*zone) > least;
-    let others = Vec::from_iter(Zone::ALL.into_iter().filter(is_worth_it));
+    let others = Vec::from_iter(Zone::DEVICE.into_iter().filter(is_worth_it));
     // Mixing sizes splits the holes of large blocks for good, so it is worth it only to save a quarter.
     if others.is_empty() || search.stock.held() + search.wanted.len <= peak + peak / 4 + least {
         return Ok(None);
@@ -161,7 +161,7 @@ fn return_large_pages(search: &mut Search, len: u64) -> Result<()> {
 
 /// Steps 1 to 4 for whole pages: finished ones, and new ones for the rest.
 pub fn pages_with_room(search: &mut Search) -> Result<Option<Outcome>> {
-    search.poll(&Zone::ALL, search.most_looks(), Effort::Exact)?;
+    search.poll(&Zone::DEVICE, search.most_looks(), Effort::Exact)?;
     let (mut runs, mut lacking) = (Vec::new(), search.wanted.len);
     let page = search.stock.space.page_len(Zone::Medium);
     for &zone in search.zones() {

@@ -49,13 +49,16 @@ pub struct Search<'a> {
     pub wanted: Wanted,
     pub own: Handover<'a>,
     pub growth: Growth<'a>,
+    /// Whether it has come to the step at which it may take host pages.
+    pub may_overflow: bool,
 }
 
 impl<'a> Search<'a> {
     pub fn new(core: &'a Core, arena: &'a Pin, wanted: Wanted) -> Self {
         let (stock, own) = (core.stock.lock(), Handover::new(core, arena, wanted));
         let peak = stock.peaks.live.max(own.tally.peak_live).max(own.tally.live + wanted.size);
-        let mut search = Self { core, stock, wanted, own, growth: Growth::new(core, peak) };
+        let growth = Growth::new(core, peak);
+        let mut search = Self { core, stock, wanted, own, growth, may_overflow: false };
         search.stock.peaks.survey_credit += core.tuning().polls;
         if search.stock.peaks.survey_credit >= core.arenas.len() {
             search.survey();

@@ -11,20 +11,36 @@ use crate::error::Result;
 use crate::order::{Key, Parked, Timing, Waits, lost_fence};
 use crate::placement::{Block, GRAIN, Span, align_up, difference, intersection};
 use crate::pool::arena::DETACHED;
+use crate::pool::callback::is_provisional;
 use crate::pool::core::Take;
 use crate::pool::stock::Freed;
 use crate::pool::waiting::{HostWait, Waiter, last_resorts, prompt_waits};
-use crate::space::Zone;
+use crate::size::Bytes;
+use crate::space::{Zone, is_on_host};
 use crate::sync::Ordering;
 
-/// Steps 5 to 10.
+/// Steps 5 to 12.
 pub fn without_room(search: &mut Search) -> Result<Option<Outcome>> {
-    let (live, rounds) = (search.survey(), search.core.tuning().rounds);
     if search.wanted.patience == Patience::None {
+        search.survey();
         return attempt(search, |room| room.preferred, false);
     }
+    return_if_found!(with_waits(search)?);
+    if search.core.settings.overflow == 0 || is_provisional() {
+        return Ok(None);
+    }
+    search.may_overflow = true;
+    return_if_found!(with_waits(search)?);
+    search.growth.give_up_margin();
+    with_waits(search)
+}
+
+/// Steps 5 to 10.
+fn with_waits(search: &mut Search) -> Result<Option<Outcome>> {
+    let (live, rounds) = (search.survey(), search.core.tuning().rounds);
+    let hard = search.growth.measure(&mut search.stock)?.hard;
     // A request that cannot fit beside the live blocks waits for nothing.
-    if live + search.wanted.len <= search.growth.measure(&mut search.stock)?.hard {
+    if live + search.wanted.len <= hard + search.core.settings.overflow as u64 {
         for number in 1..=rounds {
             let fences = search.core.streams.fences();
             if number == rounds {
@@ -96,7 +112,7 @@ pub fn attempt(
         // The pool may have fallen asleep while the request waited.
         search.stock.check_awake()?;
         let (Wanted { len, kind, .. }, reach) = (search.wanted, search.reach());
-        for zone in Zone::ALL {
+        for zone in Zone::DEVICE {
             empty_arenas(search.core, &mut search.stock, (search.own.arena, zone), reach)?;
         }
         search.stock.poll_whole_backlog(reach)?;
@@ -112,7 +128,12 @@ pub fn attempt(
         let (stock, wanted, pending) = (&*search.stock, search.wanted, pending(search, may_wait)?);
         let (planner, is_last) =
             (Planner { stock, wanted, pending, new_len, bounds }, bounds.1 == room.hard);
-        match planner.choose().or_else(|| is_last.then(|| planner.on_a_large_page())?) {
+        let overflow = search.core.settings.overflow as u64;
+        let plan =
+            (planner.choose()).or_else(|| is_last.then(|| planner.on_a_large_page())?).or_else(
+                || (is_last && search.may_overflow).then(|| planner.with_host_pages(overflow))?,
+            );
+        match plan {
             Some(Plan::Take(parts)) => return_if_found!(take(search, parts)?),
             Some(Plan::Grow(released, lacking)) => {
                 search.stock.release(&released)?;
@@ -123,6 +144,12 @@ pub fn attempt(
                     if !is_padded {
                         return Ok(None);
                     }
+                }
+            }
+            Some(Plan::GrowOnHost(released, lacking)) => {
+                search.stock.release(&released)?;
+                if !search.growth.on_host(&mut search.stock, lacking, wanted.align)? {
+                    return Ok(None);
                 }
             }
             None if is_padded
@@ -204,16 +231,31 @@ fn take(search: &mut Search, parts: Vec<Span>) -> Result<Option<Outcome>> {
     pending.sort_unstable();
     difference(&sorted, &pending).into_iter().for_each(|it| _ = search.stock.remove_finished(it));
 
+    tell_of_first_overflow(search, &parts);
     if search.wanted.kind == Kind::Pages {
         return Ok(Some(Outcome::Spans(parts)));
     }
-    // A short block on a large page leaves the arena when it is freed, so that no other follows it there.
-    if !search.zones().contains(&Zone::at(parts[0].start)) {
+    // A block on host pages, or a short one on a large page, stays out of the arena, so that no other follows it there.
+    let parts = if parts.iter().all(|part| search.zones().contains(&Zone::at(part.start))) {
+        search.own.take_exactly(&search.stock, &parts, ticket)
+    } else {
         search.core.arenas.set_owner(parts[0], &search.own.arena.arena);
-        return Ok(Some(Outcome::Block((Block { span: parts[0], node: DETACHED }, ticket))));
-    }
-    let parts = search.own.take_exactly(&search.stock, &parts, ticket);
+        parts.into_iter().map(|span| Block { span, node: DETACHED }).collect()
+    };
     Ok(map_window(search, parts, ticket)?.map(Outcome::Block))
+}
+
+fn tell_of_first_overflow(search: &mut Search, parts: &[Span]) {
+    let on_host = parts.iter().filter(|part| is_on_host(part.start)).map(|part| part.len).sum();
+    if on_host > 0 && !std::mem::replace(&mut search.stock.has_overflowed, true) {
+        let Wanted { size, .. } = search.wanted;
+        let (device, on_host, size) =
+            (search.core.driver.properties().ordinal, Bytes(size.min(on_host)), Bytes(size));
+        search.core.driver.tell(&format!(
+            "device {device} has no more room, so {on_host} of a request for {size} went to host memory, \
+             which is about 80 times slower. Later overflows are not printed"
+        ));
+    }
 }
 
 /// Makes the request's stream wait for the prompt fences of `waits`, and returns the ticket on

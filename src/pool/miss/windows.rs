@@ -7,11 +7,12 @@ use super::handover::Found;
 use super::search::{Search, return_if_found};
 use super::wanted::Kind;
 use crate::error::Result;
+use crate::order::Ticket;
 use crate::placement::{Block, Span, align_up, total};
-use crate::pool::arena::WINDOWED;
+use crate::pool::arena::{WINDOWED, is_in_heap};
 use crate::pool::detached::Detached;
 use crate::pool::idle_windows::BlockWindow;
-use crate::pool::stock::Stock;
+use crate::pool::stock::{Freed, Stock};
 use crate::space::{PAGE, Zone, refuses_addresses};
 
 /// Step 3.
@@ -92,7 +93,12 @@ pub fn map_window(search: &mut Search, parts: Vec<Block>, ticket: u64) -> Result
             Ok(Some(place_in(search, (window, 0), parts, ticket)))
         }
         Err(error) => {
-            search.own.unclaim(parts);
+            let (in_heaps, apart) = parts.into_iter().partition(|&part| is_in_heap(part));
+            search.own.unclaim(in_heaps);
+            let earlier = Ticket { stream: search.own.arena.stream.clone(), number: ticket };
+            for Block { span, .. } in apart {
+                search.core.stock.send(Freed::Span(span), earlier.clone().into());
+            }
             search.wanted.kind = Kind::Span;
             if refuses_addresses(&error) { Ok(None) } else { Err(error) }
         }

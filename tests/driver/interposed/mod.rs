@@ -36,6 +36,7 @@ mod contexts;
 mod counted;
 mod kept;
 mod ordered;
+mod overflowed;
 mod plain;
 mod programs;
 

@@ -229,7 +229,12 @@ export_copies!(cuMemcpyAsync cuMemcpyHtoDAsync_v2 cuMemcpyDtoHAsync_v2 cuMemcpyD
 pub struct PageProperties {
     _kind: u32,
     handle_types: u32,
+    location_kind: u32,
+    _location_id: i32,
 }
+
+/// `CU_MEM_LOCATION_TYPE_HOST_NUMA`.
+const HOST_NUMA: u32 = 3;
 
 /// `CUmemAccessDesc`.
 #[repr(C)]
@@ -286,7 +291,10 @@ export! {
     };
     cuMemCreate(page: Out<u64>, len: u64, properties: Option<&PageProperties>, _flags: u64) |cu| {
         let is_exportable = properties.is_some_and(|it| it.handle_types == FILE_DESCRIPTOR);
-        page.set(cu.model.memory.create(len, is_exportable)?);
+        page.set(match properties.is_some_and(|it| it.location_kind == HOST_NUMA) {
+            true => cu.model.memory.create_on_host(len)?,
+            false => cu.model.memory.create(len, is_exportable)?,
+        });
     };
     cuMemRelease(page: u64) |cu| cu.model.with_memory(|memory| memory.release(page))?;
     cuMemMap(address: u64, len: u64, _offset: u64, page: u64, _flags: u64) |cu| {

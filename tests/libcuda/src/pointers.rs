@@ -1,10 +1,13 @@
-//! Questions about allocations, and their export. Mapped pages are unknown here.
+//! Questions about allocations, and their export. Of mapped pages, only the kind of those on the host is known here.
 
 use crate::model::Kind;
 use crate::{Driver, Failure, Out, Result};
 
 impl Driver {
     fn attribute(&self, attribute: u32, address: u64) -> Result<u64> {
+        if attribute == 2 && self.model.memory.bytes_on_host(address, 1) > 0 {
+            return Ok(1);
+        }
         let (start, found) = self.allocations.around(address).ok_or(Failure::INVALID_VALUE)?;
         Ok(match attribute {
             1 if !found.stream_ordered => found.context as u64,

@@ -41,8 +41,16 @@ impl LargePages {
     }
 }
 
-/// The bytes of all the whole units and large pages that `ranges` touch.
+/// The bytes of all the whole units and large pages that `ranges` touch, without host pages.
 fn measure<'a>(ranges: impl Iterator<Item = &'a Range<u64>>, unit: u64, pages: &LargePages) -> u64 {
+    measure_all(ranges.filter(|range| !Memory::is_on_host(range.start)), unit, pages)
+}
+
+fn measure_all<'a>(
+    ranges: impl Iterator<Item = &'a Range<u64>>,
+    unit: u64,
+    pages: &LargePages,
+) -> u64 {
     let ranges = ranges.map(|range| pages.widened(range));
     let mut units = Vec::from_iter(ranges.map(|it| (it.start / unit, it.end.div_ceil(unit))));
     units.sort_unstable();
@@ -287,6 +295,12 @@ impl Ledger {
     /// The same with the exceptions to rule 3.
     pub fn live_or_excepted(&self, unit: u64) -> u64 {
         measure(self.live_and(Free::is_exception), unit, &self.pages)
+    }
+
+    /// The host pages that those two touch.
+    pub fn kept_on_host(&self, unit: u64) -> u64 {
+        measure_all(self.live_and(Free::is_exception), unit, &self.pages)
+            - self.live_or_excepted(unit)
     }
 
     /// The same with unfinished frees too.

@@ -5,6 +5,9 @@
 //! neither fails nor waits. In a pool of fixed slabs, it must fit beside those slabs or in a hole of one.
 //! 3b: the finished bytes that the pool cannot prove finished stay within
 //! the budget.
+//!
+//! With an overflow, a block gets host pages only for what does not fit on the device once all frees have
+//! finished, and a request that fits in both together does not fail.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -65,6 +68,9 @@ pub struct Reached {
     pub in_full_slabs: u64,
     /// Blocks that lie on a large page.
     pub on_large_pages: u64,
+    /// Blocks that lie on host pages, and those of them that have device pages too.
+    pub overflowed: u64,
+    pub split: u64,
     /// Waits inside allocations.
     pub device_waits: u64,
     pub host_waits: u64,
@@ -80,6 +86,7 @@ pub struct Request {
     pub on: u64,
     /// The stream that the pool counts the block on, if it can identify one.
     pub stream: Option<u64>,
+    pub may_overflow: bool,
 }
 
 impl Request {
@@ -284,7 +291,14 @@ impl Oracle {
         call: impl FnOnce() -> Result<(u64, T), Error>,
     ) -> Result<(u64, T), Error> {
         let promises = self.reached.promised;
+        self.ledger.update(&self.sim.model());
+        let in_use = self.ledger.live_or_excepted(PAGE) + self.lost();
+        // A capture reuses its own scratch, whatever pages that has.
+        let may_reuse = request.stream.is_none() && self.sim.model().memory.on_host > 0;
+        let on_device =
+            if may_reuse { 0 } else { self.setup.room_before_overflow().saturating_sub(in_use) };
         self.request(subject, request, call).inspect(|&(address, _)| {
+            self.check_overflow(address, request, on_device);
             let padding = self.setup.padding(request.align);
             self.ledger.allocated(&self.sim.model().memory, address, request.size, padding);
             self.tally.add(address, request);
@@ -302,6 +316,26 @@ impl Oracle {
             );
             self.reached.on_large_pages += u64::from(page > 0);
         })
+    }
+
+    /// The device had whole pages of `on_device` bytes for the new block.
+    fn check_overflow(&mut self, address: u64, request: Request, on_device: u64) {
+        let on_host = self.sim.model().memory.bytes_on_host(address, request.size);
+        let lacking = request.pages().saturating_sub(on_device);
+        // Only a block in a window can be split.
+        let is_whole = self.setup.guards || request.align > PAGE;
+        let most = if is_whole && lacking + u64::from(self.setup.guards) > 0 {
+            request.size
+        } else {
+            lacking
+        };
+        assert!(
+            on_host <= most || !self.rules.served_at_once,
+            "overflow: {request:?} has {on_host} bytes on the host, but the device had {on_device}, with {:?}",
+            self.setup
+        );
+        self.reached.overflowed += u64::from(on_host > 0);
+        self.reached.split += u64::from((1..request.size).contains(&on_host));
     }
 
     /// Notes a dedicated block's first or new size. `graphs` own the pages that it has given up.
@@ -346,9 +380,23 @@ impl Oracle {
             !self.setup.pass_through && (has_hole || needed * 100 + unpromised <= room * 100);
         let after_waits = self.ledger.live_or_excepted(PAGE) + request.pages();
 
+        let on_host = self.setup.overflow - self.ledger.kept_on_host(PAGE).min(self.setup.overflow);
+        let fits_with_overflow = on_host > 0
+            && request.may_overflow
+            && self.setup.is_plainly_mapped()
+            && request.align <= PAGE
+            && after_waits + self.lost() <= self.setup.hard_room() + on_host;
+
         let last_resorts = subject.last_resorts();
         let (result, waits) = self.observe(Phase::Pool, call);
         let is_last_resort = subject.last_resorts() > last_resorts;
+
+        assert!(
+            result.is_ok() || !(self.rules.served_at_once && fits_with_overflow),
+            "overflow: {request:?} fits with {on_host} bytes of the host, but failed, with {:?}\n{:#}",
+            self.setup,
+            subject.snapshot()
+        );
 
         assert!(
             !(self.rules.served_at_once && promised) || (result.is_ok() && waits.is_empty()),
@@ -358,7 +406,7 @@ impl Oracle {
             self.setup,
             subject.snapshot()
         );
-        let is_short = after_waits + self.budget() > self.setup.hard_room();
+        let is_short = after_waits + self.budget() > self.setup.room_before_overflow();
         if self.rules.no_needless_wait && !is_short && self.setup.is_plainly_mapped() {
             self.require_touched_only(|id| id == request.on, "a request");
         }

@@ -11,6 +11,7 @@ const HOST_PAGE: u64 = 4096;
 
 /// A slack never bounds a pool to less than this above its peak.
 const LEAST_SLACK: u64 = 4 << 20;
+const MOST_MARGIN: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Setup {
@@ -18,6 +19,7 @@ pub struct Setup {
     pub mapped: bool,
     pub capacity: u64,
     pub limit: Option<u64>,
+    pub overflow: u64,
     pub slack: Option<f64>,
     pub guards: bool,
     pub pass_through: bool,
@@ -63,6 +65,7 @@ impl Setup {
                 _ => (1 << 30).max(4 * room),
             },
             limit: (bound % 4 < 2).then_some(room),
+            overflow: 0,
             slack: (options >> 4 & 3 == 3).then_some(if options < 128 { 0.05 } else { 0.25 }),
             guards: debug % 16 == 14,
             pass_through,
@@ -77,6 +80,21 @@ impl Setup {
             reserve: if options & 3 == 3 { 8 << 20 } else { 0 },
             track: options >> 4 == 0b1001,
         }
+    }
+
+    /// The same setup with an overflow of `pages`, if it can have one.
+    pub fn with_overflow(self, pages: u8) -> Self {
+        Self {
+            overflow: if self.mapped { u64::from(pages) * self.scale * PAGE } else { 0 },
+            ..self
+        }
+    }
+
+    /// Changes a first step so that it chooses a small room and an overflow.
+    #[cfg(test)]
+    pub fn make_overflowing([memory, backing, bound, pages, ..]: &mut Step) {
+        (*memory, *backing) = (*memory & 0b0011_1000 | 192, *backing & 12);
+        (*bound, *pages) = (if *bound % 4 == 2 { 3 } else { *bound }, *pages & 0b1000_0111);
     }
 
     /// Changes a first step so that it chooses a server with exportable memory.
@@ -102,10 +120,17 @@ impl Setup {
         self.limit.unwrap_or(u64::MAX).min(self.capacity - self.foreign)
     }
 
+    /// The same while it leaves the device's margin.
+    pub fn room_before_overflow(&self) -> u64 {
+        let margin = if self.overflow > 0 { MOST_MARGIN.min(self.capacity / 64) } else { 0 };
+        self.hard_room()
+            .min((self.capacity - self.foreign).saturating_sub(margin.next_multiple_of(PAGE)))
+    }
+
     /// The room, once the live bytes have reached `peak`.
     pub fn room(&self, peak: u64) -> u64 {
         let bound = |share| peak + LEAST_SLACK.max((peak as f64 * share) as u64);
-        self.slack.map_or(u64::MAX, bound).max(self.reserve).min(self.hard_room())
+        self.slack.map_or(u64::MAX, bound).max(self.reserve).min(self.room_before_overflow())
     }
 
     /// The room has at least this many of its large pages.
@@ -121,6 +146,7 @@ impl Setup {
         let mut settings = (Builder::default().strategy(self.strategy))
             .backing(if self.mapped { Backing::Mapped } else { Backing::Slabs })
             .reserve(self.reserve as usize)
+            .overflow(self.overflow as usize)
             .fence_every_free(self.fence_every_free)
             .exportable(self.exportable)
             .guards(self.guards)

@@ -14,6 +14,8 @@ const CHUNK: u64 = 4096;
 const UNWRITTEN: [u8; CHUNK as usize] = [0xcd; CHUNK as usize];
 /// All addresses lie below this, and the physical addresses of pages lie above.
 const ADDRESS_END: u64 = 1 << 55;
+/// The physical addresses of host pages lie above this.
+const HOST_PAGES: u64 = 1 << 62;
 
 type Misuse<T> = Result<T, &'static str>;
 
@@ -46,7 +48,11 @@ pub struct Memory {
     pub capacity: u64,
     /// Device bytes in use, as the driver rounds them.
     pub used: u64,
-    /// The bytes of all kinds that were asked for and not returned, and the most so far.
+    /// The bytes that the host has for pages, those that are in use, and the most so far.
+    pub host_capacity: u64,
+    pub on_host: u64,
+    pub peak_on_host: u64,
+    /// The bytes of all other kinds that were asked for and not returned, and the most so far.
     pub held: u64,
     pub peak_held: u64,
     /// A bit for each other device that may use the allocations.
@@ -170,6 +176,22 @@ impl Memory {
         Ok(self.add_handle(page))
     }
 
+    pub fn create_on_host(&mut self, len: u64) -> Outcome<u64> {
+        if len == 0 || !len.is_multiple_of(GRANULARITY) || self.host_capacity == 0 {
+            return Err(Code::InvalidValue);
+        } else if self.on_host + len > self.host_capacity {
+            return Err(Code::OutOfMemory);
+        }
+        self.on_host += len;
+        self.peak_on_host = self.peak_on_host.max(self.on_host);
+        self.created += len;
+        let physical = HOST_PAGES + self.created - len;
+        self.last_page += 1;
+        self.pages
+            .insert(self.last_page, Page { len, physical, mappings: 0, is_exportable: false });
+        Ok(self.last_page)
+    }
+
     fn new_memory(&mut self, len: u64, is_exportable: bool) -> Outcome<Page> {
         if !len.is_multiple_of(GRANULARITY) {
             return Err(Code::InvalidValue);
@@ -208,8 +230,13 @@ impl Memory {
     /// So releasing a page under pending work is always reported, here or there.
     pub fn release(&mut self, page: u64) -> Misuse<()> {
         let page = self.pages.remove(&page).ok_or("releasing what is no page")?;
-        self.held -= page.len;
-        self.let_go(page);
+        if Self::is_on_host(page.physical) {
+            self.on_host -= page.len;
+            self.erase(page.physical, page.len);
+        } else {
+            self.held -= page.len;
+            self.let_go(page);
+        }
         ensure(page.mappings == 0, "releasing a page that is mapped")
     }
 
@@ -370,6 +397,17 @@ impl Memory {
     /// Whether a physical address is that of a page.
     pub fn is_in_page(physical: u64) -> bool {
         physical >= ADDRESS_END
+    }
+
+    /// Whether a physical address is that of a host page.
+    pub fn is_on_host(physical: u64) -> bool {
+        physical >= HOST_PAGES
+    }
+
+    /// How many bytes of a range lie on host pages.
+    pub fn bytes_on_host(&self, address: u64, len: u64) -> u64 {
+        let parts = self.physical(address, len).into_iter().filter(|it| Self::is_on_host(it.start));
+        parts.map(|part| part.end - part.start).sum()
     }
 
     /// The physical address of the byte at `address`.

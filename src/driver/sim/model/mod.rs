@@ -79,7 +79,7 @@ pub struct Model {
 impl Model {
     pub fn new(capacity: u64) -> Self {
         let mut model = Self::default();
-        model.memory.capacity = capacity;
+        (model.memory.capacity, model.memory.host_capacity) = (capacity, 1 << 44);
         model
     }
 

@@ -124,7 +124,8 @@ impl Program {
         };
         let capture = self.capture_of(&stream);
         let counted = home.filter(|_| capture.is_none()).and_then(User::counted);
-        let request = Request { size, align, on: self.id(&stream), stream: counted };
+        let request =
+            Request { size, align, on: self.id(&stream), stream: counted, may_overflow: true };
         let (subject, typed) = (&self.subject, |block: Block| (block.address(), Some(block)));
         let result = self.oracle.alloc(subject, request, || match (lease, home) {
             (Some(lease), _) => subject.alloc(&lease, size, align).map(typed),

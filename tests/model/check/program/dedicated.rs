@@ -52,7 +52,8 @@ impl Program {
         let alloc = || self.subject.alloc_growable(&lease, most);
         let result = self.oracle.never_waits("a growable block", alloc);
         let Some(block) = self.outside_capture(on, result) else { return };
-        let empty = Request { size: 0, align: 1, on: home.id, stream: home.counted() };
+        let empty =
+            Request { size: 0, align: 1, on: home.id, stream: home.counted(), may_overflow: true };
         self.oracle.resized(block.address(), empty, &[], Vec::new());
         let form = Form::Growable { most, reached: 0, reads: Vec::new() };
         let written = self.sim.model().create_event();
@@ -69,7 +70,8 @@ impl Program {
         }
         let (address, before) = (block.address, block.size);
         let (ties, graphs) = self.ties(block, &self.streams[on].stream, false);
-        let request = Request { size, align: 1, on: home.id, stream: home.counted() };
+        let request =
+            Request { size, align: 1, on: home.id, stream: home.counted(), may_overflow: true };
         let added = Request { size: size.saturating_sub(before), ..request };
 
         let (subject, owned) =
@@ -164,8 +166,10 @@ impl Program {
         import: Option<(Export, i32)>,
     ) -> Option<usize> {
         let (stream, (lease, home)) = (self.streams[on].stream.clone(), self.lease(on));
-        let (subject, request) =
-            (&self.subject, Request { size, align: 1, on: home.id, stream: home.counted() });
+        let (subject, request) = (
+            &self.subject,
+            Request { size, align: 1, on: home.id, stream: home.counted(), may_overflow: false },
+        );
         let alloc = || -> Result<Block, Error> {
             match import {
                 Some((export, descriptor)) => subject.import(&lease, export, descriptor),

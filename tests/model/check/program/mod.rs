@@ -84,7 +84,9 @@ pub fn run_with(rules: Rules, strategy: Strategy, steps: &[Step], fault: Option<
     let Some((&first, steps)) = steps.split_first() else {
         return Summary::default();
     };
-    let setup = Setup::new(strategy, first, fault.is_none());
+    // The step's first byte has bits to spare.
+    let overflow = if first[0] >= 192 { 1 + first[0] / 8 % 8 * 3 } else { 0 };
+    let setup = Setup::new(strategy, first, fault.is_none()).with_overflow(overflow);
     let sim = Sim::new(setup.capacity);
     sim.model().fault = fault;
     Sim::pretend_thread(Some(1));
@@ -318,6 +320,8 @@ impl Program {
                 (stats.held_bytes as u64, stats.peak_held_bytes as u64),
                 (memory.held, memory.peak_held)
             );
+            assert_eq!(stats.overflow_bytes as u64, memory.on_host);
+            assert!(memory.peak_on_host <= self.setup.overflow);
         }
     }
 

@@ -1,0 +1,63 @@
+"""Programs that need more memory than a real GPU has left. It needs the installed package, nvcc and PyTorch."""
+
+import contextlib
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+HERE = Path(__file__).parent
+RUN = ["cuslab", "run", "--summary", "--overflow", "16GiB", "--"]
+GIB = 1 << 30
+
+pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
+
+
+def run(*command):
+    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=240)
+
+
+@contextlib.contextmanager
+def leaving(left):
+    """Another process holds all of the device but `left` bytes."""
+    hog = (
+        f"import torch; x = torch.empty(torch.cuda.mem_get_info()[0] - {left}, "
+        "dtype=torch.uint8, device='cuda'); print(flush=True); input()"
+    )
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", hog], **pipes) as process:
+        assert process.stdout.readline()
+        try:
+            yield
+        finally:
+            process.communicate(b"\n")
+
+
+def test_training_survives_one_long_batch_and_is_as_fast_afterwards():
+    job, spike = [sys.executable, HERE / "../../examples/unmodified/gpt2.py", "--spike"], 10
+    roomy = json.loads(run(*job).stdout)
+    usual, most = roomy[spike - 1]["peak"], roomy[spike]["peak"]
+    # The job's context takes about a GiB.
+    with leaving(GIB + (2 * usual + most) // 3):
+        alone, ours = run(*job), run(*RUN, *job)
+    assert "OutOfMemoryError" in alone.stderr
+    assert ours.returncode == 0 and "went to host memory" in ours.stderr, ours.stderr
+    steps = json.loads(ours.stdout)
+    print(ours.stderr, [round(it["ms"]) for it in steps])
+    assert [it["loss"] for it in steps] == [it["loss"] for it in roomy]
+    before, after = (
+        statistics.median(it["ms"] for it in part) for part in (steps[3:spike], steps[spike + 1 :])
+    )
+    assert after <= 1.1 * before
+
+
+def test_thrust_sorts_more_than_fits(tmp_path):
+    program = tmp_path / "crowded"
+    assert run("nvcc", "-O2", "-arch=native", HERE / "crowded.cu", "-o", program).returncode == 0
+    alone, ours = run(program), run(*RUN, program)
+    assert (alone.stdout, ours.stdout) == ("out of memory\n", "sorted\n"), ours.stderr
+    assert "went to host memory" in ours.stderr
