@@ -1,6 +1,12 @@
 //! Sums pool buffers over all visible devices with NCCL, with one thread and one pool for each.
 //!
-//! cudarc loads NCCL as `libnccl.so`, so that name must be on the library path.
+//! cudarc loads NCCL as `libnccl.so`, so that name must be on the library path. pip's package has only
+//! `libnccl.so.2`, so link the one name to the other:
+//!
+//! ```sh
+//! ln -s "$(python -c 'import nvidia.nccl as n; print(n.__path__[0])')/lib/libnccl.so.2" target/libnccl.so
+//! LD_LIBRARY_PATH=target:$LD_LIBRARY_PATH cargo run --example nccl
+//! ```
 
 use std::error::Error;
 use std::process::exit;

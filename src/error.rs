@@ -188,6 +188,8 @@ pub struct OutOfMemory {
     pub limit: Option<usize>,
     /// What the driver says is free on the device, for a pool of device memory.
     pub device_free_bytes: Option<usize>,
+    /// All the memory of that device. What the pool neither holds nor finds free belongs to others.
+    pub device_bytes: Option<usize>,
     /// Who holds the live bytes. Empty unless [`Builder::track`](crate::Builder::track) is on.
     pub holders: Holders,
 }
@@ -236,8 +238,8 @@ impl fmt::Display for OutOfMemory {
                 bytes(self.overflow_limit)
             )?;
         }
-        if let Some(free) = self.device_free_bytes {
-            write!(f, ", free on the device {}", bytes(free))?;
+        if let Some((free, all)) = self.device_free_bytes.zip(self.device_bytes) {
+            write!(f, ", free on the device {} of {}", bytes(free), bytes(all))?;
         }
         match self.limit {
             Some(limit) => write!(f, ", limit {})", bytes(limit))?,

@@ -77,6 +77,8 @@ mod manual {
     mod graphs {}
     #[doc = include_str!("../docs/settings.md")]
     mod settings {}
+    #[doc = include_str!("../docs/overflow.md")]
+    mod overflow {}
     #[doc = include_str!("../docs/servers.md")]
     mod servers {}
     #[doc = include_str!("../docs/integrations.md")]

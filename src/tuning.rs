@@ -130,6 +130,11 @@ impl Default for Tuning {
 }
 
 impl Tuning {
+    /// The margin on a device of `bytes`.
+    pub fn margin_of(&self, bytes: u64) -> u64 {
+        self.margin.0.min(bytes / self.margin.1)
+    }
+
     /// Values so small that a short program reaches the rare paths.
     #[cfg(feature = "model")]
     pub fn tiny() -> Self {

@@ -353,8 +353,8 @@ BUGS = [
     Bug(
         "sleep: discarded blocks are not zeroed",
         "pool/sleep.rs",
-        "intersection(discarded, &mapped)",
-        "intersection(&discarded[..0], &mapped)",
+        "intersection(discarded, &pages)",
+        "intersection(&discarded[..0], &pages)",
         SERVERS,
     ),
 ]

@@ -5,9 +5,9 @@ import argparse
 from pathlib import Path
 
 import cupy  # type: ignore[import-untyped, import-not-found, unused-ignore]
-import cuslab.cupy
 import numpy
 
+import cuslab.cupy
 from cuslab import Library
 
 SPIN = """

@@ -10,13 +10,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
-import cuslab.torch
 import torch
 from transformer import STEPS, train
 
+import cuslab.torch
 from cuslab import Library
 
 MIB = 1 << 20
+ALLOCATORS = ("PyTorch", "expandable_segments", "cuslab")
 
 
 class Outcome(NamedTuple):
@@ -25,9 +26,11 @@ class Outcome(NamedTuple):
     peak_held: int
 
 
-def measure(path: Path | None, side_streams: bool) -> Outcome:
-    """Trains on the cuslab library at `path`, or without one on PyTorch's allocator."""
-    library = Library(path) if path else None
+def measure(allocator: str, path: Path, side_streams: bool) -> Outcome:
+    """Trains on one of `ALLOCATORS`. `path` is that of cuslab's library."""
+    library = Library(path) if allocator == "cuslab" else None
+    if allocator == "expandable_segments":
+        torch.cuda.memory._set_allocator_settings("expandable_segments:True")
     if library:
         cuslab.torch.install(library)
     scores = train(side_streams)
@@ -71,17 +74,17 @@ def main() -> None:
         def child() -> ProcessPoolExecutor:
             return children.enter_context(ProcessPoolExecutor(1, spawn))
 
-        pairs = {
-            streams: [child().submit(measure, library, streams > 1) for library in (None, path)]
+        runs = {
+            streams: [child().submit(measure, name, path, streams > 1) for name in ALLOCATORS]
             for streams in (1, 3)
         }
         refusal = child().submit(run_out_of_memory, path)
 
     print("| Streams | Allocator | First loss | Last loss | Peak live MiB | Peak held MiB |")
     print("|---|---|---|---|---|---|")
-    for streams, pair in pairs.items():
-        own, ours = (run.result() for run in pair)
-        for name, (scores, live, held) in (("PyTorch", own), ("cuslab", ours)):
+    for streams, started in runs.items():
+        own, _, ours = outcomes = [run.result() for run in started]
+        for name, (scores, live, held) in zip(ALLOCATORS, outcomes, strict=True):
             losses = f"{scores[0][0]:.6f} | {scores[-1][0]:.6f}"
             print(f"| {streams} | {name} | {losses} | {live // MIB} | {held // MIB} |")
         for step, (expected, found) in enumerate(zip(own.scores, ours.scores, strict=True)):

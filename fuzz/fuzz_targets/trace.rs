@@ -25,7 +25,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if bytes.len().is_multiple_of(8) {
         let device_memory = Some(2 << 30);
         let subject =
-            Subject { path: "trace".as_ref(), is_lasting: true, device: None, device_memory };
+            Subject { path: "trace".as_ref(), is_lasting: true, device: None, device_memory, program: None };
         Report::new(&trace, &subject, Duration::ZERO, &|_| {}).html().unwrap();
     }
 });

@@ -12,7 +12,7 @@ use crate::sync::{Arc, SpinGuard, SpinLock, Weak};
 /// The `node` of a block that belongs to no heap: one of a graph capture, of managed memory, of a
 /// debug setting, or one that grows or is shared. No stream reuses it at once.
 pub const DETACHED: u32 = u32::MAX;
-/// The `node` of a block in a window whose parts belong to its arena's heaps.
+/// The `node` of a block in a window. Its parts belong to its arena's heaps, unless it has host pages.
 pub const WINDOWED: u32 = u32::MAX - 1;
 
 /// Whether `block` is neither of those, so that its free may take the warm path.

@@ -43,7 +43,8 @@ pub struct AsDriver<'a>(pub &'a Core);
 
 impl AsDriver<'_> {
     /// Allocates on the live stream `handle`, unless that is capturing or in another context. Before
-    /// it fails for lack of memory, it tries once more if `relieve` returns true. `size` is not zero.
+    /// it overflows or fails for lack of memory, it calls `relieve`, which returns whether that has freed any.
+    /// `size` is not zero.
     #[inline(always)]
     pub fn alloc(
         self,
@@ -234,12 +235,13 @@ impl AsDriver<'_> {
     pub fn occupant(self, address: u64) -> Option<Occupant> {
         let arena = self.0.arenas.owner_of(address)?;
         let state = arena.lock();
-        let (block, is_pinned) = (state.raw_blocks.around(address), state.is_pinned());
+        let has_buffers = state.is_pinned() && state.key != Key::Host;
+        let block = state.raw_blocks.around(address);
         drop(state);
         match block {
             Some(block) => Some(Occupant::Block(block)),
             None if !Survey(self.0).covers(address) => None,
-            None => Some(if is_pinned { Occupant::Unknown } else { Occupant::Nobody }),
+            None => Some(if has_buffers { Occupant::Unknown } else { Occupant::Nobody }),
         }
     }
 

@@ -21,7 +21,7 @@ pub enum Detached {
     Growable(Growable),
     /// It has one page, which another process may map.
     Shared,
-    /// It lies in a window, and these blocks of its arena are behind it.
+    /// It lies in a window, and these blocks are behind it. They are its arena's, unless one has host pages.
     Windowed(Vec<Block>, BlockWindow),
 }
 

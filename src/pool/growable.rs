@@ -132,7 +132,7 @@ pub fn resize<P: Payload>(owned: &mut Owned<P>, size: u64, users: &mut Users) ->
 fn fill(core: &Core, growable: &Growable, target: Span, size: u64) -> Result<()> {
     let mut stock = core.stock.lock();
     stock.check_awake()?;
-    // The block's old host pages are not taken back here, since the device may have room by now.
+    // The device may have room by now, so the block keeps an old host page only if work may still use it there.
     if stock.overflow() > 0 {
         stock.poll_whole_backlog(Reach::EVENTS)?;
     }

@@ -76,6 +76,10 @@ impl Locked<'_> {
         self.empty_inbox();
     }
 
+    pub fn is_kept(&self) -> bool {
+        self.is_kept
+    }
+
     /// Undoes [`Self::keep`].
     pub fn stop_keeping(&mut self) {
         self.is_kept = false;

@@ -14,7 +14,7 @@ use crate::driver::{Driver, Handle};
 use crate::error::{Error, Result};
 use crate::order::{Name, Reach};
 use crate::placement::{Span, align_up};
-use crate::space::{PAGE, TOO_LARGE};
+use crate::space::{PAGE, TOO_LARGE, Zone};
 use crate::sync::Ordering;
 
 /// A request that the driver serves.
@@ -55,6 +55,8 @@ impl Asked {
 pub struct Holdings {
     /// The pool's own pages or slabs.
     pub own: u64,
+    /// The bytes of its host pages that are not known to be free.
+    pub on_host: u64,
     pub outside: u64,
     pub reserve: u64,
     pub limit: Option<u64>,
@@ -64,7 +66,8 @@ impl Holdings {
     pub fn of(core: &Core) -> Self {
         let stock = core.stock.lock();
         let (ledger, limit) = (stock.space.ledger, stock.limit.map(|limit| limit as u64));
-        Self { own: ledger.held, outside: ledger.outside, reserve: stock.reserve, limit }
+        let on_host = ledger.overflow.saturating_sub(stock.finished(Zone::Overflow).bytes());
+        Self { own: ledger.held, on_host, outside: ledger.outside, reserve: stock.reserve, limit }
     }
 
     pub fn left_by_limit(self) -> u64 {

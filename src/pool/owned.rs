@@ -185,6 +185,11 @@ impl<P: Payload> Owned<P> {
         address(self.block.span.start)
     }
 
+    #[cfg(feature = "model")]
+    pub fn is_in_window(&self) -> bool {
+        self.block.node == super::arena::WINDOWED
+    }
+
     pub fn earlier_owners(&self) -> EarlierOwners {
         match self.ticket {
             REUSED_IN_CAPTURE => EarlierOwners::InCapture,

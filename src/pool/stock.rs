@@ -309,7 +309,7 @@ impl Stock {
         self.space.sweep()
     }
 
-    /// Returns the finished host pages. They are slow to make again, so nothing but a trim and the pool's end does that.
+    /// Returns the finished host pages. They are slow to make again, so the calls that bound the held bytes leave them.
     pub fn release_overflow(&mut self) -> Result<()> {
         self.release(&Vec::from_iter(self.finished_units(&[Zone::Overflow])))
     }

@@ -220,6 +220,7 @@ impl Survey<'_> {
             largest_free_block: stats.largest_free_block,
             limit: stock.limit,
             device_free_bytes: device_free.map(|free| free as usize),
+            device_bytes: is_on_device.then(|| self.0.driver.properties().total_bytes as usize),
             holders: self.holders(),
         }))
     }

@@ -172,10 +172,6 @@ fn what_a_program_frees_after_its_last_failure_counts_as_kept() {
     }
 }
 
-fn site<'a>(data: &'a Value, origin: &Value) -> &'a str {
-    origin.as_u64().map_or("", |index| data["origins"][index as usize]["site"].as_str().unwrap())
-}
-
 #[test]
 fn call_sites_are_the_users_lines_by_their_bytes_at_the_peak() {
     let (data, _) = report(&Folder::new(), &input("call-sites.pickle"), &[]);
@@ -185,6 +181,34 @@ fn call_sites_are_the_users_lines_by_their_bytes_at_the_peak() {
         Vec::from_iter(data["sites"]["listed"].as_array().unwrap().iter().map(row)),
         [("model.py:12 in encode", 80 * MIB), ("model.py:31 in decode", 70 * MIB), ("", 5 * MIB)]
     );
+}
+
+#[test]
+fn a_librarys_frames_are_not_blamed_wherever_it_is_installed() {
+    let (data, _) = report(&Folder::new(), &input("library-frames.pickle"), &[]);
+    let row = |it: &Value| {
+        (site(&data, &it["stacks"][0][0]).to_owned(), it["bytes_at_peak"].as_u64().unwrap() / MIB)
+    };
+    let rows = Vec::from_iter(data["sites"]["listed"].as_array().unwrap().iter().map(row).take(5));
+    let lines = (1..)
+        .zip([90, 80, 70, 60])
+        .map(|(line, size)| (format!("/home/me/train.py:{line} in main"), size));
+    assert_eq!(
+        rows,
+        Vec::from_iter(lines.chain([("/home/me/proj/lib/python/model.py:5 in main".into(), 50)]))
+    );
+}
+
+#[test]
+fn rmms_debug_log_is_told_from_its_allocation_log() {
+    let (folder, words) = (Folder::new(), ["RMM's debug log", "logging=True"]);
+    let newer = folder
+        .file("rmm_log.txt", "[  4711][09:01:02:000003][error ] [A][Stream 0x0][FAILURE]\r\n");
+    for log in [input("rmm-debug-log.txt"), newer] {
+        replay(&log, &[]).failed(1, &words);
+    }
+    let mixed = fs::read_to_string(input("rmm-debug-log.txt")).unwrap() + &log(&[1]);
+    replay(&folder.file("mixed.csv", mixed), &[]).succeeded();
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! The `cuslab` command as users run it, on the simulated device.
 
+mod causes;
 mod input;
 mod kinds;
 mod replay;

@@ -269,6 +269,19 @@ fn the_first_overflow_is_told_and_the_summary_has_its_peak() {
 }
 
 #[test]
+fn the_command_that_a_failed_runs_report_recommends_works() {
+    let folder = Folder::new();
+    let flags = ["--limit", "0", "--report", &folder.path("page.html")];
+    let failed = with_cuda(&folder, &flags, "./program 'a b'").failed(1, &["Too much was live"]);
+    let command = failed.err.lines().find_map(|line| line.strip_prefix("  cuslab run")).unwrap();
+    let library = built("libcuslab_preload.so");
+    let again = format!("{BINARY} run --library {} {command}", library.display());
+    let mut shell = Command::new("sh");
+    shell.args(["-c", &again]).current_dir(folder.path("")).env("LD_LIBRARY_PATH", folder.path(""));
+    assert_eq!(Ran::new(&mut shell).succeeded().out, "the three ways in passed\n");
+}
+
+#[test]
 fn a_mistake_is_named_before_the_program_starts() {
     let refused =
         |command: &mut Command, words| assert_eq!(Ran::new(command).failed(1, words).out, "");

@@ -70,6 +70,11 @@ pub fn report(folder: &Folder, trace: &str, flags: &[&str]) -> (Value, String) {
     (serde_json::from_str(data.split_once("</script>").unwrap().0).unwrap(), ran.err)
 }
 
+/// The call site that `origin` refers to in a page's data.
+pub fn site<'a>(data: &'a Value, origin: &Value) -> &'a str {
+    origin.as_u64().map_or("", |index| data["origins"][index as usize]["site"].as_str().unwrap())
+}
+
 pub fn input(name: &str) -> String {
     format!("{}/tests/inputs/{name}", env!("CARGO_MANIFEST_DIR"))
 }

@@ -139,7 +139,12 @@ fn the_margin_stays_free_until_the_overflow_is_used_up() {
         let stream = leased(pool);
         let (_first, lacking) = placed(pool, &stream, DEVICE);
         assert_eq!((lacking, pool.sim.model().memory.used), (DEVICE / 64, DEVICE - DEVICE / 64));
-        assert_eq!(placed(pool, &stream, OVERFLOW).1, OVERFLOW - DEVICE / 64);
+        let (_second, lacking) = placed(pool, &stream, OVERFLOW - DEVICE / 64 + 2 * MIB);
+        assert_eq!(
+            (lacking, pool.sim.model().memory.used),
+            (OVERFLOW - DEVICE / 64, DEVICE - DEVICE / 64 + 2 * MIB)
+        );
+        assert_eq!(placed(pool, &stream, DEVICE / 64 - 2 * MIB).1, 0);
     });
 }
 
@@ -149,7 +154,52 @@ fn a_host_that_refuses_pages_is_a_lack_of_memory() {
         pool.sim.model().memory.host_capacity = 4 * MIB;
         let stream = leased(pool);
         assert!(matches!(stream.alloc(LIMIT + 8 * MIB, 1), Err(Error::OutOfMemory(_))));
+        assert_eq!(calls(pool, "cuMemRelease"), 2, "it asks only once");
         assert_eq!(placed(pool, &stream, LIMIT + 4 * MIB).1, 4 * MIB);
+    });
+}
+
+#[test]
+fn a_request_with_no_addresses_for_host_pages_takes_the_margin() {
+    with_pool(Sim::new(1 << 30), Builder::default().overflow(OVERFLOW as usize), |pool| {
+        let stream = leased(pool);
+        let _kept = [written(&stream, 2 * MIB), written(&stream, 1004 * MIB)];
+        pool.sim.model().memory.largest_range = Some(0);
+        assert_eq!(placed(pool, &stream, 4 * MIB).1, 0);
+    });
+}
+
+#[test]
+fn a_request_that_needs_several_jobs_ends_while_another_thread_keeps_trimming() {
+    for (settings, len) in [
+        (limited(8 << 30).overflow(8 << 30), 16 << 30),
+        (limited((16 << 30) + 2 * MIB), (16 << 30) + 2 * MIB),
+    ] {
+        with_pool(Sim::new(64 << 30), settings, |pool| {
+            std::thread::scope(|scope| {
+                let request = scope.spawn(|| drop(leased(pool).alloc(len, 1).unwrap()));
+                while !request.is_finished() && calls(pool, "cuMemCreate") < 100_000 {
+                    pool.controls().trim().unwrap();
+                }
+            });
+            assert!(calls(pool, "cuMemCreate") < 100_000);
+        });
+    }
+}
+
+#[test]
+fn a_capture_uses_a_hole_on_the_device_before_the_host() {
+    with_pool(Sim::new(1 << 30), overflowing(), |pool| {
+        let stream = leased(pool);
+        let (on, handle) = (stream.payload.on(), stream.payload.handle());
+        let _kept = written(&stream, LIMIT - 3 * MIB / 2);
+        pool.sim.model().begin_capture(on).unwrap();
+        assert_eq!(placed(pool, &stream, 5 * MIB / 4).1, 0);
+        share_scratch(&pool.core, handle).unwrap();
+        let graph = pool.sim.model().end_capture(on).unwrap();
+        note_capture_ended(&pool.core, handle);
+        pool.sim.model().destroy_graph(graph).unwrap();
+        pool.sim.model().advance_all();
     });
 }
 

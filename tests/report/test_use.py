@@ -59,7 +59,8 @@ def test_a_failure_is_marked_and_judged(show: Show) -> None:
 
 def test_a_failure_shows_even_if_nothing_was_allocated(show: Show, tmp_path: Path) -> None:
     page = show(write_log(tmp_path / "a.csv", [("allocate failure", 0, 100 << 30, 0)] * 5))
-    expect(page.locator("#failures .verdict").last).to_contain_text("No allocator could have")
+    expect(page.locator("#failures .cause").last).to_contain_text("does not give the device's size")
+    expect(page.locator("#failures .verdict")).to_have_count(0)
     expect(page.locator("#failures summary")).to_have_text("3 earlier failures")
 
 

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use cuslab::trace::Bytes;
 use cuslab::trace::report::{Report, Subject};
 
 use crate::output::Output;
@@ -28,10 +27,13 @@ pub struct Options {
     /// Whether the trace is deleted once the page is written.
     #[arg(skip)]
     pub is_temporary: bool,
+    /// The recorded program and its arguments, quoted for a shell.
+    #[arg(skip)]
+    pub program: Option<String>,
 }
 
 pub fn run(options: &Options) -> Result<(), Failure> {
-    let Options { source, output: path, patience, is_temporary } = options;
+    let Options { source, output: path, patience, is_temporary, program } = options;
     let cannot_write = |error: io::Error| {
         io::Error::new(error.kind(), format!("cannot write {}: {error}", path.display()))
     };
@@ -44,6 +46,7 @@ pub fn run(options: &Options) -> Result<(), Failure> {
             && source.trace != Path::new("/dev/stdin"),
         device: source.device,
         device_memory: source.device_memory,
+        program: program.as_deref(),
     };
 
     let progress = Mutex::new(Progress::new());
@@ -58,13 +61,12 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     let report = Report::new(&trace, &subject, Duration::from_secs(*patience), &show);
     drop(progress);
     report.segments.inspect(|warning| note(format_args!("warning: {warning}")));
-    report.failures().for_each(|failure| note(format_args!("warning: {failure}")));
-    if let Some(failure) = trace.fatal_failure() {
-        note(format_args!("the program ended on a failed request for {}", Bytes(failure.size)));
-        for (holder, bytes) in report.keepers() {
-            note(format_args!("  {} was live from {holder:?}", Bytes(bytes)));
-        }
-    }
+    report.problems().for_each(|problem| note(format_args!("warning: {problem}")));
+    report
+        .failures
+        .lines(trace.fatal_failure().is_some())
+        .iter()
+        .for_each(|line| note(format_args!("{line}")));
 
     output.write(report.html()?.as_bytes()).map_err(cannot_write)?;
     note(format_args!("wrote {}", path.display()));

@@ -227,6 +227,8 @@ fn conclude(options: &Options, folder: &Path, recording: Option<&Path>) -> Resul
     // The name that was asked for goes to the longest recording.
     traces.sort_by_key(|trace| std::cmp::Reverse(fs::metadata(trace).map_or(0, |it| it.len())));
     let stem = |path: &Path| path.file_stem().unwrap_or_default().to_string_lossy().into_owned();
+    let words = options.program.iter().map(|word| word.to_str()).collect::<Option<Vec<_>>>();
+    let program = words.and_then(|words| shlex::try_join(words).ok());
     let write = |(rank, trace): (usize, PathBuf)| {
         let tag = stem(&trace).replacen(&stem(recording), "", 1);
         let tag =
@@ -234,7 +236,8 @@ fn conclude(options: &Options, folder: &Path, recording: Option<&Path>) -> Resul
         let output = if rank == 0 { page.clone() } else { shared::tagged(page, tag) };
         let is_temporary = trace.starts_with(folder);
         let source = Source { trace, device: None, device_memory: None };
-        report::run(&report::Options { source, output, patience: report::PATIENCE, is_temporary })
+        let (patience, program) = (report::PATIENCE, program.clone());
+        report::run(&report::Options { source, output, patience, is_temporary, program })
     };
     traces.into_iter().enumerate().map(write).fold(Ok(()), Result::and)
 }

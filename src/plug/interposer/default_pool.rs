@@ -109,9 +109,9 @@ impl DefaultPool {
         self.figure(primary, RESERVED) < before
     }
 
-    /// What the driver's pool would keep through a wait.
-    pub fn wanted_bytes(&self) -> u64 {
-        self.used().max(self.threshold.load(Relaxed))
+    /// What the driver's pool would keep through a wait, if `on_host` of the used bytes need no device memory.
+    pub fn wanted_bytes(&self, on_host: u64) -> u64 {
+        self.used().saturating_sub(on_host).max(self.threshold.load(Relaxed))
     }
 
     pub fn used(&self) -> u64 {

@@ -28,9 +28,10 @@ impl Kept {
         let holdings = Holdings::of(device.core);
         let reserve = holdings.reserve.max(device.global.untaken_reserve());
         // A pool that has not served the program's own requests holds what its other callers want.
-        let wanted = device.pool().map_or(u64::MAX, DefaultPool::wanted_bytes).max(reserve);
         let wanted =
-            wanted.max(if device.global.is_open() { Survey(device.core).live_bytes() } else { 0 });
+            device.pool().map_or(u64::MAX, |it| it.wanted_bytes(holdings.on_host)).max(reserve);
+        let live = if device.global.is_open() { Survey(device.core).live_bytes() } else { 0 };
+        let wanted = wanted.max(live.saturating_sub(holdings.on_host));
         Self { device, holdings, wanted, reserve, cached: device.cache.cost() }
     }
 
@@ -145,7 +146,8 @@ pub fn empty_cache(device: &'static Device, context: Context, len: u64) -> bool 
     let could_fit = || {
         let free = context.free_bytes().unwrap_or(0).min(kept.holdings.left_by_limit());
         let used = device.pool().map_or(0, DefaultPool::used);
-        free + kept.cached + kept.holdings.own.saturating_sub(used) >= len
+        let in_pool = kept.holdings.own + device.core.settings.overflow as u64;
+        free + kept.cached + in_pool.saturating_sub(used) >= len
     };
     kept.cached > 0 && could_fit() && evict(device, context, 0)
 }

@@ -204,7 +204,7 @@ pub fn owner(address: u64) -> Option<&'static Device> {
 }
 
 /// `cuMemFree` of a block of the pool. The program has waited for the uses of a stream-ordered one, so this does not.
-pub fn free_now(device: &Device, address: u64) -> Result<Code> {
+pub fn free_now(device: &'static Device, address: u64) -> Result<Code> {
     if let Some(pool) = device.pool().filter(|_| captures::any_is_open()) {
         // This call does nothing, but a capture forbids it exactly when it forbids `cuMemFree`.
         // SAFETY: the default pool is always alive.
@@ -213,11 +213,10 @@ pub fn free_now(device: &Device, address: u64) -> Result<Code> {
             return Ok(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
         }
     }
-    let size = match AsDriver(device.core).is_plain(address) {
-        true => Some(overflowed::free(device, address)),
-        false => {
-            Raw(device.core).is_block(address).then(|| AsDriver(device.core).free_unused(address))
-        }
-    };
+    if AsDriver(device.core).is_plain(address) {
+        return overflowed::free(device, address);
+    }
+    let size =
+        Raw(device.core).is_block(address).then(|| AsDriver(device.core).free_unused(address));
     Ok(count_free(device, size.transpose()?))
 }

@@ -5,11 +5,10 @@
 
 use std::sync::Once;
 
-use super::captures;
-use super::codes::{Call, Code, note};
+use super::codes::{Call, Code, SUCCESS, note};
 use super::context::Context;
 use super::device::Device;
-use super::peers;
+use super::{captures, kept, peers};
 use crate::error::Result;
 use crate::pool::{AsDriver, Asked};
 
@@ -28,14 +27,18 @@ pub fn alloc(device: &Device, context: Context, asked: Asked) -> Result<u64> {
     Ok(address)
 }
 
-/// Returns the block's size.
-pub fn free(device: &Device, address: u64) -> Result<u64> {
+/// As with the driver's free, the memory is free afterwards, except for what may be kept.
+pub fn free(device: &'static Device, address: u64) -> Result<Code> {
     // SAFETY: no capture is open for the wait to destroy.
     let wait = |primary: Context| primary.ask(|()| unsafe { primary.cu.synchronize() });
-    match device.primary().and_then(|it| captures::without_any(device.ordinal, || wait(it))) {
-        Some(waited) => waited.and_then(|()| AsDriver(device.core).free_unused(address)),
-        None => AsDriver(device.core).free_behind_context(address),
-    }
+    let size =
+        match device.primary().and_then(|it| captures::without_any(device.ordinal, || wait(it))) {
+            Some(waited) => waited.and_then(|()| AsDriver(device.core).free_unused(address)),
+            None => AsDriver(device.core).free_behind_context(address),
+        }?;
+    device.pool().inspect(|pool| pool.count_free(size));
+    kept::tend_pool(device);
+    Ok(SUCCESS)
 }
 
 /// `cuCtxEnablePeerAccess`. It would not cover these blocks, so it fails while there are any.

@@ -9,6 +9,7 @@ use crate::driver::{CaptureInfo, Handle, Memory, Transfer};
 use crate::error::{Error, Result};
 use crate::order::{Effort, Name, Progress, Reach, Waits};
 use crate::placement::{SMALL, Span, align_up};
+use crate::pool::callback::provisionally;
 use crate::pool::core::Core;
 use crate::pool::miss::{self, Kind, Patience, Wanted};
 use crate::pool::stock::Freed;
@@ -61,13 +62,21 @@ impl<'a> Capturing<'a> {
     pub fn place(&self) -> Result<(Span, u64)> {
         let Self { core, wanted, .. } = *self;
         // What the host wrote to a reused block, the graph's earlier nodes would overwrite.
-        if core.memory == Memory::Device
-            && !core.settings.pass_through
-            && let Some(found) = self.place_in_scratch()?
-        {
+        let has_scratch = core.memory == Memory::Device && !core.settings.pass_through;
+        if has_scratch && let Some(found) = self.place_in_scratch(Patience::None)? {
             return Ok(found);
         }
-        let span = miss::finished_span(core, wanted)?;
+        let among_others = || miss::finished_span(core, wanted);
+        // Only in the capture's own windows can a block be part device pages and part host pages.
+        let may_be_split = has_scratch && core.settings.overflow > 0 && wanted.len > SMALL;
+        let span = match may_be_split.then(|| provisionally(among_others)) {
+            Some(Err(Error::OutOfMemory(_))) => match self.place_in_scratch(wanted.patience)? {
+                Some(found) => return Ok(found),
+                None => among_others()?,
+            },
+            Some(span) => span?,
+            None => among_others()?,
+        };
         // The constructors of host memory write it on the host.
         if self.is_zeroed && core.memory == Memory::Device {
             // The whole span may become scratch, unless it is an allocation of exactly `size` bytes.
@@ -79,7 +88,7 @@ impl<'a> Capturing<'a> {
     }
 
     /// `None` if the block is to lie among the pool's others.
-    fn place_in_scratch(&self) -> Result<Option<(Span, u64)>> {
+    fn place_in_scratch(&self, patience: Patience) -> Result<Option<(Span, u64)>> {
         let (Wanted { size, len, align, .. }, class) = (self.wanted, self.class());
         let mut state = self.capture.state.lock();
         let now = state.nodes.progress(&*self.core.driver, &self.frontier)?;
@@ -101,7 +110,7 @@ impl<'a> Capturing<'a> {
             }
             let tail = self.tail(&mut state, &now);
             drop(state);
-            let Some(pages) = self.add_pages(tail)? else { return Ok(None) };
+            let Some(pages) = self.add_pages(tail, patience)? else { return Ok(None) };
             let zeroed = if self.is_zeroed { self.zero(pages, pages.len) } else { Ok(()) };
             state = self.capture.state.lock();
             zeroed.inspect_err(|_| state.private.push(pages))?;
@@ -122,15 +131,12 @@ impl<'a> Capturing<'a> {
     }
 
     /// Returns new pages of the capture that hold the block, alone or together with `tail`. `None` if
-    /// that would need a wait, or if the pool maps no pages.
-    fn add_pages(&self, tail: Option<Span>) -> Result<Option<Span>> {
+    /// that would need more `patience`, or if the pool maps no pages.
+    fn add_pages(&self, tail: Option<Span>, patience: Patience) -> Result<Option<Span>> {
         let Some(window) = unless_refused(self.open_window(tail))?.flatten() else {
             return Ok(None);
         };
         let range = window.range;
-        // Only here can a block be part device pages and part host pages, so one that may need that waits here.
-        let may_be_split = self.core.settings.overflow > 0 && self.wanted.len > SMALL;
-        let patience = if may_be_split { self.wanted.patience } else { Patience::None };
         let wanted = Wanted::new(self.wanted.size, range.len, Kind::Pages, patience);
         let Some(pages) = miss::try_pages(self.core, wanted)? else { return Ok(None) };
         let mut stock = self.core.stock.lock();

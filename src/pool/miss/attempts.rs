@@ -22,7 +22,7 @@
 //! A pool with an overflow goes on, once the user's callback has had its turn:
 //!
 //! 11. Steps 5 to 10 again, where a block may have host pages for the part that the device has no room for.
-//! 12. The same with the margin, which the pool has left free on the device so far.
+//! 12. The same with more and more of the margin, which the pool has left free on the device so far.
 //!
 //! Steps 5 to 9 are a *round*. It is repeated if other threads may have taken what it waited for, and the last one
 //! keeps the stock's lock. A request that cannot fit beside the live blocks skips them. Before any request fails,

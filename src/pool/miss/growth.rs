@@ -35,6 +35,8 @@ pub struct Growth<'a> {
     retreat: u64,
     /// What it leaves free on the device. See `Tuning::margin`.
     margin: u64,
+    /// The most host pages that the pool can have, by the setting and by what the driver has refused.
+    pub most_on_host: u64,
     /// The last answer to [`Self::room`], while it is good enough.
     measured: Option<Room>,
     /// How many slabs and pages it has taken.
@@ -44,10 +46,8 @@ pub struct Growth<'a> {
 impl<'a> Growth<'a> {
     pub fn new(core: &'a Core, peak_live: u64) -> Self {
         let (at_least, at_most) = (0, u64::MAX);
-        let margin = match (core.settings.overflow, core.tuning().margin) {
-            (0, _) => 0,
-            (_, (most, share)) => most.min(core.driver.properties().total_bytes / share),
-        };
+        let margin = core.tuning().margin_of(core.driver.properties().total_bytes);
+        let margin = if core.settings.overflow > 0 { margin } else { 0 };
         Self {
             core,
             peak_live,
@@ -55,6 +55,7 @@ impl<'a> Growth<'a> {
             at_most,
             retreat: PAGE,
             margin,
+            most_on_host: core.settings.overflow as u64,
             measured: None,
             allocations: 0,
         }
@@ -66,8 +67,12 @@ impl<'a> Growth<'a> {
         Self { margin: 0, ..Self::new(core, stock.peaks.live.max(live).max(peak)) }
     }
 
-    pub fn give_up_margin(&mut self) {
-        (self.margin, self.measured) = (0, None);
+    /// Gives up a part of the margin, and more at each call. Returns whether any is left.
+    pub fn narrow_margin(&mut self) -> bool {
+        let whole = self.core.tuning().margin_of(self.core.driver.properties().total_bytes);
+        (self.margin, self.measured) =
+            (self.margin.saturating_sub((whole - self.margin).max(PAGE)), None);
+        self.margin > 0
     }
 
     pub fn room(&mut self, stock: &mut Stock) -> Result<Room> {
@@ -137,7 +142,8 @@ impl<'a> Growth<'a> {
             && self.at_most == u64::MAX
             && wanted <= stock.most_held
             && wanted > self.measure(stock)?.hard;
-        let has_more = is_open && stock.space.can_get(len + self.margin)?;
+        let with_margin = (len + self.margin).min(stock.most_held.saturating_sub(stock.held()));
+        let has_more = is_open && stock.space.can_get(with_margin)?;
         if has_more {
             (self.at_least, self.measured) = (wanted, None);
         }
@@ -287,15 +293,19 @@ impl<'a> Growth<'a> {
 
     /// Takes `len` bytes of host pages as finished memory. Returns false if the driver refuses.
     pub fn on_host(&mut self, stock: &mut Locked, len: u64, align: u64) -> Result<bool> {
-        let gap =
-            stock.space.gap(Zone::Overflow, (len, align), self.core.settings.overflow as u64)?;
-        let job = stock.space.pages_job(Span::new(gap.start, len), Source::Pool);
-        let pages = job.allocations();
-        match stock.run(job) {
-            Err(error) if error.is_refusal() => return Ok(false),
+        let gap = stock.space.gap(Zone::Overflow, (len, align), self.most_on_host);
+        let new = gap.and_then(|gap| {
+            let job = stock.space.pages_job(Span::new(gap.start, len), Source::Pool);
+            stock.run(job)
+        });
+        match new {
+            Err(error) if refuses_addresses(&error) => {
+                self.most_on_host = (stock.overflow() + len - PAGE).min(self.most_on_host);
+                return Ok(false);
+            }
             new => stock.add_finished(new?),
         }
-        self.allocations += pages;
+        self.allocations += len / stock.space.page_len(Zone::Overflow);
         Ok(true)
     }
 

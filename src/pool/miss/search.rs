@@ -51,14 +51,28 @@ pub struct Search<'a> {
     pub growth: Growth<'a>,
     /// Whether it has come to the step at which it may take host pages.
     pub may_overflow: bool,
+    /// It comes after the stock, so that it is dropped once that is unlocked.
+    pub news: News<'a>,
+}
+
+/// What the user is told when this is dropped.
+pub struct News<'a> {
+    core: &'a Core,
+    pub text: Option<String>,
+}
+
+impl Drop for News<'_> {
+    fn drop(&mut self) {
+        self.text.iter().for_each(|text| self.core.driver.tell(text));
+    }
 }
 
 impl<'a> Search<'a> {
     pub fn new(core: &'a Core, arena: &'a Pin, wanted: Wanted) -> Self {
         let (stock, own) = (core.stock.lock(), Handover::new(core, arena, wanted));
         let peak = stock.peaks.live.max(own.tally.peak_live).max(own.tally.live + wanted.size);
-        let growth = Growth::new(core, peak);
-        let mut search = Self { core, stock, wanted, own, growth, may_overflow: false };
+        let (growth, news) = (Growth::new(core, peak), News { core, text: None });
+        let mut search = Self { core, stock, wanted, own, growth, may_overflow: false, news };
         search.stock.peaks.survey_credit += core.tuning().polls;
         if search.stock.peaks.survey_credit >= core.arenas.len() {
             search.survey();

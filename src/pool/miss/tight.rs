@@ -31,7 +31,9 @@ pub fn without_room(search: &mut Search) -> Result<Option<Outcome>> {
     }
     search.may_overflow = true;
     return_if_found!(with_waits(search)?);
-    search.growth.give_up_margin();
+    while search.growth.narrow_margin() {
+        return_if_found!(attempt(search, |room| room.hard, true)?);
+    }
     with_waits(search)
 }
 
@@ -105,10 +107,30 @@ pub fn attempt(
     bound: fn(Room) -> u64,
     may_wait: bool,
 ) -> Result<Option<Outcome>> {
+    let was_kept = search.stock.is_kept();
+    let found = follow_plans(search, bound, may_wait);
+    if !was_kept {
+        search.stock.stop_keeping();
+    }
+    found
+}
+
+fn follow_plans(
+    search: &mut Search,
+    bound: fn(Room) -> u64,
+    may_wait: bool,
+) -> Result<Option<Outcome>> {
+    // A block can need large pages, small pages and host pages, and then takes them with a fourth plan.
+    const MOST_PLANS: usize = 4;
     // A slab is padded for its alignment. The driver aligns to more than it promises, so one with no
     // padding may do when that is all that fits.
-    let mut is_padded = true;
+    let (mut is_padded, mut plans) = (true, 0);
     loop {
+        // While a job runs, other threads can take or trim what the one before has added.
+        plans += 1;
+        if plans > MOST_PLANS {
+            search.stock.keep();
+        }
         // The pool may have fallen asleep while the request waited.
         search.stock.check_awake()?;
         let (Wanted { len, kind, .. }, reach) = (search.wanted, search.reach());
@@ -128,7 +150,7 @@ pub fn attempt(
         let (stock, wanted, pending) = (&*search.stock, search.wanted, pending(search, may_wait)?);
         let (planner, is_last) =
             (Planner { stock, wanted, pending, new_len, bounds }, bounds.1 == room.hard);
-        let overflow = search.core.settings.overflow as u64;
+        let overflow = search.growth.most_on_host;
         let plan =
             (planner.choose()).or_else(|| is_last.then(|| planner.on_a_large_page())?).or_else(
                 || (is_last && search.may_overflow).then(|| planner.with_host_pages(overflow))?,
@@ -251,7 +273,7 @@ fn tell_of_first_overflow(search: &mut Search, parts: &[Span]) {
         let Wanted { size, .. } = search.wanted;
         let (device, on_host, size) =
             (search.core.driver.properties().ordinal, Bytes(size.min(on_host)), Bytes(size));
-        search.core.driver.tell(&format!(
+        search.news.text = Some(format!(
             "device {device} has no more room, so {on_host} of a request for {size} went to host memory, \
              which is about 80 times slower. Later overflows are not printed"
         ));

@@ -43,7 +43,11 @@ pub fn is_window_better(search: &Search) -> bool {
 /// Step 4: maps the arena's free pages into a window. If they are too few, the pool grows by the rest.
 /// `can_grow` says that the caller can still grow in place if this fails.
 pub fn new_window(search: &mut Search, can_grow: bool) -> Result<Option<Found>> {
-    while search.wanted.may_be_scattered(&search.stock.space) {
+    // Other threads can take the arena's pages while the pool grows.
+    for _ in 0..search.core.tuning().rounds {
+        if !search.wanted.may_be_scattered(&search.stock.space) {
+            break;
+        }
         let page = search.stock.space.page_len(search.zones()[0]);
         // A block that can have large pages rather grows by those than have many small ones mapped,
         // unless a large share of the pool would stay idle.

@@ -226,6 +226,8 @@ impl Builder {
             kept_blocks: kept.len(),
             failures: self.failures,
             device_bytes: None,
+            is_snapshot: false,
+            graph_label: None,
             origin_ids: self.origin_ids,
             origins,
             warnings,

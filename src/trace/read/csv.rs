@@ -10,7 +10,7 @@ use super::fields::*;
 use super::header::{Columns, find_header};
 use super::origins::{Frame, Origin, OriginId, Origins, Text};
 use super::rows::{Lines, Row, is_blank};
-use super::{Failure, ReadError, Trace, limits};
+use super::{Failure, ReadError, Trace, limits, pool_error};
 
 /// Reads a log. `cut` is set when `input` ends, if it is known to end too soon.
 pub fn read(input: impl BufRead, cut: &Cell<bool>) -> Result<Trace, ReadError> {
@@ -145,15 +145,9 @@ impl Log {
 
     fn fail(&mut self, row: &Row, size: u64, origin: OriginId) -> Result<(), ReadError> {
         let error = self.text(row, self.columns.error);
-        self.builder.fail(Failure {
-            position: 0,
-            size,
-            origin,
-            held_bytes: None,
-            device_free_bytes: None,
-            room: parse_size(row.optional(self.columns.room)),
-            error,
-        })
+        let room = parse_size(row.optional(self.columns.room));
+        let failure = Failure { size, origin, room, error, ..Failure::default() };
+        self.builder.fail(pool_error::with_figures(failure, self.origins.text(error)))
     }
 
     fn text(&mut self, row: &Row, column: Option<usize>) -> Text {

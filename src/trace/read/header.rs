@@ -22,6 +22,24 @@ pub struct Columns {
     pub count: usize,
 }
 
+const DEBUG_LOG: &str = "this is RMM's debug log, which lists no allocations. To record its allocation log, \
+    call rmm.reinitialize(logging=True, log_file_name=\"log.csv\") in Python, or wrap the resource in a \
+    logging_resource_adaptor in C++";
+
+/// Each of its lines begins with a thread, a time and a level, as in `[1][16:47:00:093520][info  ]`.
+fn is_from_debug_log(line: &[u8]) -> bool {
+    let mut fields = line.split(|&byte| byte == b']').map(|field| field.strip_prefix(b"["));
+    let mut next = |is_wanted: fn(&u8) -> bool| {
+        fields
+            .next()
+            .flatten()
+            .is_some_and(|it| !it.is_empty() && it.trim_ascii().iter().all(is_wanted))
+    };
+    next(u8::is_ascii_digit)
+        && next(|it| it.is_ascii_digit() || *it == b':')
+        && next(u8::is_ascii_alphabetic)
+}
+
 /// Skips to the header, and returns a parser for its delimiter.
 pub fn find_header(lines: &mut Lines<impl BufRead>) -> Result<(Row, Columns), ReadError> {
     let (mut titles, mut blank_bytes) = (0, 0);
@@ -41,6 +59,9 @@ pub fn find_header(lines: &mut Lines<impl BufRead>) -> Result<(Row, Columns), Re
                 Ok(None) => {}
                 Err(error) => near_miss = near_miss.or(Some(here(error))),
             }
+        }
+        if is_from_debug_log(&lines.text) {
+            near_miss = near_miss.or(Some(ReadError::new(DEBUG_LOG)));
         }
         titles += 1;
     }

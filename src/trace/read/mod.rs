@@ -11,6 +11,7 @@ mod header;
 mod input;
 mod limits;
 pub mod origins;
+mod pool_error;
 mod requests;
 mod rows;
 mod snapshot;

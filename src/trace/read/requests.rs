@@ -16,7 +16,7 @@ pub struct Op {
 }
 
 /// A request that the recorded allocator refused.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Failure {
     /// How many of [`Trace::ops`] came before it.
     pub position: usize,
@@ -27,6 +27,12 @@ pub struct Failure {
     pub device_free_bytes: Option<u64>,
     /// The most that an allocator could have held in this program at that moment.
     pub room: Option<u64>,
+    /// The device's whole memory.
+    pub device_bytes: Option<u64>,
+    /// Whether the room was a pool's limit, and not what the device had.
+    pub is_limit: bool,
+    /// Memory of graphs that the trace shows as freed.
+    pub hidden_graph_bytes: u64,
     /// The error that the program got, if the file has it.
     pub error: Text,
 }
@@ -50,6 +56,9 @@ pub struct Trace {
     pub failures: Vec<Failure>,
     /// The device memory that the program could use, if the file tells.
     pub device_bytes: Option<u64>,
+    pub is_snapshot: bool,
+    /// The label of the blocks that stand for the free memory of PyTorch's private pools, if there are any.
+    pub graph_label: Option<Text>,
     /// The origins of the first allocations. The others have none.
     pub origin_ids: Vec<OriginId>,
     pub origins: Origins,
@@ -61,6 +70,11 @@ impl Trace {
     /// The last failure, if the program allocated nothing after it.
     pub fn fatal_failure(&self) -> Option<&Failure> {
         self.failures.last().filter(|failure| self.ops[failure.position..].iter().all(|op| op.free))
+    }
+
+    /// Whether the allocation with this number stands for memory that a graph owns.
+    pub fn is_graphs(&self, allocation: usize) -> bool {
+        self.graph_label == Some(self.origins.get(self.origin(allocation)).label)
     }
 
     /// Who made the allocation with this number, from 0.

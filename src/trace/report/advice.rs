@@ -5,13 +5,14 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
+use super::probes::{Probe, try_each};
 use super::simulate::{Figures, Simulator, in_parallel};
 use super::strategies::Run;
 use super::subject::Subject;
-use crate::Strategy;
 use crate::error::{Error, Result};
 use crate::placement::align_up;
-use crate::space::PAGE;
+use crate::space::{PAGE, TOO_LARGE};
+use crate::{Builder, Strategy};
 
 /// The default strategy is the fastest, so another must hold this much less to be chosen.
 const WORTHWHILE_PERCENT: u64 = 5;
@@ -60,7 +61,7 @@ impl Advice {
     pub fn new(
         simulator: &Simulator,
         subject: &Subject,
-        runs: &[Run],
+        (runs, probes): (&[Run], &[Probe]),
         patience: Duration,
     ) -> Option<Self> {
         let finished = runs.iter().filter_map(|run| Some((run.strategy, run.figures?)));
@@ -74,7 +75,7 @@ impl Advice {
             return None;
         }
         let deadline = Instant::now().checked_add(patience);
-        let trials = Trials { simulator, subject, strategy, plain, deadline };
+        let trials = Trials { simulator, subject, probes, strategy, plain, deadline };
         let searches = [Trials::reserve, Trials::slack, Trials::limit];
         let [reserve, slack, limit] = in_parallel(searches, |search| {
             search(&trials).unwrap_or_else(|error| Offer::Err(error.to_string()))
@@ -96,6 +97,8 @@ impl Advice {
 struct Trials<'a> {
     simulator: &'a Simulator<'a>,
     subject: &'a Subject<'a>,
+    /// The requests that failed in the recording.
+    probes: &'a [Probe],
     strategy: Strategy,
     /// What the strategy does when nothing else is set.
     plain: Figures,
@@ -133,11 +136,30 @@ impl Trials<'_> {
 
     /// Each pass starts from the layout that the last has left, so a limit that only just finishes a few
     /// passes can fail in a later one. The recommended limit has a margin, and lasts twice as long.
+    /// It also serves the requests that failed, and then it need not save anything.
     fn limit(&self) -> Result<Offer> {
         let (live, passes) = (self.simulator.trace.peak_live_bytes, self.simulator.passes.max(2));
-        let bytes = |percent| align_up(live * percent / 100, PAGE);
-        let mut offer = ALREADY_TIGHT;
-        for percent in LIMITS.into_iter().filter(|it| self.saves(bytes(it + LIMIT_MARGIN))) {
+        let needed = self.probes.iter().map(|probe| probe.needed).fold(live, u64::max);
+        if self.probes.iter().any(|probe| probe.within.is_none()) {
+            return Ok(Offer::Needless(
+                "a request failed, and the log does not give the device's size",
+            ));
+        }
+        let bytes = |percent: u64| align_up((needed.min(TOO_LARGE) * percent).div_ceil(100), PAGE);
+        let is_worth_it = |bytes| match needed > live {
+            true => bytes <= self.simulator.device_bytes,
+            false => self.saves(bytes),
+        };
+        let mut offer = match needed > live {
+            true => {
+                Offer::Needless("the request that failed needs about all of the device, or more")
+            }
+            false => ALREADY_TIGHT,
+        };
+        for percent in LIMITS.into_iter().filter(|it| is_worth_it(bytes(it + LIMIT_MARGIN))) {
+            if !self.serves_failures(bytes(percent + LIMIT_MARGIN))? {
+                continue;
+            }
             let tight = self.with_size("limit", bytes(percent), passes);
             let safe = |_| self.with_size("limit", bytes(percent + LIMIT_MARGIN), 2 * passes);
             match tight.and_then(safe) {
@@ -148,6 +170,15 @@ impl Trials<'_> {
             }
         }
         Ok(offer)
+    }
+
+    fn serves_failures(&self, limit: u64) -> Result<bool> {
+        let pool = self
+            .simulator
+            .pool(Builder::default().strategy(self.strategy).limit(limit as usize))?;
+        let probes =
+            Vec::from_iter(self.probes.iter().map(|&it| Probe { within: Some(limit), ..it }));
+        Ok(try_each(self.simulator, &pool, &probes) == vec![true; probes.len()])
     }
 
     fn saves(&self, held: u64) -> bool {

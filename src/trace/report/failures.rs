@@ -1,27 +1,47 @@
-//! The requests that the recorded allocator refused, and whether cuslab would have served them.
+//! The requests that the recorded allocator refused: why, who held the memory, and whether cuslab would have served them.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use serde::Serialize;
 
+use super::cause::{Cause, Situation};
 use super::curve::Curve;
+use super::holders::Walk;
+use super::overflow::Overflow;
+use super::probes::{Probe, try_each};
 use super::simulate::Simulator;
 use super::sites::Describer;
 use super::subject::Subject;
-use crate::error::Result;
-use crate::trace::read::Failure;
-use crate::trace::replay::{Replay, Target};
-use crate::{Builder, Error};
+use crate::Builder;
+use crate::size::Bytes;
 
 /// The page lists this many of the first failures, and as many of the last.
 const LISTED_AT_EACH_END: usize = 50;
+/// The command prints this many of the last.
+const PRINTED: usize = 5;
+const NAMED_HOLDERS: usize = 5;
 
 #[derive(Serialize)]
 pub struct Failures {
     count: usize,
-    /// The points of the timeline at which any request failed.
-    points: BTreeSet<usize>,
+    /// By the point of the timeline: the last failure there.
+    points: BTreeMap<usize, Mark>,
     listed: Vec<Listed>,
+    overflow: Option<Overflow>,
+    /// Those that are listed, for replays.
+    #[serde(skip)]
+    pub probes: Vec<Probe>,
+    /// Who held the most at the last one, if the trace says.
+    #[serde(skip)]
+    last_holders: Vec<(Option<String>, u64)>,
+}
+
+#[derive(Serialize)]
+struct Mark {
+    time: usize,
+    size: u64,
+    /// With the memory of graphs that the timeline counts as live.
+    live_bytes: u64,
 }
 
 #[derive(Serialize)]
@@ -31,79 +51,121 @@ struct Listed {
     /// How many allocations came before it.
     time: usize,
     size: u64,
+    cause: Cause,
+    sentence: String,
+    remedy: &'static str,
     live_bytes: u64,
+    graph_bytes: u64,
     held_bytes: Option<u64>,
     device_free_bytes: Option<u64>,
     error: String,
     origin: Option<usize>,
-    /// The memory within which cuslab was asked to serve it.
-    within_bytes: u64,
-    /// There is none if the simulated pool ran out of memory before it came this far.
+    /// The call sites that had the most live, each as a description and its bytes.
+    holders: Vec<(Option<usize>, u64)>,
+    /// The memory within which cuslab was asked to serve it. There is none if nothing says how much there was.
+    within_bytes: Option<u64>,
+    /// There is none in that case, or if the simulated pool ran out of memory before it came this far.
     is_served: Option<bool>,
 }
 
 impl Failures {
     pub fn new(simulator: &Simulator, subject: &Subject, describer: &mut Describer) -> Self {
         let trace = simulator.trace;
-        let (count, curve) = (trace.failures.len(), Curve::new(trace));
-        let (mut points, mut listed, mut probes) = (BTreeSet::new(), Vec::new(), Vec::new());
-        let (mut position, mut time, mut live_bytes) = (0, 0, 0);
+        let (count, curve, mut walk) = (trace.failures.len(), Curve::new(trace), Walk::new(trace));
+        let (mut points, mut listed, mut probes, mut holders) =
+            (BTreeMap::new(), Vec::new(), Vec::new(), Vec::new());
         for (index, failure) in trace.failures.iter().enumerate() {
-            for op in &trace.ops[std::mem::replace(&mut position, failure.position)..position] {
-                live_bytes = if op.free { live_bytes - op.size } else { live_bytes + op.size };
-                time += usize::from(!op.free);
-            }
-            points.insert(curve.point(time));
+            walk.advance(failure.position);
+            let (time, size, hidden) = (walk.time, failure.size, failure.hidden_graph_bytes);
+            points.insert(
+                curve.point(time.saturating_sub(1)),
+                Mark { time, size, live_bytes: walk.live + walk.graphs },
+            );
             if index >= LISTED_AT_EACH_END && count - index > LISTED_AT_EACH_END {
                 continue;
             }
-            // A device that the user chose replaces the recorded one.
-            let recorded = failure.room.filter(|_| subject.device_memory.is_none());
-            probes.push(failure);
+            let situation = Situation {
+                failure,
+                live: walk.live,
+                graphs: walk.graphs.saturating_add(hidden),
+                room: failure.room.or(subject.device_memory),
+                best_room: trace.device_bytes,
+            };
+            // The cause is about the recorded device, and the simulation about the one that the user has chosen.
+            let within = subject.device_memory.or(failure.room);
+            probes.push(Probe {
+                position: failure.position,
+                size,
+                needed: situation.needed(),
+                hidden,
+                within,
+            });
+            holders = walk.holders(NAMED_HOLDERS, describer);
             listed.push(Listed {
                 number: index + 1,
                 time,
-                size: failure.size,
-                live_bytes,
+                size,
+                cause: situation.cause(),
+                sentence: situation.sentence(),
+                remedy: situation.remedy(trace.is_snapshot),
+                live_bytes: situation.live,
+                graph_bytes: situation.graphs,
                 held_bytes: failure.held_bytes,
                 device_free_bytes: failure.device_free_bytes,
                 error: trace.origins.text(failure.error).chars().take(500).collect(),
                 origin: describer.describe(failure.origin),
-                within_bytes: recorded.unwrap_or(simulator.device_bytes),
+                holders: holders
+                    .iter()
+                    .map(|&(id, bytes)| (describer.describe(id), bytes))
+                    .collect(),
+                within_bytes: within,
                 is_served: None,
             });
         }
-        if count > 0 {
-            // The failures that the replay does not reach keep no answer.
-            let _ = try_each(simulator, &probes, &mut listed);
+        let answers =
+            simulator.pool(Builder::default()).map(|pool| try_each(simulator, &pool, &probes));
+        for (listed, answer) in listed.iter_mut().zip(answers.unwrap_or_default()) {
+            listed.is_served = listed.within_bytes.map(|_| answer);
         }
-        Self { count, points, listed }
+        let is_limit =
+            subject.device_memory.is_none() && trace.failures.last().is_some_and(|it| it.is_limit);
+        let unserved =
+            probes.last().filter(|_| listed.last().is_some_and(|it| it.is_served != Some(true)));
+        let overflow =
+            unserved.and_then(|&probe| Overflow::new(simulator, subject, probe, is_limit));
+        let last_holders =
+            holders.into_iter().map(|(id, bytes)| (describer.name(id), bytes)).collect();
+        Self { count, points, listed, overflow, probes, last_holders }
     }
-}
 
-/// Replays the trace once on the default pool, and makes each failed request at its moment. The
-/// program went on without that block, so the replay frees it at once.
-fn try_each(simulator: &Simulator, failures: &[&Failure], listed: &mut [Listed]) -> Result<()> {
-    let pool = simulator.pool(Builder::default())?;
-    let stream = pool.stream(true)?;
-    let mut waiting = failures.iter().zip(listed).peekable();
-    let mut try_at = |position: usize| {
-        while let Some((_, listed)) = waiting.next_if(|next| next.0.position == position) {
-            let limit = usize::try_from(listed.within_bytes).ok();
-            let block =
-                pool.set_limit(limit).and_then(|()| pool.alloc(listed.size.max(1), &stream));
-            listed.is_served = Some(block.is_ok());
-            drop(block);
-            pool.set_limit(None)?;
+    /// What the command prints. `is_fatal` says that the program allocated nothing after the last failure.
+    pub fn lines(&self, is_fatal: bool) -> Vec<String> {
+        let Some(last) = self.listed.last() else { return Vec::new() };
+        let printed = &self.listed[self.listed.len().saturating_sub(PRINTED)..];
+        let line =
+            |it: &Listed| format!("failure {} of {}: {}", it.number, self.count, it.sentence);
+        let mut lines = Vec::from_iter(printed.iter().map(line));
+        if is_fatal {
+            lines.push(format!("the program ended on a failed request for {}", Bytes(last.size)));
+            let has_names = self.last_holders.iter().any(|holder| holder.0.is_some());
+            lines.extend(self.last_holders.iter().filter(|_| has_names).map(|(name, bytes)| {
+                match name {
+                    Some(name) => format!("  {} was live from {name:?}", Bytes(*bytes)),
+                    None => format!(
+                        "  {} was live with no frames; the page says how to get them",
+                        Bytes(*bytes)
+                    ),
+                }
+            }));
         }
-        Ok::<(), Error>(())
-    };
-    let mut result = try_at(0);
-    let watched = simulator.watched(&pool, None);
-    Replay::new(simulator.trace, &watched)?.pass(|index, _, _| {
-        if result.is_ok() {
-            result = try_at(index + 1);
+        lines.push(last.remedy.into());
+        if let Some(Overflow { needed_bytes, command, .. }) = &self.overflow {
+            lines.push(format!(
+                "An overflow of {} to the host would have served it (simulated). This allows for later requests too:",
+                Bytes(*needed_bytes)
+            ));
+            lines.push(format!("  {command}"));
         }
-    })?;
-    result
+        lines
+    }
 }

@@ -3,21 +3,24 @@
 //! The largest blocks, and those of the largest area (size times lifetime), are drawn one by one. The
 //! others become a grid that says how much of each cell they cover. Pages that never hold a block are
 //! closed up, since the pool's address ranges lie far apart; a block's place on the map is its *offset*.
+//! Windows lie far apart too, so their blocks are packed into one band above the others.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 
 use super::blocks::Block;
 use super::sites::Describer;
-use crate::placement::{Span, align_up};
+use crate::placement::{FirstFit, GRAIN, Placement, Span, align_up};
 use crate::space::PAGE;
 use crate::trace::read::Trace;
 
 const MOST_DRAWN: usize = 20_000;
 /// Of those, this many are the largest blocks at the peak, and as many the largest of the others.
 const LARGEST_DRAWN: usize = 4_000;
+/// Above every address of the simulated device.
+const WINDOWS: u64 = 1 << 56;
 const COLUMNS: usize = 500;
 const ROWS: usize = 200;
 
@@ -75,6 +78,8 @@ fn skip_best<'a, 'b, M: Ord>(
 pub struct Map {
     /// The end of the highest block.
     height: u64,
+    /// Where the band of the blocks in windows begins, if there are any.
+    windows: Option<u64>,
     /// The offset of each drawn block that was served.
     offsets: Vec<u64>,
     /// The grid's rows, lowest first, or none if all blocks are drawn. A cell is a digit, from 0 for
@@ -83,8 +88,9 @@ pub struct Map {
 }
 
 impl Map {
-    /// `addresses` are those of the first blocks, or of all.
-    pub fn new(blocks: &[Block], addresses: &[u64], drawn: &Drawn) -> Self {
+    /// `places` are the addresses of the first blocks, or of all. One in a window has none.
+    pub fn new(blocks: &[Block], places: &[Option<u64>], drawn: &Drawn) -> Self {
+        let addresses = &with_windows_packed(blocks, places);
         let spans = blocks.iter().zip(addresses).map(|(block, &at)| Span::new(at, block.size));
         let ranges = closed_up(spans.clone());
         let offset = |address: u64| {
@@ -106,8 +112,27 @@ impl Map {
                 grid.get_or_insert_with(Grid::new).add(across.map(x), up.map(y));
             }
         }
-        Self { height, offsets, others: grid.map_or_else(Vec::new, Grid::digits) }
+        let windows = places.contains(&None).then(|| offset(WINDOWS));
+        Self { height, windows, offsets, others: grid.map_or_else(Vec::new, Grid::digits) }
     }
+}
+
+/// Gives each block in a window the lowest place from [`WINDOWS`] on that is free for its lifetime.
+fn with_windows_packed(blocks: &[Block], places: &[Option<u64>]) -> Vec<u64> {
+    let (mut free, mut ends) = (FirstFit::default(), BTreeSet::<(u32, Span)>::new());
+    free.add(Span::new(WINDOWS, WINDOWS));
+    let mut pack = |block: &Block| {
+        while let Some(&(_, span)) = ends.first().filter(|&&(end, _)| end <= block.start) {
+            free.add(span);
+            ends.pop_first();
+        }
+        let span = free
+            .alloc(align_up(block.size, GRAIN), GRAIN)
+            .map_or(Span::new(WINDOWS, 0), |it| it.span);
+        ends.insert((block.end, span));
+        span.start
+    };
+    blocks.iter().zip(places).map(|(block, place)| place.unwrap_or_else(|| pack(block))).collect()
 }
 
 /// The runs of pages that `spans` touch, lowest first, each as its address and its offset.

@@ -7,10 +7,15 @@
 
 mod advice;
 mod blocks;
+mod cause;
+mod code;
 mod curve;
 mod failures;
+mod holders;
 mod map;
+mod overflow;
 mod page;
+mod probes;
 mod profile;
 mod rows;
 mod segments;
@@ -46,10 +51,11 @@ pub struct Report {
     #[serde(skip)]
     pub segments: Option<&'static str>,
     device: String,
+    is_snapshot: bool,
     passes: u64,
     profile: Profile,
     sites: Sites,
-    failures: Failures,
+    pub failures: Failures,
     drawn: Drawn,
     /// The call sites and call stacks to which the three fields above refer.
     origins: Vec<Described>,
@@ -77,8 +83,9 @@ impl Report {
             warnings: trace.warnings.iter().cloned().chain(segments.map(String::from)).collect(),
             segments,
             device: device.to_string(),
+            is_snapshot: trace.is_snapshot,
             passes: simulator.passes,
-            advice: Advice::new(&simulator, subject, &runs, patience),
+            advice: Advice::new(&simulator, subject, (&runs, &failures.probes), patience),
             origins: describer.described,
             profile,
             sites,
@@ -89,18 +96,9 @@ impl Report {
     }
 
     /// A line for each strategy that did not finish, and each setting that is not offered.
-    pub fn failures(&self) -> impl Iterator<Item = String> {
+    pub fn problems(&self) -> impl Iterator<Item = String> {
         let failure = |run: &Run| Some(format!("{}: {}", run.name, run.error.as_ref()?));
         self.runs.iter().filter_map(failure).chain(self.advice.iter().flat_map(Advice::failures))
-    }
-
-    /// The call sites and labels that keep the most to the end, each with its bytes.
-    pub fn keepers(&self) -> Vec<(String, u64)> {
-        let named = |(origin, bytes): (usize, u64)| {
-            let Described { site, label, .. } = &self.origins[origin];
-            (format!("{label} {site}").trim().to_owned(), bytes)
-        };
-        self.sites.keepers().map(named).collect()
     }
 
     /// The whole page.

@@ -59,13 +59,13 @@ impl<'a> Simulator<'a> {
     }
 
     /// Replays the trace on a new pool, and fails if `deadline` passes first. `allocated` sees each
-    /// address of the first pass.
+    /// address of the first pass, or `None` for a block in a window.
     pub fn run(
         &self,
         settings: Builder,
         passes: u64,
         deadline: Option<Instant>,
-        mut allocated: impl FnMut(&Simulated, u64),
+        mut allocated: impl FnMut(&Simulated, Option<u64>),
     ) -> Result<Figures> {
         let pool = self.pool(settings)?;
         let at_start = pool.stats()?.driver_allocations;
@@ -73,7 +73,7 @@ impl<'a> Simulator<'a> {
         let mut replay = Replay::new(self.trace, &watched)?;
         replay.pass(|_, _, block| {
             if let Some(block) = block {
-                allocated(&pool, block.address());
+                allocated(&pool, (!block.is_in_window()).then(|| block.address()));
             }
         })?;
         let first_pass_held_bytes = pool.stats()?.peak_held_bytes as u64;

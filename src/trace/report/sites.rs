@@ -9,59 +9,19 @@ use std::collections::{BTreeMap, HashMap};
 use serde::Serialize;
 
 use super::blocks::Block;
+use super::code::{Code, code_of};
 use super::rows::listed;
 use crate::trace::read::origins::{Frame, OriginId, Origins, Text};
 
 const LISTED_SITES: usize = 15;
-const NAMED_KEEPERS: usize = 5;
+/// This many of those that keep the most to the end are listed too.
+const LISTED_KEEPERS: usize = 5;
 const STACKS_OF_SITE: usize = 3;
 /// The most frames that are shown of the user's code, and of libraries, in one call stack.
 const SHOWN_FRAMES: usize = 12;
 const SHOWN_CHARACTERS: usize = 200;
 /// The most call stacks that the page holds in full. Of the others it holds only the call site.
 const MOST_STACKS: usize = 500;
-
-/// Parts of a path that show an installed library, a compiler's output or Python itself.
-const LIBRARY_PATHS: [&str; 15] = [
-    "/site-packages/",
-    "/dist-packages/",
-    "/lib/python",
-    "/<frozen ",
-    "/<eval_with_key>",
-    "/torchinductor_",
-    "/torch/_",
-    "/torch/autograd/",
-    "/torch/cuda/",
-    "/torch/nn/",
-    "/torch/optim/",
-    "/torch/utils/",
-    "/.cargo/registry/",
-    "/.cargo/git/",
-    "/rustc/",
-];
-
-/// Whose code a frame is in. The first is the most telling.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Code {
-    User,
-    Library,
-    /// A step of autograd. The backward pass runs on a thread that has no Python frames.
-    Backward,
-    Native,
-}
-
-fn code_of(file: &str, function: &str) -> Code {
-    let path = format!("/{}", file.replace('\\', "/"));
-    let extension = path.rsplit('.').next().unwrap_or_default();
-    let native = ["c", "cc", "cpp", "cu", "cuh", "h", "hpp", "so", "S"];
-    if ["", "??"].contains(&file) || native.contains(&extension) {
-        if function.contains("Backward") { Code::Backward } else { Code::Native }
-    } else if LIBRARY_PATHS.iter().any(|part| path.contains(part)) {
-        Code::Library
-    } else {
-        Code::User
-    }
-}
 
 /// Keeps the end of a long text, which for a path is the file's name.
 pub fn shortened(text: &str) -> String {
@@ -84,6 +44,9 @@ pub struct Described {
     omitted: usize,
 }
 
+/// A call site and a label.
+pub type SiteKey = (Option<Frame>, Text);
+
 /// Finds call sites, and gathers the descriptions that the page will need.
 pub struct Describer<'a> {
     origins: &'a Origins,
@@ -102,9 +65,17 @@ impl<'a> Describer<'a> {
         *self.codes.entry(frame).or_insert_with(|| code_of(&shortened(file), &shortened(function)))
     }
 
-    fn site(&mut self, id: OriginId) -> (Option<Frame>, Text) {
+    pub fn site(&mut self, id: OriginId) -> SiteKey {
         let origin = self.origins.get(id);
         (origin.frames.iter().copied().min_by_key(|&frame| self.code(frame)), origin.label)
+    }
+
+    /// One line that says who made a request, or `None` if the trace does not say.
+    pub fn name(&mut self, id: OriginId) -> Option<String> {
+        let (frame, label) = self.site(id);
+        let site = frame.map(|frame| self.frame_text(frame)).unwrap_or_default();
+        let name = format!("{} {site}", shortened(self.origins.text(label)));
+        Some(name.trim().to_owned()).filter(|name| !name.is_empty())
     }
 
     fn frame_text(&self, Frame { file, line, function }: Frame) -> String {
@@ -178,7 +149,7 @@ struct Site {
 
 #[derive(Serialize)]
 pub struct Sites {
-    /// Those that have the most at the peak.
+    /// Those that have the most at the peak, and then those that keep the most to the end.
     listed: Vec<Site>,
     other_count: usize,
     others: Counts,
@@ -206,7 +177,14 @@ impl Sites {
         let mut sites = Vec::from_iter(by_site.into_values());
         sites.sort_unstable_by_key(|(total, stacks)| (Reverse(*total), stacks[0].1));
 
-        let rest = sites.split_off(listed(sites.len(), LISTED_SITES));
+        let mut rest = sites.split_off(listed(sites.len(), LISTED_SITES));
+        let mut kept =
+            Vec::from_iter(sites.iter().chain(&rest).map(|it| (it.0.kept_bytes, it.1[0].1)));
+        kept.sort_unstable_by_key(|&(bytes, id)| (Reverse(bytes), id));
+        kept.truncate(LISTED_KEEPERS);
+        sites.extend(rest.extract_if(.., |it| {
+            it.0.kept_bytes > 0 && kept.contains(&(it.0.kept_bytes, it.1[0].1))
+        }));
         let mut others = Counts::default();
         rest.iter().for_each(|&(counts, _)| others += counts);
         let site = |(counts, mut stacks): (Counts, Vec<(Reverse<Counts>, OriginId)>)| {
@@ -216,38 +194,5 @@ impl Sites {
             Site { counts, stacks: stacks.collect() }
         };
         Self { listed: sites.into_iter().map(site).collect(), other_count: rest.len(), others }
-    }
-
-    /// The descriptions of the listed sites that keep the most to the end, each with its bytes.
-    pub fn keepers(&self) -> impl Iterator<Item = (usize, u64)> {
-        let kept = |site: &Site| Some((site.stacks.first()?.0?, site.counts.kept_bytes));
-        let mut sites = Vec::from_iter(self.listed.iter().filter_map(kept).filter(|it| it.1 > 0));
-        sites.sort_by_key(|&(_, bytes)| Reverse(bytes));
-        sites.into_iter().take(NAMED_KEEPERS)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_users_code_is_told_from_libraries() {
-        for (file, function, code) in [
-            ("train.py", "step", Code::User),
-            ("/home/a/torch/model.py", "forward", Code::User),
-            ("<ipython-input-3-1f>", "<module>", Code::User),
-            ("src/main.rs", "", Code::User),
-            ("/env/lib/python3.12/runpy.py", "_run_code", Code::Library),
-            (r"C:\env\Lib\site-packages\timm\vit.py", "forward", Code::Library),
-            ("torch/nn/modules/linear.py", "forward", Code::Library),
-            ("<frozen runpy>", "_run_code", Code::Library),
-            ("/home/a/.cargo/registry/src/x/candle/src/lib.rs", "", Code::Library),
-            ("??", "torch::autograd::generated::MmBackward0::apply", Code::Backward),
-            ("CUDACachingAllocator.cpp", "malloc", Code::Native),
-            ("", "torch::unwind::unwind()", Code::Native),
-        ] {
-            assert!(code_of(file, function) == code, "{file}");
-        }
     }
 }

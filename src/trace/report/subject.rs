@@ -9,6 +9,8 @@ pub struct Subject<'a> {
     pub is_lasting: bool,
     pub device: Option<u32>,
     pub device_memory: Option<u64>,
+    /// The recorded program and its arguments, quoted for a shell.
+    pub program: Option<&'a str>,
 }
 
 impl Subject<'_> {

@@ -13,6 +13,7 @@ tests! {
         a_full_device_overflows_once_the_cache_has_gone,
         a_free_beside_a_capture_keeps_the_block_until_the_context_is_idle,
         a_reset_frees_the_plain_blocks,
+        freed_device_memory_is_free_whatever_is_on_the_host,
         peers_and_plain_blocks_on_the_host_exclude_each_other,
         another_context_does_not_overflow,
     ],
@@ -93,13 +94,21 @@ fn a_full_device_overflows_once_the_cache_has_gone(rig: &Rig) -> Outcome {
     let stream = Seen::new(&rig.ctx)?;
     let _most = plain(TOTAL - GIB)?;
     give(repeated(64 * MIB)?)?;
-    // This leaves the margin of 256 MiB only if the cached block goes.
-    let fitting = stream.alloc(750 * MIB)?;
-    assert_eq!(stats().overflow_bytes, 0);
-    stream.free(fitting).and(stream.wait())?;
-    plain(GIB + 100 * MIB)?;
+    stream.alloc(GIB + 100 * MIB)?;
     assert!((356 * MIB..=360 * MIB).contains(&stats().overflow_bytes), "{}", stats());
     assert!(TOTAL - taken() >= 256 * MIB);
+    Ok(())
+}
+
+fn freed_device_memory_is_free_whatever_is_on_the_host(rig: &Rig) -> Outcome {
+    settings("overflow=8GiB");
+    let (stream, before) = (Seen::new(&rig.ctx)?, taken());
+    give(plain(TOTAL + GIB)?)?;
+    assert!(taken() - before <= TOTAL / 64);
+    let first = stream.alloc(TOTAL - 260 * MIB)?;
+    stream.alloc(4 * GIB)?;
+    stream.free(first).and(stream.wait())?;
+    assert!(taken() - before <= TOTAL / 64 + 4 * MIB && free_bytes() >= TOTAL - 32 * MIB);
     Ok(())
 }
 

@@ -5,39 +5,20 @@
 
 use std::collections::HashSet;
 
+use super::entries::{Action, Entry};
+use super::private_pools::PrivatePools;
 use crate::size::Bytes;
 use crate::trace::read::builder::{Builder, Event, State};
-use crate::trace::read::origins::{Origins, Text};
+use crate::trace::read::origins::Origins;
 use crate::trace::read::{Failure, ReadError, Trace};
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Action {
-    Allocate,
-    /// The program frees a block.
-    FreeRequested,
-    /// Other streams have finished with a freed block.
-    FreeCompleted,
-    /// PyTorch takes memory from the driver.
-    Reserve,
-    /// PyTorch gives memory back to the driver.
-    Release,
-    Failure {
-        device_free: Option<u64>,
-    },
-}
-
-pub struct Entry {
-    pub action: Action,
-    pub event: Event,
-    /// Its place in the history, from 1.
-    pub number: u32,
-}
 
 #[derive(Default)]
 pub struct Device {
     pub entries: Vec<Entry>,
     /// The address and size of each segment.
     pub segments: Vec<(u64, u64)>,
+    /// Those of private pools, each as one block.
+    pub private: Vec<Event>,
     pub live: Vec<Event>,
     /// The blocks that are freed, and that other streams may still use.
     pub pending: Vec<Event>,
@@ -53,14 +34,16 @@ impl Device {
         self.entries.iter().filter(move |entry| entry.action == action).map(|entry| &entry.event)
     }
 
-    pub fn trace(&self, number: u64, origins: Origins) -> Result<Trace, ReadError> {
+    pub fn trace(&self, number: u64, mut origins: Origins) -> Result<Trace, ReadError> {
+        let pools = PrivatePools::new(&self.private, &self.entries, &self.live, &mut origins);
         let mut builder = Builder::new();
         builder.starts_late = self.has_earlier_segment();
         let has_requests = self.with(Action::FreeRequested).next().is_some();
         let mut held = self.held_at_start();
         let (mut peak_held, mut device_bytes) = (held, None);
-        for &Entry { action, event, number: place } in &self.entries {
+        for (index, &Entry { action, event, number: place }) in self.entries.iter().enumerate() {
             let result = match (action, builder.state(event.pointer)) {
+                _ if pools.is_replaced[index] => Ok(()),
                 (Action::Allocate, _) => builder.allocate(event),
                 (Action::FreeRequested, _) => builder.free(event),
                 (Action::FreeCompleted, Some(State::Freed)) => Ok(()),
@@ -74,18 +57,17 @@ impl Device {
                     let sign = if action == Action::Reserve { 1 } else { -1 };
                     held = held.map(|held| held + sign * i128::from(event.size));
                     peak_held = peak_held.max(held);
-                    Ok(())
+                    pools.from_history.get(&index).map_or(Ok(()), |&block| builder.allocate(block))
                 }
                 (Action::Failure { device_free }, _) => {
                     let held_bytes: Option<u64> = held.and_then(|held| held.try_into().ok());
                     let failure = Failure {
-                        position: 0,
                         size: event.size,
                         origin: event.origin,
                         held_bytes,
                         device_free_bytes: device_free,
                         room: held_bytes.and_then(|held| held.checked_add(device_free?)),
-                        error: Text::default(),
+                        ..Failure::default()
                     };
                     device_bytes = device_bytes.max(failure.room);
                     builder.fail(failure)
@@ -93,7 +75,7 @@ impl Device {
             };
             result.map_err(|error| error.at(&format!("device {number}, event"), place.into()))?;
         }
-        self.live.iter().try_for_each(|&block| builder.live_at_end(block))?;
+        self.live.iter().chain(&pools.earlier).try_for_each(|&block| builder.live_at_end(block))?;
 
         let mut trace = builder.finish(origins)?;
         // Other processes come and go, so the program may once have had more than at any failure.
@@ -102,6 +84,8 @@ impl Device {
         if self.entries.is_empty() {
             trace.warnings = vec![NO_HISTORY.to_owned()];
         }
+        (trace.is_snapshot, trace.graph_label) = (true, pools.label);
+        trace.warnings.extend(pools.warning());
         if let Some(peak) = self.peak_requested().filter(|&peak| peak > trace.peak_live_bytes) {
             trace.warnings.push(format!(
                 "PyTorch's requested_bytes peaked at {} ({peak} bytes), above the live bytes, \

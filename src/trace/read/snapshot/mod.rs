@@ -3,11 +3,13 @@
 //! `pickle`, `json` and `html` read a file into a `tree` of plain data. This file finds each
 //! device's events and segments in it, and `history` turns those of one device into a trace.
 
+mod entries;
 mod history;
 pub mod html;
 pub mod json;
 mod opcodes;
 pub mod pickle;
+mod private_pools;
 mod tree;
 
 use std::cmp::Reverse;
@@ -15,7 +17,8 @@ use std::collections::BTreeMap;
 
 use super::builder::{Event, Stream};
 use super::{ReadError, Trace};
-use history::{Action, Device, Entry};
+use entries::{Action, Entry};
+use history::Device;
 use tree::{Node, Tree, Value};
 
 /// How many devices a message names.
@@ -106,7 +109,7 @@ fn entry(tree: &Tree, value: Value, number: u64) -> Result<Option<Entry>, ReadEr
         stream: Stream { handle: needed("stream")?, ..Stream::default() },
         // The frames of a free say who freed the block.
         origin: match action {
-            Action::Allocate | Action::Failure { .. } => tree.origin(value),
+            Action::Allocate | Action::Reserve | Action::Failure { .. } => tree.origin(value),
             _ => Default::default(),
         },
     };
@@ -115,9 +118,13 @@ fn entry(tree: &Tree, value: Value, number: u64) -> Result<Option<Entry>, ReadEr
 
 fn add_segment(tree: &Tree, segment: Value, device: &mut Device) -> Result<(), ReadError> {
     let start = required(tree, segment, "address")?;
-    device.segments.push((start, required(tree, segment, "total_size")?));
+    let size = required(tree, segment, "total_size")?;
+    device.segments.push((start, size));
     let stream =
         Stream { handle: tree.number(segment, "stream").unwrap_or(0), ..Stream::default() };
+    if tree.has_nonzero(segment, "segment_pool_id")? {
+        device.private.push(Event { pointer: start, size, stream, origin: tree.origin(segment) });
+    }
     let mut next = start;
     for &block in tree.list(tree.get(segment, "blocks").unwrap_or(Value::Other), "blocks")? {
         // Before PyTorch 2.1, a block has no address, and keeps its frames in a history of its own.

@@ -10,7 +10,7 @@ use crate::trace::read::origins::{Frame, Origin, OriginId, Origins, Text};
 use crate::trace::read::{ReadError, limits};
 
 /// The dictionary entries that are kept. They are the first texts after the empty one.
-const KEYS: [&str; 19] = [
+const KEYS: [&str; 20] = [
     "action",
     "addr",
     "address",
@@ -25,6 +25,7 @@ const KEYS: [&str; 19] = [
     "name",
     "real_size",
     "requested_size",
+    "segment_pool_id",
     "segments",
     "size",
     "state",
@@ -209,6 +210,14 @@ impl Tree {
     pub fn text(&self, dictionary: Value, key: &str) -> Option<&str> {
         let Value::Text(text) = self.get(dictionary, key)? else { return None };
         Some(self.origins.text(text))
+    }
+
+    /// Whether the entry is a list or a tuple that has a number other than 0.
+    pub fn has_nonzero(&self, dictionary: Value, key: &str) -> Result<bool, ReadError> {
+        let elements =
+            self.get(dictionary, key).filter(|&it| matches!(self.node(it), Some(Node::List(_))));
+        let elements = elements.map(|it| self.list(it, key)).transpose()?.unwrap_or_default();
+        Ok(elements.iter().any(|it| matches!(it, Value::Small(1..) | Value::Large(_))))
     }
 
     /// The call stack of an event or a block.

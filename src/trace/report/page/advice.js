@@ -19,8 +19,8 @@ function adviceCard(key, offer) {
   const [title, purpose] = PURPOSES[key];
   const heading = [html("h3", {}, title), html("p", { class: "note" }, purpose)];
   if (key === "limit" && offer.Ok && report.failures.count > 0) {
-    const warning = "It leaves out the requests that failed, and no limit outlasts a leak.";
-    heading.push(html("p", { class: "note" }, warning));
+    const warning = "It also serves the requests that failed, but no limit outlasts a leak.";
+    heading[1].append(` ${warning}`);
   }
   const body = offer.Ok
     ? describeChoice(offer.Ok)

@@ -68,15 +68,30 @@ function listenToKeysAndButtons(map) {
   const zoomIn = () => map.zoom(1 / 2);
   const zoomOut = () => map.zoom(2);
   const reset = () => map.show({});
-  const KEYS = { "+": zoomIn, "=": zoomIn, "-": zoomOut, 0: reset, Escape: () => map.pick(null) };
+  const showPeak = () => map.showPeak();
+  const choose = (axes) => () => ($("map-axes").value = axes);
+  const KEYS = {
+    "+": zoomIn,
+    "=": zoomIn,
+    "-": zoomOut,
+    0: reset,
+    p: showPeak,
+    t: choose("time"),
+    a: choose("address"),
+    b: choose("both axes"),
+    escape: () => map.pick(null),
+  };
   map.container.onkeydown = (event) => {
-    const [arrow, action] = [ARROWS[event.key], KEYS[event.key]];
+    const [arrow, action] = [ARROWS[event.key], KEYS[event.key.toLowerCase()]];
     if (!(arrow || action) || event.ctrlKey || event.metaKey || event.altKey) return;
     event.preventDefault();
     if (action) action();
     else if (event.shiftKey) map.pan(...arrow);
     else map.pick(neighbour(map, ...arrow));
+    // The details would otherwise cover the foot of the map.
+    $("map-view").scrollIntoView({ block: "nearest" });
   };
+  $("map-peak").onclick = showPeak;
   $("map-in").onclick = zoomIn;
   $("map-out").onclick = zoomOut;
   $("map-reset").onclick = reset;

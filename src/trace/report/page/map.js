@@ -4,6 +4,9 @@ const SIZE_BOUNDS = [2 ** 16, 2 ** 20, 2 ** 24, 2 ** 28];
 // How near, in pixels, a pointer and a finger must be to a block.
 const [REACH, TOUCH_REACH] = [3, 12];
 
+// The most allocations that a zoom to the peak shows.
+const PEAK_ALLOCATIONS = 200;
+
 const COLOURINGS = {
   size: {
     of: ({ size }) => `size-${SIZE_BOUNDS.filter((bound) => size > bound).length}`,
@@ -25,7 +28,7 @@ const COLOURINGS = {
 
 const isAtPeak = ({ start, end }) => start <= profile.peak.time && profile.peak.time < end;
 
-function describeBlock({ size, start, end, stream, isKept, origin, offset }) {
+function describeBlock({ size, start, end, stream, isKept, origin, offset, isInWindow }) {
   const share = percent(end - start, profile.allocations);
   const from = start < profile.earlier_blocks ? "before the history" : `allocation ${count(start + 1)}`;
   return [
@@ -33,7 +36,7 @@ function describeBlock({ size, start, end, stream, isKept, origin, offset }) {
     `Stream: ${streamLabel(stream)}`,
     `Lifetime: ${counted(end - start, "allocation")}, ${share} of the trace`,
     `From ${from} to ${isKept ? "the end" : `allocation ${count(end)}`}`,
-    `Offset: ${bytes(offset)} to ${bytes(offset + size)}`,
+    isInWindow ? "In a window, on pages that lie apart" : `Offset: ${bytes(offset)} to ${bytes(offset + size)}`,
   ];
 }
 
@@ -86,7 +89,8 @@ class AddressMap {
     this.blocks = this.run.map.offsets.map((offset, index) => {
       const [size, start, end, streamIndex, isKept, origin] = report.drawn.blocks[index];
       const stream = report.drawn.streams[streamIndex];
-      return { index, size, start, end, stream, isKept, origin, offset };
+      const isInWindow = offset >= (this.run.map.windows ?? Infinity);
+      return { index, size, start, end, stream, isKept, origin, offset, isInWindow };
     });
     if (this.view.offsets?.[0] >= this.height) this.view.offsets = undefined;
     this.draw();
@@ -98,12 +102,12 @@ class AddressMap {
     this.draw();
   }
 
-  // Shows ranges that are `factor` times as long as now, around a time and an offset.
-  showAround(time, offset, factor = 1) {
+  // Shows ranges that are `across` and `up` times as long as now, around a time and an offset.
+  showAround(time, offset, across = 1, up = 1) {
     const { from, to, low, high } = this.frame;
     this.show({
-      times: rangeAround(time, (to - from) * factor, profile.allocations),
-      offsets: rangeAround(offset, (high - low) * factor, this.height),
+      times: rangeAround(time, (to - from) * across, profile.allocations),
+      offsets: rangeAround(offset, (high - low) * up, this.height),
     });
   }
 
@@ -117,12 +121,25 @@ class AddressMap {
     return [middle(start, end, from, to), middle(offset, offset + size, low, high)];
   }
 
-  // Zooms around the picked block, if it is in view.
+  // Zooms the chosen axes, around the picked block if that is in view.
   zoom(factor) {
     const { from, to, low, high } = this.frame;
     const isInView = this.picked && this.boxOf(this.picked);
     const middle = isInView ? this.middleOf(this.picked) : [(from + to) / 2, (low + high) / 2];
-    this.showAround(...middle, factor);
+    const axes = $("map-axes").value;
+    this.showAround(...middle, axes === "address" ? 1 : factor, axes === "time" ? 1 : factor);
+  }
+
+  // Shows the time around the peak, and the addresses of the blocks that are live then.
+  showPeak() {
+    const live = this.blocks.filter(isAtPeak);
+    const low = live.reduce((least, block) => Math.min(least, block.offset), this.height);
+    const high = live.reduce((most, block) => Math.max(most, block.offset + block.size), 0);
+    const length = clamp(profile.allocations / 10, 3, PEAK_ALLOCATIONS);
+    this.show({
+      times: rangeAround(profile.peak.time + 0.5, length, profile.allocations),
+      offsets: low < high && high - low < this.height ? [low, high] : undefined,
+    });
   }
 
   pan(across, up) {
@@ -187,7 +204,8 @@ class AddressMap {
       .filter((block) => this.boxOf(block))
       .sort((a, b) => isAtPeak(a) - isAtPeak(b) || a.size - b.size);
     this.paint(colouring);
-    this.overlay.replaceChildren(...frame.axes("Address", false), ...frame.peakMarker(0));
+    const marks = [...frame.peakMarker(0), ...this.windowsMarker()];
+    this.overlay.replaceChildren(...frame.axes("Address", false), ...marks);
     this.mark();
 
     const isWhole = !this.view.times && !this.view.offsets;
@@ -198,11 +216,27 @@ class AddressMap {
     $("map-note").replaceChildren(
       "A block is as tall as its size and as wide as its lifetime; the gaps are free. Addresses " +
         "are offsets into the pool, without the pages that never hold a block. ",
+      map.windows === null
+        ? ""
+        : "The blocks above the dashed line lie in windows: each is made of free pages that lie apart, " +
+          "mapped a second time side by side. They take no memory beyond those pages, which show as " +
+          "gaps below the line or not at all, so the axis can pass the held bytes. ",
       others > 0
         ? `The ${count(map.offsets.length)} blocks of the largest size or area are drawn one by one, and the other ${count(others)} are merged into grey.`
         : `Every block is drawn (${count(served)}).`,
       served < profile.allocations ? " The map ends where the device ran out." : "",
     );
+  }
+
+  // The line below the blocks that lie in windows, if it is in view.
+  windowsMarker() {
+    const [{ windows }, { left, right, low, high }] = [this.run.map, this.frame];
+    if (windows === null || windows < low || windows > high) return [];
+    const y = this.frame.y(windows);
+    return [
+      svg("line", { class: "marker windows", x1: left, x2: right, y1: y, y2: y }),
+      svg("text", { class: "band-label", x: left + 6, y: y - 5 }, "in windows ↑"),
+    ];
   }
 
   paint(colouring) {

@@ -19,16 +19,23 @@ function showTimeline() {
   const pointOf = (time) =>
     Math.floor((Math.min(Math.floor(time), allocations - 1) * live.length) / allocations);
   const middleOf = (point) => frame.x((timeOf(point) + timeOf(point + 1)) / 2);
-  const failedPoints = new Set(report.failures.points);
-  const high = 1.05 * Math.max(...[...areas, ...lines].flatMap((series) => series.points));
+  const refusals = report.failures.points;
+  const tallest = Math.max(...[...areas, ...lines].flatMap((series) => series.points));
+  // A vast request would flatten the curves.
+  const asked = Object.values(refusals).map(({ live_bytes, size }) => live_bytes + size);
+  const high = 1.05 * clamp(Math.max(...asked), tallest, 2 * tallest);
   const cursor = svg("line", { class: "axis", visibility: "hidden" });
   // The point that the cursor is on.
   let current = pointOf(peak.time);
   let frame;
 
-  function steps({ points, end = allocations }) {
-    const step = (value, point) =>
-      `V${frame.y(value)}H${frame.x(Math.min(timeOf(point + 1), end))}`;
+  // With `isLive`, the second half of a point that has a refusal shows what was live at that moment.
+  function steps({ points, end = allocations }, isLive = false) {
+    const step = (value, point) => {
+      const refusal = isLive && refusals[point]?.time > 0 && refusals[point];
+      const dip = refusal ? `H${middleOf(point)}V${frame.y(Math.min(value, refusal.live_bytes))}` : "";
+      return `V${frame.y(value)}${dip}H${frame.x(Math.min(timeOf(point + 1), end))}`;
+    };
     return `M${frame.left} ${frame.bottom}${points.map(step).join("")}`;
   }
 
@@ -37,11 +44,14 @@ function showTimeline() {
     // The stroke keeps a spike visible when it is narrower than a pixel.
     const area = (series) => {
       const paint = { fill: colour(series.colour), stroke: colour(series.colour) };
-      return svg("path", { d: `${steps(series)}V${frame.bottom}Z`, ...paint });
+      return svg("path", { d: `${steps(series, true)}V${frame.bottom}Z`, ...paint });
     };
-    const refusal = (point) => {
-      const d = `M${middleOf(point)} ${frame.bottom}V${frame.top + 8}l-5 -8h10l-5 8`;
-      return svg("path", { class: "refusal", d });
+    // An arrow from the live bytes up to what the request would have made of them.
+    const refusal = ([point, { time, live_bytes, size }]) => {
+      const x = time > 0 ? (middleOf(+point) + frame.x(timeOf(+point + 1))) / 2 : frame.left;
+      const foot = frame.y(live_bytes);
+      const tip = Math.min(frame.y(Math.min(live_bytes + size, high)), foot - 8);
+      return svg("path", { class: "refusal", d: `M${x - 5} ${foot}h10M${x} ${foot}V${tip}M${x} ${tip}l-4 7h8z` });
     };
     const band = { x: frame.left, y: frame.top, height: frame.height };
     const dot = { cx: frame.x(peak.time + 0.5), cy: frame.y(peak.bytes), r: 4 };
@@ -57,7 +67,7 @@ function showTimeline() {
       ...areas.map(area),
       ...lines.toReversed().map(line),
       ...lines.filter(({ end }) => end < allocations).map(cross),
-      ...report.failures.points.map(refusal),
+      ...Object.entries(refusals).map(refusal),
       ...frame.peakMarker(),
       svg("circle", { class: "peak-dot", ...dot }),
     ];
@@ -79,7 +89,9 @@ function showTimeline() {
       first === last
         ? `Allocation ${count(last)}`
         : `Most in allocations ${count(first)} to ${count(last)}`;
-    const refused = failedPoints.has(current) ? ["A request was refused here."] : [];
+    const refused = [refusals[current]]
+      .filter(Boolean)
+      .map((it) => `A request for ${bytes(it.size)} was refused here, with ${bytes(it.live_bytes)} live.`);
     const box = container.getBoundingClientRect();
     place ??= { clientX: box.left + x, clientY: box.top + frame.top };
     fill(cursor, { x1: x, x2: x, y1: frame.top, y2: frame.bottom, visibility: "visible" }, []);
@@ -116,7 +128,9 @@ function showTimeline() {
       ? ` Each of the ${count(live.length)} points is the most in up to ${count(Math.ceil(allocations / live.length))} allocations.`
       : "",
     lines.some(({ end }) => end < allocations) ? " ✖ marks where the simulated device ran out." : "",
-    failedPoints.size > 0 ? " ▼ marks a request that was refused in the recording." : "",
+    asked.length > 0
+      ? " A red arrow is a request that was refused in the recording. It starts at the bytes that were live then."
+      : "",
     earlier_blocks > 0
       ? ` The shaded start stands for the ${counted(earlier_blocks, "block")} from before the history began.`
       : "",
