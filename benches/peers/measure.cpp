@@ -35,11 +35,12 @@ struct Script {
 
   // Runs all requests, calling `served` after each. Returns the time of an allocation and its free.
   double pass(const Contender& contender, auto served) {
+    const auto release = contender.release_async ? contender.release_async : contender.release;
     const auto start = Clock::now();
     for (const Request& request : requests) {
       void*& block = blocks[request.slot];
       if (request.is_free) {
-        contender.release(block, request.size, 0, request.stream);
+        release(block, request.size, 0, request.stream);
       } else if (!(block = contender.allocate(request.size, 0, request.stream))) {
         contender.refused();
       }

@@ -156,7 +156,8 @@ impl Builder {
     }
 
     /// Sets a function that the pool calls, with none of its locks held, before a request fails for lack of
-    /// memory. If it frees something and returns `true`, the request is tried again. `false` lets it fail.
+    /// memory. If it frees something and returns `true`, the request is tried again. `false` lets it fail,
+    /// or [overflow](Self::overflow). It runs on the thread that allocates, so do not allocate while you hold a lock that it takes.
     ///
     /// The pool owns the callback, and every buffer keeps the pool alive. So a callback that evicts
     /// from a cache of buffers must hold that cache by a [`Weak`](std::sync::Weak), or neither is

@@ -140,10 +140,9 @@ impl<'a> Growth<'a> {
         let wanted = stock.held() + len;
         let is_open = self.core.memory == Memory::Device
             && self.at_most == u64::MAX
-            && wanted <= stock.most_held
+            && wanted + self.margin <= stock.most_held
             && wanted > self.measure(stock)?.hard;
-        let with_margin = (len + self.margin).min(stock.most_held.saturating_sub(stock.held()));
-        let has_more = is_open && stock.space.can_get(with_margin)?;
+        let has_more = is_open && stock.space.can_get(len + self.margin)?;
         if has_more {
             (self.at_least, self.measured) = (wanted, None);
         }

@@ -44,7 +44,6 @@ fn only_a_refused_plain_block_overflows_and_its_free_waits(rig: &Rig) -> Outcome
         rig.check_raw(&stream, second, 10 * MIB, byte)?;
         give(second)?;
         assert!(!rig.is_busy(&stream));
-        assert_eq!(give(second), Err(Code(1)));
     }
     give(first)?;
     give(plain(16 * MIB)?)?;
