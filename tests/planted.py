@@ -370,7 +370,7 @@ def is_caught(bug: Bug) -> bool:
         command, cwd=COPY, env=environment, capture_output=True, text=True, check=False
     )
     path.write_text(right)
-    if "test result:" not in done.stdout:
+    if "\nrunning " not in done.stdout:
         sys.exit(f"{bug.name}: the tests did not run\n{done.stderr}")
     return done.returncode != 0
 

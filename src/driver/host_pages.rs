@@ -39,7 +39,7 @@ pub fn mappable_bytes(cu: &Library, ordinal: usize, len: u64) -> Result<u64> {
 }
 
 #[cfg(target_os = "linux")]
-fn host_bytes() -> Result<u64> {
+pub fn host_bytes() -> Result<u64> {
     // SAFETY: the calls only read the system's settings.
     let [pages, page_len] =
         [libc::_SC_PHYS_PAGES, libc::_SC_PAGESIZE].map(|it| unsafe { libc::sysconf(it) });
@@ -47,6 +47,6 @@ fn host_bytes() -> Result<u64> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn host_bytes() -> Result<u64> {
+pub fn host_bytes() -> Result<u64> {
     Err(Error::Unsupported("an overflow needs Linux".into()))
 }

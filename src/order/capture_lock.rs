@@ -15,7 +15,7 @@ use std::sync::atomic::{AtomicU8, Ordering};
 use std::sync::{Mutex, PoisonError, RwLock, RwLockReadGuard};
 
 use super::turnstile::Turnstile;
-use crate::driver::{Driver, Handle, this_thread};
+use crate::driver::{Driver, Handle, Task, this_thread};
 use crate::error::Result;
 
 /// How much the pool needs to use a stream now.
@@ -29,7 +29,6 @@ pub enum Need {
 
 /// Says whether a stream is capturing. Any thread may ask, also once the stream has been destroyed.
 pub type Probe = Box<dyn Fn() -> bool + Send + Sync>;
-type Task = Box<dyn FnOnce() + Send>;
 
 const CHANGING: u8 = 0;
 const RECORDING: u8 = 1;

@@ -7,7 +7,9 @@ use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
+use crate::driver::host_bytes;
 pub use crate::error::QUIET;
+use crate::error::Result;
 use crate::pool::{Builder, Core, Survey};
 use crate::size::Bytes;
 
@@ -48,8 +50,9 @@ pub fn record_setting(settings: &Builder) -> Option<PathBuf> {
     settings.record.clone()
 }
 
-pub fn has_overflow(settings: &Builder) -> bool {
-    settings.overflow > 0
+/// It is an error if the host has too little memory for that.
+pub fn has_overflow(settings: &Builder) -> Result<bool> {
+    Ok(settings.overflow > 0 && settings.check_host(host_bytes()?).map(|()| true)?)
 }
 
 /// Puts `tag` before the extension of `path`.

@@ -241,7 +241,12 @@ impl Builder {
                 "only device memory can overflow, on a device that can map pages".into(),
             ));
         }
-        let (overflow, host) = (self.overflow as u64, driver.mappable_host_bytes()?);
+        self.check_host(driver.mappable_host_bytes()?)
+    }
+
+    /// Fails if the overflow is more than the `host`'s bytes of memory.
+    pub(crate) fn check_host(&self, host: u64) -> Result<()> {
+        let overflow = self.overflow as u64;
         if overflow > host {
             let (overflow, host) = (Bytes(overflow), Bytes(host));
             return Err(Error::InvalidArgument(format!(

@@ -304,11 +304,12 @@ impl Space {
             Work::NewPages { source, span, .. } => {
                 let on_host = is_on_host(span.start);
                 self.promised -= if on_host { 0 } else { span.len };
-                let (page, count): (fn(u64) -> Backed, fn(&mut Ledger, u64)) = match source {
-                    Source::Pool if on_host => (Backed::HostPage, Ledger::took_on_host),
-                    Source::Pool => (Backed::Page, Ledger::took),
-                    _ => (Backed::SharedPage, Ledger::took),
+                let page = match source {
+                    Source::Pool if on_host => Backed::HostPage,
+                    Source::Pool => Backed::Page,
+                    _ => Backed::SharedPage,
                 };
+                let count = if on_host { Ledger::took_on_host } else { Ledger::took };
                 for (home, handle) in steps.iter().filter_map(|it| Some((it.home, it.handle?))) {
                     let unit = Unit { home, backing: page(handle) };
                     count(&mut self.ledger, home.len);

@@ -182,6 +182,20 @@ fn a_recommended_limit_and_overflow_serve_the_request_that_failed() {
 }
 
 #[test]
+fn an_overflow_that_was_too_small_gets_a_larger_one() {
+    let (folder, header) = (Folder::new(), HEADER.trim_end());
+    let error = "out of memory (requested 2.00 GiB, overflow 1.00 GiB of 1.00 GiB, limit 2.00 GiB)";
+    let failed = format!("allocate failure,0x0,{0},0,\"{error}\",{0}", 2 * GIB);
+    let log = format!("{header},Error,Room\n1,0,allocate,0x100,{},0,,\n1,0,{failed}\n", 3 * GIB);
+    let (data, notes) = report(&folder, &folder.file("a.csv", log), &[]);
+    assert_eq!(data["failures"]["overflow"]["needed_bytes"], 3 * GIB);
+    assert!(
+        notes.contains("beside an overflow of 1.00 GiB") && notes.contains("--overflow 6GiB"),
+        "{notes}"
+    );
+}
+
+#[test]
 fn an_overflow_is_recommended_only_where_it_would_help() {
     let overflow = |data: Value| data["failures"]["overflow"]["needed_bytes"].as_u64();
     let (data, _) = report(&Folder::new(), &input("graph-pool-oom.pickle"), &[]);

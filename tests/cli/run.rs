@@ -286,6 +286,7 @@ fn a_mistake_is_named_before_the_program_starts() {
     let refused =
         |command: &mut Command, words| assert_eq!(Ran::new(command).failed(1, words).out, "");
     refused(&mut shell(&["--limit", "much"], "echo"), &["limit=much"]);
+    refused(&mut shell(&["--overflow", "100TiB"], "echo"), &["more than the host's"]);
     refused(&mut shell(&["--record", "a,b.csv"], "echo"), &["comma"]);
     refused(&mut shell(&["--record", "/no/such/a.csv"], "echo"), &["cannot write /no/such/a.csv"]);
     refused(

@@ -31,7 +31,7 @@ def test_a_snapshot_gives_the_line_the_cause_and_a_command_that_works(kind, caus
     output = run("cuslab", "report", tmp_path / "a.pickle", "-o", tmp_path / "a.html").stderr
     print(output)
     assert cause in output
-    assert re.search(r"run_out.py:\d+ in hoard", re.search("was live from.*", output)[0])
+    assert re.search(r"run_out.py:\d+ in hoard", re.search("was (live from|held by).*", output)[0])
     again = run("sh", "-c", recommended(output).replace("PROGRAM", shlex.join(job)))
     assert again.stdout == "finished\n", again.stderr
 

@@ -149,7 +149,8 @@ pub fn run(options: &Options) -> Result<ExitStatus, Failure> {
     let inherited = env::var_os("CUSLAB").unwrap_or_default();
     let mut pairs = options.settings.pairs(inherited.to_str().ok_or("CUSLAB is not UTF-8")?)?;
     let settings = pairs.join(",").parse()?;
-    let asked = shared::record_setting(&settings);
+    let (asked, has_overflow) =
+        (shared::record_setting(&settings), shared::has_overflow(&settings)?);
     let for_report =
         options.report.as_ref().map(|_| folder()).transpose()?.map(|it| it.join("recording.csv"));
     let recording = asked.or(for_report).map(std::path::absolute).transpose()?;
@@ -171,10 +172,7 @@ pub fn run(options: &Options) -> Result<ExitStatus, Failure> {
     let mut command = Command::new(&options.program[0]);
     command.args(&options.program[1..]).env("LD_PRELOAD", preload);
     command.env("CUSLAB", pairs.join(",").trim_start_matches(','));
-    if shared::has_overflow(&settings)
-        && pytorch::choose_stream_ordered(&mut command)
-        && !options.quiet
-    {
+    if has_overflow && pytorch::choose_stream_ordered(&mut command) && !options.quiet {
         note(format_args!("{}", pytorch::NOTE));
     }
     if options.quiet {

@@ -10,7 +10,7 @@ use super::context::Context;
 use super::device::Device;
 use super::{captures, kept, peers};
 use crate::error::Result;
-use crate::pool::{AsDriver, Asked};
+use crate::pool::{AsDriver, Asked, Survey};
 
 /// The pool serves only a primary context, and only if no peer expects to reach its allocations.
 pub fn alloc(device: &Device, context: Context, asked: Asked) -> Result<u64> {
@@ -24,6 +24,8 @@ pub fn alloc(device: &Device, context: Context, asked: Asked) -> Result<u64> {
         return AsDriver(core).free_unused(address).and_then(|_| Err(asked.refused(core)));
     }
     pool.count_allocation(asked.size);
+    // Only reading the statistics adds the pool's live bytes to the driver's, and this is likely to be their peak.
+    Survey(core).stats();
     Ok(address)
 }
 

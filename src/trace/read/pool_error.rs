@@ -14,6 +14,9 @@ pub fn with_figures(failure: Failure, error: &str) -> Failure {
         device_free_bytes: on_device.next().and_then(size),
         device_bytes: on_device.next().and_then(size),
         is_limit: failure.room.is_some_and(|room| field("limit") == Some(&Bytes(room).to_string())),
+        overflow_limit: field("overflow")
+            .and_then(|it| size(it.split_once(" of ")?.1))
+            .unwrap_or(0),
         hidden_graph_bytes: field("pending in graphs").and_then(size).unwrap_or(0),
         ..failure
     }

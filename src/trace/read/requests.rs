@@ -31,6 +31,8 @@ pub struct Failure {
     pub device_bytes: Option<u64>,
     /// Whether the room was a pool's limit, and not what the device had.
     pub is_limit: bool,
+    /// The host memory that the pool could use beside its room.
+    pub overflow_limit: u64,
     /// Memory of graphs that the trace shows as freed.
     pub hidden_graph_bytes: u64,
     /// The error that the program got, if the file has it.

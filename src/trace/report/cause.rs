@@ -41,6 +41,10 @@ impl Situation<'_> {
         self.live.saturating_add(self.graphs).saturating_add(self.failure.size)
     }
 
+    fn with_overflow(&self) -> Option<u64> {
+        self.room.map(|room| room.saturating_add(self.failure.overflow_limit))
+    }
+
     /// What the program could hold without other processes, if that is clearly more than its room.
     fn room_alone(&self, room: u64) -> Option<u64> {
         let by_size = self.failure.device_bytes.map(|bytes| bytes.saturating_sub(OWN_OVERHEAD));
@@ -52,7 +56,7 @@ impl Situation<'_> {
     pub fn cause(&self) -> Cause {
         let (Failure { size, device_free_bytes, is_limit, .. }, needed) =
             (*self.failure, self.needed());
-        let Some(room) = self.room else { return Cause::Unknown };
+        let Some(room) = self.with_overflow() else { return Cause::Unknown };
         if needed <= room {
             let was_free =
                 device_free_bytes.is_some_and(|free| free >= size.saturating_add(ROUNDING));
@@ -73,15 +77,21 @@ impl Situation<'_> {
             self.live,
             self.graphs,
             self.needed(),
-            room.saturating_sub(self.live).saturating_sub(self.graphs),
+            self.with_overflow().unwrap_or(0).saturating_sub(self.live).saturating_sub(self.graphs),
             room,
         ]
         .map(Bytes);
-        let bound = match self.failure.is_limit {
+        let mut bound = match self.failure.is_limit {
             true => format!("the pool's limit was {most}"),
             false => format!("the program could have only {most}"),
         };
+        if self.failure.overflow_limit > 0 {
+            bound += &format!(" beside an overflow of {}", Bytes(self.failure.overflow_limit));
+        }
         match self.cause() {
+            Cause::Fragmentation if self.failure.room.is_none() => format!(
+                "If the program really had {most}, the cause was fragmentation, since a request for {size} needs only {needed} in all."
+            ),
             Cause::TooMuchLive if self.graphs > 0 => format!(
                 "Too much was live: with {live} live and {graphs} in graphs, a request for {size} needs {needed}, and {bound}."
             ),
@@ -120,6 +130,9 @@ impl Situation<'_> {
             Cause::TooMuchLive => {
                 "Keep less live. If the device has much more memory than that, another process held the rest."
             }
+            Cause::Fragmentation if self.failure.room.is_none() => {
+                "If it had less, a limit or another process held the rest."
+            }
             Cause::Fragmentation if is_snapshot => {
                 "Set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True, or run the program under cuslab run with \
                  PYTORCH_CUDA_ALLOC_CONF=backend:cudaMallocAsync."
@@ -128,7 +141,8 @@ impl Situation<'_> {
                 "If the program did not run on cuslab, try that. Otherwise allow it a few per cent more memory."
             }
             Cause::Graphs => {
-                "Capture fewer or smaller graphs, let them share their memory, or delete those that are no longer needed."
+                "Capture fewer or smaller graphs, let them share their memory, or delete those that are no longer needed. \
+                 Under cuslab run, only the requests outside graphs can overflow."
             }
             Cause::AnotherProcess => {
                 "See what nvidia-smi lists. A library in the same process that takes its own memory has the same effect."

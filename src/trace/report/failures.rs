@@ -14,6 +14,8 @@ use super::sites::Describer;
 use super::subject::Subject;
 use crate::Builder;
 use crate::size::Bytes;
+use crate::trace::read::Trace;
+use crate::trace::read::origins::OriginId;
 
 /// The page lists this many of the first failures, and as many of the last.
 const LISTED_AT_EACH_END: usize = 50;
@@ -33,7 +35,7 @@ pub struct Failures {
     pub probes: Vec<Probe>,
     /// Who held the most at the last one, if the trace says.
     #[serde(skip)]
-    last_holders: Vec<(Option<String>, u64)>,
+    last_holders: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -133,8 +135,7 @@ impl Failures {
             probes.last().filter(|_| listed.last().is_some_and(|it| it.is_served != Some(true)));
         let overflow =
             unserved.and_then(|&probe| Overflow::new(simulator, subject, probe, is_limit));
-        let last_holders =
-            holders.into_iter().map(|(id, bytes)| (describer.name(id), bytes)).collect();
+        let last_holders = holder_lines(trace, &holders, describer);
         Self { count, points, listed, overflow, probes, last_holders }
     }
 
@@ -147,25 +148,37 @@ impl Failures {
         let mut lines = Vec::from_iter(printed.iter().map(line));
         if is_fatal {
             lines.push(format!("the program ended on a failed request for {}", Bytes(last.size)));
-            let has_names = self.last_holders.iter().any(|holder| holder.0.is_some());
-            lines.extend(self.last_holders.iter().filter(|_| has_names).map(|(name, bytes)| {
-                match name {
-                    Some(name) => format!("  {} was live from {name:?}", Bytes(*bytes)),
-                    None => format!(
-                        "  {} was live with no frames; the page says how to get them",
-                        Bytes(*bytes)
-                    ),
-                }
-            }));
+            lines.extend(self.last_holders.iter().map(|line| format!("  {line}")));
+        }
+        if let (Some(true), Some(within)) = (last.is_served, last.within_bytes) {
+            lines
+                .push(format!("cuslab would have served it within {} (simulated).", Bytes(within)));
         }
         lines.push(last.remedy.into());
         if let Some(Overflow { needed_bytes, command, .. }) = &self.overflow {
             lines.push(format!(
-                "An overflow of {} to the host would have served it (simulated). This allows for later requests too:",
+                "An overflow of {} to the host would have served it (simulated). To allow for later requests too, run:",
                 Bytes(*needed_bytes)
             ));
             lines.push(format!("  {command}"));
         }
         lines
     }
+}
+
+/// There are none if the trace names no holder.
+fn holder_lines(
+    trace: &Trace,
+    holders: &[(OriginId, u64)],
+    describer: &mut Describer,
+) -> Vec<String> {
+    let line = |&(id, bytes): &(OriginId, u64)| match describer.name(id) {
+        Some(name) if trace.graph_label == Some(trace.origins.get(id).label) => {
+            format!("{} was held by {name:?}", Bytes(bytes))
+        }
+        Some(name) => format!("{} was live from {name:?}", Bytes(bytes)),
+        None => format!("{} was live with no frames; the page says how to get them", Bytes(bytes)),
+    };
+    let has_names = holders.iter().any(|&(id, _)| id != OriginId::default());
+    if has_names { holders.iter().map(line).collect() } else { Vec::new() }
 }

@@ -33,9 +33,9 @@ impl Overflow {
     ) -> Option<Self> {
         let within = probe.within.filter(|&within| probe.needed.saturating_sub(within) <= MOST)?;
         // A limit takes the place of the device, whose margin is added below.
-        let settings = Builder::default()
-            .limit(simulator.device_bytes.max(within) as usize)
-            .overflow(2 * MOST as usize);
+        let has_overflowed = probe.needed - probe.size > within;
+        let earlier_room = if has_overflowed { within } else { simulator.device_bytes.max(within) };
+        let settings = Builder::default().limit(earlier_room as usize).overflow(2 * MOST as usize);
         let pool = Simulated::on_device(MOST_SIMULATED_BYTES, settings).ok()?;
         (try_each(simulator, &pool, &[probe]) == [true]).then_some(())?;
         let on_host =

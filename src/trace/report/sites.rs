@@ -74,8 +74,10 @@ impl<'a> Describer<'a> {
     pub fn name(&mut self, id: OriginId) -> Option<String> {
         let (frame, label) = self.site(id);
         let site = frame.map(|frame| self.frame_text(frame)).unwrap_or_default();
-        let name = format!("{} {site}", shortened(self.origins.text(label)));
-        Some(name.trim().to_owned()).filter(|name| !name.is_empty())
+        let parts = Vec::from_iter(
+            [shortened(self.origins.text(label)), site].into_iter().filter(|it| !it.is_empty()),
+        );
+        (!parts.is_empty()).then(|| parts.join(" at "))
     }
 
     fn frame_text(&self, Frame { file, line, function }: Frame) -> String {

@@ -32,6 +32,8 @@ fn only_a_refused_plain_block_overflows_and_its_free_waits(rig: &Rig) -> Outcome
     tight();
     let (stream, first) = (Seen::new(&rig.ctx)?, plain(10 * MIB)?);
     assert_eq!(stats().overflow_bytes, 0);
+    give(plain(8 * MIB)?)?;
+    assert_eq!(stats().peak_live_bytes, 18 * MIB);
     for byte in 1..3 {
         let second = plain(10 * MIB)?;
         assert_eq!((stats().held_bytes, stats().overflow_bytes), (16 * MIB, 4 * MIB));
@@ -47,7 +49,7 @@ fn only_a_refused_plain_block_overflows_and_its_free_waits(rig: &Rig) -> Outcome
     }
     give(first)?;
     give(plain(16 * MIB)?)?;
-    assert_eq!((stats().live_bytes, stats().failed_allocations, stats().allocations), (0, 0, 4));
+    assert_eq!((stats().live_bytes, stats().failed_allocations, stats().allocations), (0, 0, 5));
     Ok(())
 }
 

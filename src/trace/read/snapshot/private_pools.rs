@@ -11,7 +11,7 @@ use crate::size::Bytes;
 use crate::trace::read::builder::Event;
 use crate::trace::read::origins::{Origin, Origins, Text};
 
-const LABEL: &str = "free in a graph's pool";
+const LABEL: &str = "a graph's pool";
 
 pub struct PrivatePools {
     /// For each event of the history: whether it allocates or frees a block that has been replaced.
@@ -109,7 +109,7 @@ impl PrivatePools {
         self.label.map(|_| {
             format!(
                 "{bytes} is free in private pools, such as those of CUDA graphs. Nothing else can have that \
-                 memory, so it counts as live"
+                 memory, so the charts and replays count it as live"
             )
         })
     }
