@@ -52,6 +52,7 @@ mod owned;
 mod raw;
 mod raw_blocks;
 mod recording;
+mod settings_text;
 mod shelf;
 mod sleep;
 mod stats;
