@@ -80,7 +80,7 @@ BUGS = [
         "overflow: the free of a plain block does not wait",
         "plug/interposer/overflowed.rs",
         "unsafe { primary.cu.synchronize() }",
-        "Result::Ok(())",
+        "Ok::<(), crate::Error>(())",
         "--test driver interposed::",
     ),
     Bug(
@@ -94,7 +94,7 @@ BUGS = [
         "rule 4: a block is cached without a wait",
         "plug/interposer/plain.rs",
         "unsafe { context.cu.synchronize() }",
-        "Result::Ok(())",
+        "Ok::<(), crate::Error>(())",
         "--test driver interposed::",
     ),
     Bug(
@@ -371,7 +371,8 @@ def is_caught(bug: Bug) -> bool:
     )
     path.write_text(right)
     if "\nrunning " not in done.stdout:
-        sys.exit(f"{bug.name}: the tests did not run\n{done.stderr}")
+        print(f"{bug.name}: the tests did not run\n{done.stderr}", flush=True)
+        return False
     return done.returncode != 0
 
 

@@ -293,12 +293,15 @@ impl Oracle {
         let promises = self.reached.promised;
         self.ledger.update(&self.sim.model());
         let in_use = self.ledger.live_or_excepted(PAGE) + self.lost();
-        // A capture reuses its own scratch, whatever pages that has.
+        // A capture also uses the rest of a host page that it has.
         let may_reuse = request.stream.is_none() && self.sim.model().memory.on_host > 0;
         let on_device =
             if may_reuse { 0 } else { self.setup.room_before_overflow().saturating_sub(in_use) };
         self.request(subject, request, call).inspect(|&(address, _)| {
             self.check_overflow(address, request, on_device);
+            // A capture reuses its own scratch, whatever pages that has.
+            let is_scratch =
+                self.ledger.is_scratch(&self.sim.model().memory, address, request.size);
             let padding = self.setup.padding(request.align);
             self.ledger.allocated(&self.sim.model().memory, address, request.size, padding);
             self.tally.add(address, request);
@@ -306,7 +309,7 @@ impl Oracle {
             let (page, len) =
                 (self.ledger.large_page_under(address), request.size + padding.0 + padding.1);
             let room = self.setup.room(self.tally.peak).max(self.earlier_room);
-            let had_no_choice = self.reached.promised == promises;
+            let had_no_choice = self.reached.promised == promises || is_scratch;
             assert!(
                 !self.rules.served_at_once
                     || (page * self.setup.large_pages_in_room() <= room
