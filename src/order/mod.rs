@@ -43,7 +43,7 @@ pub use fences::{Effort, Event, Timing};
 pub use identity::{Key, Name};
 pub use nodes::{Nodes, Progress, take_turns};
 pub use reach::Reach;
-pub use stream::{Lease, Stream};
+pub use stream::{HandleLease, Stream};
 pub use streams::{Streams, foreign_stream};
 pub use turnstile::Turnstile;
 pub use users::{Keeper, Users};

@@ -50,6 +50,8 @@ struct Timeline {
     unrecorded: Option<(u64, u64)>,
     /// The stream polls itself when it has this many fences.
     poll_at: usize,
+    /// How many of its leases are those of handles.
+    handles: usize,
 }
 
 impl Stream {
@@ -59,8 +61,13 @@ impl Stream {
         (key, name, peer): (Key, Name, Option<Peer>),
     ) -> Arc<Self> {
         let poll_at = common.fences_before_poll;
-        let timeline =
-            Timeline { fences: Fences::default(), recorded: 0, unrecorded: None, poll_at };
+        let timeline = Timeline {
+            fences: Fences::default(),
+            recorded: 0,
+            unrecorded: None,
+            poll_at,
+            handles: 0,
+        };
         Arc::new(Self {
             serial,
             key,
@@ -334,41 +341,48 @@ impl Stream {
 }
 
 /// The promise of its holder to keep a stream alive, which lets any thread fence the stream.
-pub struct Lease {
-    stream: Arc<Stream>,
-    has_ended: bool,
-}
+///
+/// It can be dropped in a call that does not name the stream, so the drop does not touch that.
+pub struct Lease(Arc<Stream>);
 
 impl Lease {
     pub fn new(stream: &Arc<Stream>) -> Self {
         let _timeline = stream.timeline.lock();
         stream.leases.fetch_add(1, Ordering::Relaxed);
-        Self { stream: stream.clone(), has_ended: false }
-    }
-
-    /// Ends the lease. A created stream may be destroyed after its last one, so that one records the
-    /// fence that `last_free` or any other ticket still needs.
-    pub fn end(&mut self, last_free: u64) -> Result<()> {
-        if std::mem::replace(&mut self.has_ended, true) {
-            return Ok(());
-        }
-        let stream = &*self.stream;
-        let timeline = &mut *stream.timeline.lock();
-        let is_last = stream.leases.fetch_sub(1, Ordering::Relaxed) == 1;
-        if stream.is_created() && !stream.is_covered(timeline, last_free, Timing::Late) {
-            stream.owes_fence.store(true, Ordering::Relaxed);
-        }
-        if is_last && stream.is_created() && stream.owes_fence() {
-            stream.record(timeline, (stream.name.handle, Need::Required), Timing::Late)?;
-        }
-        Ok(())
+        Self(stream.clone())
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        // Without this fence the memory stays pending, and a request that then runs short meets the
-        // driver's error itself.
-        let _ = self.end(0);
+        let _timeline = self.0.timeline.lock();
+        self.0.leases.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// The lease of a handle through which blocks are freed on the stream. The call that ends it names
+/// the stream.
+pub struct HandleLease(Lease);
+
+impl HandleLease {
+    pub fn new(stream: &Arc<Stream>) -> Self {
+        let lease = Lease::new(stream);
+        stream.timeline.lock().handles += 1;
+        Self(lease)
+    }
+
+    /// A created stream may be destroyed after its last handle, so that one records the fence that
+    /// `last_free` or any other ticket still needs.
+    pub fn end(self, last_free: u64) -> Result<()> {
+        let stream = &*self.0.0;
+        let mut timeline = stream.timeline.lock();
+        timeline.handles -= 1;
+        if stream.is_created() && !stream.is_covered(&timeline, last_free, Timing::Late) {
+            stream.owes_fence.store(true, Ordering::Relaxed);
+        }
+        if timeline.handles == 0 && stream.is_created() && stream.owes_fence() {
+            stream.record(&mut timeline, (stream.name.handle, Need::Required), Timing::Late)?;
+        }
+        Ok(())
     }
 }

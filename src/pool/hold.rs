@@ -12,7 +12,7 @@ use super::labels::Label;
 use crate::driver::{Handle, forked, refuse_if_forked};
 use crate::error::{Error, Result};
 use crate::order::capture_lock::{after_a_capture, is_any_open, is_captured_elsewhere};
-use crate::order::{Key, Lease, Name, Stream, Timing, foreign_stream};
+use crate::order::{HandleLease, Key, Name, Stream, Timing, foreign_stream};
 use crate::space::Zone;
 use crate::sync::{Arc, AtomicUsize, Ordering, SpinGuard};
 
@@ -31,7 +31,7 @@ pub struct Binding<P> {
     pub name: Name,
     pub(super) arena: Pin,
     /// A binding that refuses has none.
-    lease: Option<Lease>,
+    lease: Option<HandleLease>,
     pub core: Arc<Core>,
     pub payload: P,
     pub(super) label: Option<Arc<Label>>,
@@ -115,7 +115,7 @@ impl<P: Payload> Hold<P> {
                 stream.name
             },
             arena: core.arenas.of(stream),
-            lease: Some(Lease::new(stream)),
+            lease: Some(HandleLease::new(stream)),
             core: core.clone(),
             payload,
             label: label.map(|name| core.labels.add(name)),
@@ -236,7 +236,7 @@ impl<P: Payload> Binding<P> {
         }
         drop(state);
         self.label.iter().for_each(|label| self.core.labels.remove(label));
-        if let Some(Err(error)) = self.lease.as_mut().map(|lease| lease.end(last_free)) {
+        if let Some(Err(error)) = self.lease.take().map(|lease| lease.end(last_free)) {
             self.payload.report(error);
         }
     }

@@ -80,3 +80,19 @@ fn a_tail_waits_for_the_per_thread_stream_that_cuts_it() {
         Sim::pretend_thread(None);
     });
 }
+
+/// A request can be the one to let go of a recorded stream, beside another thread's capture on it.
+#[test]
+fn the_last_handle_fences_a_stream_and_not_whoever_lets_go_of_it_later() {
+    with_pool(Sim::new(80 << 30), Default::default(), |pool| {
+        let stream = SimStream::new(&pool.sim);
+        let (users, handle) = (pool.users(&[&stream]).unwrap(), pool.lease(&stream));
+        // The stream earns an allowance, so that its last free has no fence.
+        (0..1000).for_each(|_| drop(written(&handle, 256)));
+        let before = calls(pool, "cuEventRecord");
+        drop(handle);
+        assert_eq!(calls(pool, "cuEventRecord"), before + 1);
+        drop(users);
+        assert_eq!(calls(pool, "cuEventRecord"), before + 1);
+    });
+}
