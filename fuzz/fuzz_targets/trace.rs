@@ -24,8 +24,13 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // A report takes far longer than reading, so only some inputs get one.
     if bytes.len().is_multiple_of(8) {
         let device_memory = Some(2 << 30);
-        let subject =
-            Subject { path: "trace".as_ref(), is_lasting: true, device: None, device_memory, program: None };
+        let subject = Subject {
+            path: "trace".as_ref(),
+            is_lasting: true,
+            device: None,
+            device_memory,
+            program: None,
+        };
         Report::new(&trace, &subject, Duration::ZERO, &|_| {}).html().unwrap();
     }
 });
