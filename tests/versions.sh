@@ -26,4 +26,4 @@ cd "$copy"
 cargo update --quiet cudarc --precise "$cudarc"
 # The tests that are left out borrow a stream, which that cudarc cannot do, or need the pool to see a failure of its guards.
 cargo test --quiet --test driver -- --skip interposed:: --skip a_borrowed_stream \
-    --skip whose_event_was_not_recorded --skip any_call_may_fail
+    --skip whose_event_was_not_recorded --skip faults::stand_in::any_call_may_fail
