@@ -1,6 +1,8 @@
 //! The pool on the host model, and the checks that the tests and the fuzz targets share. This is
 //! not a stable interface.
 
+#[cfg(feature = "cudarc")]
+pub use crate::bridge::NO_FLAGS;
 pub use crate::driver::sim::{Sim, model};
 pub use crate::driver::{EventName, Handle, Memory, Peer};
 pub use crate::order::{Effort, Ticket, Timing, Users};

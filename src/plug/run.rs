@@ -52,7 +52,10 @@ pub fn record_setting(settings: &Builder) -> Option<PathBuf> {
 
 /// It is an error if the host has too little memory for that.
 pub fn has_overflow(settings: &Builder) -> Result<bool> {
-    Ok(settings.overflow > 0 && settings.check_host(host_bytes()?).map(|()| true)?)
+    if settings.overflow > 0 {
+        settings.check_host(host_bytes()?)?;
+    }
+    Ok(settings.overflow > 0)
 }
 
 /// Puts `tag` before the extension of `path`.

@@ -56,12 +56,12 @@ impl Request<'_> {
     pub fn serve_or(self, relieve: Option<&dyn Fn() -> bool>) -> Result<(Block, u64)> {
         let attempt = || {
             let can_overflow = self.core.settings.overflow > 0;
-            let result = match relieve.map(|relieve| (provisionally(|| self.place()), relieve)) {
-                Some((Err(Error::OutOfMemory(_)), relieve)) if relieve() || can_overflow => {
-                    self.place()
-                }
-                Some((result, _)) => result,
+            let result = match relieve {
                 None => self.place(),
+                Some(relieve) => match provisionally(|| self.place()) {
+                    Err(Error::OutOfMemory(_)) if relieve() || can_overflow => self.place(),
+                    result => result,
+                },
             };
             result
                 .inspect_err(|it| note_failure(self.core, it, self.size, self.stream, &self.origin))

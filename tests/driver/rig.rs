@@ -3,11 +3,11 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use cudarc::driver::sys::CUgraphInstantiate_flags;
 use cudarc::driver::{
     CudaContext, CudaFunction, CudaStream, DevicePtr, DeviceSlice, DriverError, LaunchArgs,
     LaunchConfig, PushKernelArg, result,
 };
+pub use cuslab::model::NO_FLAGS;
 
 use crate::child::{self, Driver};
 use crate::hooks;
@@ -302,16 +302,3 @@ pub trait CannotBorrow {
 }
 
 impl CannotBorrow for CudaContext {}
-
-/// The nearest to no flags that each version of cudarc has, as in `src/bridge/versions.rs`.
-pub const NO_FLAGS: CUgraphInstantiate_flags = {
-    #[allow(dead_code, non_snake_case)]
-    const fn CUgraphInstantiate_flags_enum(_: u32) -> CUgraphInstantiate_flags {
-        CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH
-    }
-    {
-        #[allow(unused_imports)]
-        use cudarc::driver::sys::*;
-        CUgraphInstantiate_flags_enum(0)
-    }
-};

@@ -6,19 +6,14 @@ import shutil
 import statistics
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+from running import HERE, build_crowded, run
 
-HERE = Path(__file__).parent
 RUN = ["cuslab", "run", "--summary", "--overflow", "16GiB", "--"]
 GIB = 1 << 30
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
-
-
-def run(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=240)
 
 
 @contextlib.contextmanager
@@ -56,8 +51,7 @@ def test_training_survives_one_long_batch_and_is_as_fast_afterwards():
 
 
 def test_thrust_sorts_more_than_fits(tmp_path):
-    program = tmp_path / "crowded"
-    assert run("nvcc", "-O2", "-arch=native", HERE / "crowded.cu", "-o", program).returncode == 0
+    program = build_crowded(tmp_path)
     alone, ours = run(program), run(*RUN, program)
     assert (alone.stdout, ours.stdout) == ("out of memory\n", "sorted\n"), ours.stderr
     assert "went to host memory" in ours.stderr

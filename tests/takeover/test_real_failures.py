@@ -3,19 +3,12 @@
 import re
 import shlex
 import shutil
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
-
-HERE = Path(__file__).parent
+from running import HERE, build_crowded, run
 
 pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")
-
-
-def run(*command):
-    return subprocess.run(command, capture_output=True, text=True, check=False, timeout=240)
 
 
 def recommended(output):
@@ -37,8 +30,7 @@ def test_a_snapshot_gives_the_line_the_cause_and_a_command_that_works(kind, caus
 
 
 def test_a_failed_run_gives_its_cause_and_a_command_that_works(tmp_path):
-    program = tmp_path / "crowded"
-    assert run("nvcc", "-O2", "-arch=native", HERE / "crowded.cu", "-o", program).returncode == 0
+    program = build_crowded(tmp_path)
     failed = run("cuslab", "run", "--report", tmp_path / "a.html", "--", program)
     print(failed.stderr)
     assert failed.stdout == "out of memory\n" and "Too much was live" in failed.stderr

@@ -69,13 +69,15 @@ impl<'a> Capturing<'a> {
         let among_others = || miss::finished_span(core, wanted);
         // Only in the capture's own windows can a block be part device pages and part host pages.
         let may_be_split = has_scratch && core.settings.overflow > 0 && wanted.len > SMALL;
-        let span = match may_be_split.then(|| provisionally(among_others)) {
-            Some(Err(Error::OutOfMemory(_))) => match self.place_in_scratch(wanted.patience)? {
-                Some(found) => return Ok(found),
-                None => among_others()?,
-            },
-            Some(span) => span?,
-            None => among_others()?,
+        let first = if may_be_split { provisionally(among_others) } else { among_others() };
+        let span = match first {
+            Err(Error::OutOfMemory(_)) if may_be_split => {
+                match self.place_in_scratch(wanted.patience)? {
+                    Some(found) => return Ok(found),
+                    None => among_others()?,
+                }
+            }
+            span => span?,
         };
         // The constructors of host memory write it on the host.
         if self.is_zeroed && core.memory == Memory::Device {

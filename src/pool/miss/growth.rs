@@ -43,18 +43,24 @@ pub struct Growth<'a> {
     pub allocations: u64,
 }
 
+/// Only a pool with an overflow has a margin.
+fn whole_margin(core: &Core) -> u64 {
+    match core.settings.overflow {
+        0 => 0,
+        _ => core.tuning().margin_of(core.driver.properties().total_bytes),
+    }
+}
+
 impl<'a> Growth<'a> {
     pub fn new(core: &'a Core, peak_live: u64) -> Self {
         let (at_least, at_most) = (0, u64::MAX);
-        let margin = core.tuning().margin_of(core.driver.properties().total_bytes);
-        let margin = if core.settings.overflow > 0 { margin } else { 0 };
         Self {
             core,
             peak_live,
             at_least,
             at_most,
             retreat: PAGE,
-            margin,
+            margin: whole_margin(core),
             most_on_host: core.settings.overflow as u64,
             measured: None,
             allocations: 0,
@@ -69,9 +75,8 @@ impl<'a> Growth<'a> {
 
     /// Gives up a part of the margin, and more at each call. Returns whether any is left.
     pub fn narrow_margin(&mut self) -> bool {
-        let whole = self.core.tuning().margin_of(self.core.driver.properties().total_bytes);
-        (self.margin, self.measured) =
-            (self.margin.saturating_sub((whole - self.margin).max(PAGE)), None);
+        let given_up = whole_margin(self.core) - self.margin;
+        (self.margin, self.measured) = (self.margin.saturating_sub(given_up.max(PAGE)), None);
         self.margin > 0
     }
 

@@ -74,9 +74,9 @@ impl Trace {
         self.failures.last().filter(|failure| self.ops[failure.position..].iter().all(|op| op.free))
     }
 
-    /// Whether the allocation with this number stands for memory that a graph owns.
-    pub fn is_graphs(&self, allocation: usize) -> bool {
-        self.graph_label == Some(self.origins.get(self.origin(allocation)).label)
+    /// Whether the blocks of `origin` stand for memory that a graph owns.
+    pub fn is_graphs(&self, origin: OriginId) -> bool {
+        self.graph_label == Some(self.origins.get(origin).label)
     }
 
     /// Who made the allocation with this number, from 0.

@@ -173,7 +173,7 @@ fn holder_lines(
     describer: &mut Describer,
 ) -> Vec<String> {
     let line = |&(id, bytes): &(OriginId, u64)| match describer.name(id) {
-        Some(name) if trace.graph_label == Some(trace.origins.get(id).label) => {
+        Some(name) if trace.is_graphs(id) => {
             format!("{} was held by {name:?}", Bytes(bytes))
         }
         Some(name) => format!("{} was live from {name:?}", Bytes(bytes)),

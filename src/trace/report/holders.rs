@@ -34,10 +34,9 @@ impl<'a> Walk<'a> {
                 self.slots[op.slot as usize] = self.time;
                 self.time += 1;
             }
-            let allocation = self.slots[op.slot as usize];
-            let kind =
-                if self.trace.is_graphs(allocation) { &mut self.graphs } else { &mut self.live };
-            for bytes in [kind, self.by_origin.entry(self.trace.origin(allocation)).or_default()] {
+            let origin = self.trace.origin(self.slots[op.slot as usize]);
+            let kind = if self.trace.is_graphs(origin) { &mut self.graphs } else { &mut self.live };
+            for bytes in [kind, self.by_origin.entry(origin).or_default()] {
                 *bytes = if op.free { *bytes - op.size } else { *bytes + op.size };
             }
         }

@@ -165,15 +165,13 @@ impl Ledger {
 
     /// Whether a graph owns some of the freed bytes behind these addresses.
     pub fn is_scratch(&self, memory: &Memory, address: u64, size: u64) -> bool {
-        let owned = self
+        let mut owned = self
             .frees
             .iter()
             .filter(|free| !free.graphs.is_empty())
             .flat_map(|free| &free.extent.most);
         let parts = memory.physical(address, size);
-        owned
-            .into_iter()
-            .any(|range| parts.iter().any(|it| it.start < range.end && range.start < it.end))
+        owned.any(|range| parts.iter().any(|it| it.start < range.end && range.start < it.end))
     }
 
     /// The size of the largest large page that the live block at `address` lies on, or 0.
