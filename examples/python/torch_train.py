@@ -5,7 +5,7 @@ import argparse
 import multiprocessing
 import os
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -29,8 +29,6 @@ class Outcome(NamedTuple):
 def measure(allocator: str, path: Path, side_streams: bool) -> Outcome:
     """Trains on one of `ALLOCATORS`. `path` is that of cuslab's library."""
     library = Library(path) if allocator == "cuslab" else None
-    if allocator == "expandable_segments":
-        torch.cuda.memory._set_allocator_settings("expandable_segments:True")
     if library:
         cuslab.torch.install(library)
     scores = train(side_streams)
@@ -74,10 +72,12 @@ def main() -> None:
         def child() -> ProcessPoolExecutor:
             return children.enter_context(ProcessPoolExecutor(1, spawn))
 
-        runs = {
-            streams: [child().submit(measure, name, path, streams > 1) for name in ALLOCATORS]
-            for streams in (1, 3)
-        }
+        def start(name: str, streams: int) -> Future[Outcome]:
+            expands = name == "expandable_segments"
+            os.environ["PYTORCH_CUDA_ALLOC_CONF"] = f"expandable_segments:{expands}"
+            return child().submit(measure, name, path, streams > 1)
+
+        runs = {streams: [start(name, streams) for name in ALLOCATORS] for streams in (1, 3)}
         refusal = child().submit(run_out_of_memory, path)
 
     print("| Streams | Allocator | First loss | Last loss | Peak live MiB | Peak held MiB |")

@@ -1,7 +1,8 @@
 #!/usr/bin/env python3
 """Train GPT-2 on random tokens, and print each step's loss, time and peak memory as JSON.
 
-With `--spike`, one batch is twice as long as the others. This program knows nothing of cuslab.
+With `--spike`, the run is longer, and its middle batch is twice as long as the others. This program
+knows nothing of cuslab.
 """
 
 import json
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 VOCABULARY, WIDTH, LAYERS, HEADS = 50_257, 768, 12, 12
-BATCH, LENGTH, STEPS, SPIKE = 8, 512, 21, 10
+BATCH, LENGTH = 8, 512
 
 
 class Gpt2(nn.Module):
@@ -46,8 +47,10 @@ def main() -> None:
     model = Gpt2().cuda()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     steps = []
-    for step in range(STEPS):
-        length = 2 * LENGTH if step == SPIKE and "--spike" in sys.argv else LENGTH
+    lengths = [LENGTH] * 15
+    if "--spike" in sys.argv:
+        lengths = [*lengths * 3, 2 * LENGTH, *lengths * 3]
+    for length in lengths:
         tokens = torch.randint(VOCABULARY, (BATCH, length + 1)).cuda()
         start = time.perf_counter()
         loss = nn.functional.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:].flatten())

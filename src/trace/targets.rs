@@ -24,15 +24,32 @@ pub const MOST_SIMULATED_BYTES: u64 = 4 << 40;
 #[derive(Clone, Copy)]
 pub struct SimulatedDevice {
     pub bytes: u64,
-    is_recorded: bool,
+    known: Known,
+}
+
+/// Where the size of a simulated device comes from.
+#[derive(Clone, Copy, PartialEq)]
+enum Known {
+    Chosen,
+    Recorded,
+    Assumed,
 }
 
 impl SimulatedDevice {
     pub fn new(chosen_bytes: Option<u64>, trace: &Trace) -> Self {
         let is_possible = |bytes: &u64| (1..=MOST_SIMULATED_BYTES).contains(bytes);
-        let recorded = trace.device_bytes.filter(is_possible).filter(|_| chosen_bytes.is_none());
-        let bytes = chosen_bytes.or(recorded).unwrap_or(SIMULATED_BYTES);
-        Self { bytes, is_recorded: recorded.is_some() }
+        let in_error = || trace.failures.iter().find_map(|failure| failure.device_bytes);
+        let recorded = trace.device_bytes.or_else(in_error).filter(is_possible);
+        let (bytes, known) = match (chosen_bytes, recorded) {
+            (Some(bytes), _) => (bytes, Known::Chosen),
+            (None, Some(bytes)) => (bytes, Known::Recorded),
+            (None, None) => (SIMULATED_BYTES, Known::Assumed),
+        };
+        Self { bytes, known }
+    }
+
+    pub fn is_assumed(self) -> bool {
+        self.known == Known::Assumed
     }
 }
 
@@ -43,7 +60,7 @@ impl fmt::Display for SimulatedDevice {
             bytes if bytes.is_multiple_of(GB) => write!(f, "simulated {} GB device", bytes / GB)?,
             bytes => write!(f, "simulated {} device", Bytes(bytes))?,
         }
-        f.write_str(if self.is_recorded { " (as in the snapshot)" } else { "" })
+        f.write_str(if self.known == Known::Recorded { " (as recorded)" } else { "" })
     }
 }
 

@@ -196,6 +196,36 @@ fn an_overflow_that_was_too_small_gets_a_larger_one() {
 }
 
 #[test]
+fn the_command_for_a_snapshot_keeps_the_allocator_that_can_record_one() {
+    let (_, notes) = report(&Folder::new(), &input("graph-pool-oom.pickle"), &[]);
+    let command = "  PYTORCH_CUDA_ALLOC_CONF=backend:native cuslab run --overflow 4GiB -- PROGRAM";
+    assert!(notes.contains(command) && notes.contains("no longer records"), "{notes}");
+}
+
+#[test]
+fn a_recording_is_simulated_on_the_device_that_its_error_names() {
+    let (folder, header) = (Folder::new(), HEADER.trim_end());
+    for size in [24, 140] {
+        let error = format!("out of memory (live 0 B, free on the device 1.00 GiB of {size} GiB)");
+        let failed = format!("allocate failure,0x0,{},0,\"{error}\",{}", 2 * GIB, (size - 1) * GIB);
+        let live = format!("allocate,0x100,{},0,,", (size - 2) * GIB);
+        let log = folder.file("a.csv", format!("{header},Error,Room\n1,0,{live}\n1,0,{failed}\n"));
+        let (data, notes) = report(&folder, &log, &[]);
+        assert_eq!(data["device"], format!("simulated {size}.00 GiB device (as recorded)"));
+        assert!(!notes.contains("warning") && notes.contains("--overflow"), "{notes}");
+    }
+}
+
+#[test]
+fn a_trace_that_outgrows_an_assumed_device_asks_for_the_real_size() {
+    let folder = Folder::new();
+    let log = folder.file("a.csv", format!("{HEADER}1,0,allocate,0x100,{},0\n", 100 * GIB));
+    assert!(report(&folder, &log, &[]).1.contains("Pass the real size"));
+    assert!(!report(&folder, &log, &["--device-memory", "24GiB"]).1.contains("real size"));
+    assert!(!report(&folder, &log, &["--device-memory", "140GiB"]).1.contains("warning"));
+}
+
+#[test]
 fn an_overflow_is_recommended_only_where_it_would_help() {
     let overflow = |data: Value| data["failures"]["overflow"]["needed_bytes"].as_u64();
     let (data, _) = report(&Folder::new(), &input("graph-pool-oom.pickle"), &[]);

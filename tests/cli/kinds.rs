@@ -60,7 +60,7 @@ fn the_simulated_device_is_the_users_or_else_the_snapshots() {
     let device = |flags: &[&str]| cuslab(&[&["replay", &snapshot, "--json"], flags].concat());
     assert_eq!(
         device(&["--simulate"]).json()["device"],
-        "simulated 1000.00 MiB device (as in the snapshot)"
+        "simulated 1000.00 MiB device (as recorded)"
     );
     let ran = device(&["--device-memory", "24GB"]);
     assert_eq!(ran.err, "", "no GPU is looked for");

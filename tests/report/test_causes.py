@@ -49,6 +49,7 @@ def test_a_failure_leads_with_its_cause(show, size, name, cause, holder):
     if holder:
         assert holder in cells(page, "failures")[0][0]
         expect(page.locator("#overflow")).to_contain_text("cuslab run --overflow")
+        expect(page.locator("#overflow")).to_contain_text("needs PyTorch's own allocator")
     assert page.evaluate("document.documentElement.scrollWidth") <= size[0]
 
 

@@ -33,8 +33,9 @@ def leaving(left):
 
 
 def test_training_survives_one_long_batch_and_is_as_fast_afterwards():
-    job, spike = [sys.executable, HERE / "../../examples/unmodified/gpt2.py", "--spike"], 10
+    job = [sys.executable, HERE / "../../examples/unmodified/gpt2.py", "--spike"]
     roomy = json.loads(run(*job).stdout)
+    spike = len(roomy) // 2
     usual, most = roomy[spike - 1]["peak"], roomy[spike]["peak"]
     # The job's context takes about a GiB.
     with leaving(GIB + (2 * usual + most) // 3):
@@ -42,7 +43,7 @@ def test_training_survives_one_long_batch_and_is_as_fast_afterwards():
     assert "OutOfMemoryError" in alone.stderr
     assert ours.returncode == 0 and "went to host memory" in ours.stderr, ours.stderr
     steps = json.loads(ours.stdout)
-    print(ours.stderr, [round(it["ms"]) for it in steps])
+    print(ours.stderr, *([round(it["ms"]) for it in each] for each in (roomy, steps)))
     assert [it["loss"] for it in steps] == [it["loss"] for it in roomy]
     before, after = (
         statistics.median(it["ms"] for it in part) for part in (steps[3:spike], steps[spike + 1 :])

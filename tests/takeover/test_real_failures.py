@@ -12,7 +12,7 @@ pytestmark = pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a 
 
 
 def recommended(output):
-    return re.search(r"^  (cuslab run .*)$", output, re.MULTILINE)[1]
+    return re.search(r"^  (.*cuslab run .*)$", output, re.MULTILINE)[1]
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,7 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     };
     let report = Report::new(&trace, &subject, Duration::from_secs(*patience), &show);
     drop(progress);
-    report.segments.inspect(|warning| note(format_args!("warning: {warning}")));
+    report.new_warnings.iter().for_each(|warning| note(format_args!("warning: {warning}")));
     report.problems().for_each(|problem| note(format_args!("warning: {problem}")));
     report
         .failures

@@ -16,7 +16,7 @@ pub struct Source {
     /// Which of a snapshot's devices to read [default: the one with the most allocations]
     #[arg(long, value_name = "N")]
     pub device: Option<u32>,
-    /// Simulate a device with this much memory, as in 24GiB [default: the snapshot's, or 80GB]
+    /// Simulate a device with this much memory, as in 24GiB [default: the recorded one's, or 80GB]
     #[arg(long, value_name = "SIZE", value_parser = parse_device_memory)]
     pub device_memory: Option<u64>,
 }

@@ -155,12 +155,13 @@ impl Failures {
                 .push(format!("cuslab would have served it within {} (simulated).", Bytes(within)));
         }
         lines.push(last.remedy.into());
-        if let Some(Overflow { needed_bytes, command, .. }) = &self.overflow {
+        if let Some(Overflow { needed_bytes, command, note, .. }) = &self.overflow {
             lines.push(format!(
                 "An overflow of {} to the host would have served it (simulated). To allow for later requests too, run:",
                 Bytes(*needed_bytes)
             ));
             lines.push(format!("  {command}"));
+            lines.extend(note.map(String::from));
         }
         lines
     }

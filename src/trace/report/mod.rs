@@ -41,15 +41,18 @@ use sites::{Described, Describer, Sites};
 use strategies::Run;
 pub use subject::Subject;
 
+const TOO_SMALL: &str = "the trace does not say how large its device was, and it does not fit the \
+    assumed one. Pass the real size, as in --device-memory 140GiB";
+
 /// All that the page shows.
 #[derive(Serialize)]
 pub struct Report {
     name: String,
     version: &'static str,
     warnings: Vec<String>,
-    /// The warning among those that the reader has not given.
+    /// The warnings among those that the reader has not given.
     #[serde(skip)]
-    pub segments: Option<&'static str>,
+    pub new_warnings: Vec<&'static str>,
     device: String,
     is_snapshot: bool,
     passes: u64,
@@ -69,7 +72,9 @@ impl Report {
         let device = SimulatedDevice::new(subject.device_memory, trace);
         let simulator = Simulator::new(trace, device.bytes, progress);
         let blocks = blocks(trace);
-        let segments = segments::warning(trace, &blocks);
+        let is_too_small = device.is_assumed() && trace.peak_live_bytes > device.bytes;
+        let new_warnings = [segments::warning(trace, &blocks), is_too_small.then_some(TOO_SMALL)];
+        let new_warnings = Vec::from_iter(new_warnings.into_iter().flatten());
         let profile = Profile::new(trace, &blocks);
         let mut describer = Describer::new(&trace.origins);
         let sites = Sites::new(&blocks, profile.peak.time, &mut describer);
@@ -80,8 +85,10 @@ impl Report {
         Self {
             name: subject.path.file_name().unwrap_or_default().to_string_lossy().into_owned(),
             version: env!("CARGO_PKG_VERSION"),
-            warnings: trace.warnings.iter().cloned().chain(segments.map(String::from)).collect(),
-            segments,
+            warnings: (trace.warnings.iter().cloned())
+                .chain(new_warnings.iter().map(ToString::to_string))
+                .collect(),
+            new_warnings,
             device: device.to_string(),
             is_snapshot: trace.is_snapshot,
             passes: simulator.passes,

@@ -13,6 +13,12 @@ use crate::tuning::Tuning;
 const GIB: u64 = 1 << 30;
 /// A request that lacks more than this is a probe or a mistake.
 const MOST: u64 = 256 * GIB;
+/// A program that has written a snapshot records PyTorch's history. That raises an error on the back end
+/// which `cuslab run --overflow` would choose.
+const KEEP_ALLOCATOR: &str = "PYTORCH_CUDA_ALLOC_CONF=backend:native ";
+const WHY_KEEP_ALLOCATOR: &str = "Recording a snapshot needs PyTorch's own allocator, which keeps host pages \
+    until torch.cuda.empty_cache(). Once the program no longer records, leave out PYTORCH_CUDA_ALLOC_CONF, \
+    and its speed comes back after each spike.";
 
 #[derive(Serialize)]
 pub struct Overflow {
@@ -21,6 +27,8 @@ pub struct Overflow {
     /// The value of `CUSLAB`.
     variable: String,
     pub command: String,
+    /// Explains the start of the command, if that needs it.
+    pub note: Option<&'static str>,
 }
 
 impl Overflow {
@@ -49,8 +57,12 @@ impl Overflow {
         let (pairs, flags): (Vec<_>, Vec<_>) = settings
             .map(|(key, value)| (format!("{key}={value}"), format!("--{key} {value}")))
             .unzip();
-        let command =
-            format!("cuslab run {} -- {}", flags.join(" "), subject.program.unwrap_or("PROGRAM"));
-        Some(Self { needed_bytes, variable: pairs.join(","), command })
+        let (start, note) = match simulator.trace.is_snapshot {
+            true => (KEEP_ALLOCATOR, Some(WHY_KEEP_ALLOCATOR)),
+            false => ("", None),
+        };
+        let program = subject.program.unwrap_or("PROGRAM");
+        let command = format!("{start}cuslab run {} -- {program}", flags.join(" "));
+        Some(Self { needed_bytes, variable: pairs.join(","), command, note })
     }
 }

@@ -123,7 +123,7 @@ function failureCard(failure) {
   return html("article", { class: "alert" }, ...parts.filter(Boolean));
 }
 
-function overflowCard({ needed_bytes, variable, command }) {
+function overflowCard({ needed_bytes, variable, command, note }) {
   return html(
     "article",
     { id: "overflow" },
@@ -136,6 +136,7 @@ function overflowCard({ needed_bytes, variable, command }) {
         "host memory only when it must, and kernels are about 80 times slower on it.",
     ),
     copyable("command with an overflow", command),
+    note ? html("p", {}, note) : "",
     copyable("variable with an overflow", `CUSLAB=${variable}`),
   );
 }
