@@ -44,7 +44,8 @@ def main() -> None:
     torch.use_deterministic_algorithms(True)
     torch.set_float32_matmul_precision("high")
     torch.manual_seed(0)
-    model = Gpt2().cuda()
+    with torch.device("cuda"):
+        model = Gpt2()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     steps = []
     lengths = [LENGTH] * 15
