@@ -114,8 +114,8 @@ pub fn resize<P: Payload>(owned: &mut Owned<P>, size: u64, users: &mut Users) ->
     // To the counts and the recording, this is a free and an allocation at the same address.
     owned.size = size;
     if let Some(label) = &hold.label {
-        label.freed(owned.block);
-        label.allocated(owned.block, size);
+        label.freed(owned.block.span);
+        label.allocated(owned.block.span, size);
     }
     hold.arena.lock().tally.resized(before, size);
     if let Some(observer) = &core.observer {

@@ -9,7 +9,7 @@ use crossbeam::utils::CachePadded;
 
 use super::arenas::Arenas;
 use super::raw_blocks::RawBlocks;
-use crate::placement::{Block, Span};
+use crate::placement::Span;
 use crate::space::address;
 use crate::sync::{Arc, Mutex, SpinLock};
 
@@ -26,18 +26,18 @@ struct Table {
 
 impl Label {
     #[inline(never)]
-    pub fn allocated(&self, block: Block, size: u64) {
+    pub fn allocated(&self, span: Span, size: u64) {
         if size > 0 {
             let table = &mut *self.table.lock();
-            table.blocks.insert(block, size);
+            table.blocks.insert(span.into(), size);
             table.live += size;
         }
     }
 
     #[inline(never)]
-    pub fn freed(&self, block: Block) {
+    pub fn freed(&self, span: Span) {
         let table = &mut *self.table.lock();
-        let removed = table.blocks.remove_if(address(block.span.start), |_| true);
+        let removed = table.blocks.remove_if(address(span.start), |_| true);
         table.live -= removed.map_or(0, |(_, size)| size);
     }
 }

@@ -150,7 +150,7 @@ impl<P: Payload> Owned<P> {
     #[inline(always)]
     fn new(hold: ManuallyDrop<Hold<P>>, block: Block, size: u64, ticket: u64) -> Self {
         if let Some(label) = &hold.label {
-            label.allocated(block, size);
+            label.allocated(block.span, size);
         }
         Self { hold, block, size, ticket }
     }
@@ -171,7 +171,7 @@ impl<P: Payload> Owned<P> {
     #[inline(always)]
     fn leave_label(&self, block: Block) {
         if let Some(label) = &self.hold.label {
-            label.freed(block);
+            label.freed(block.span);
         }
     }
 

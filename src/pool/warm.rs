@@ -7,6 +7,9 @@
 //! if the logged pages pass the shelf's *allowance*. A new stream has none, so it fences every free until
 //! it has earned one.
 //!
+//! Nothing here passes a block to a function that may not be inlined, such as a closure. The block would then
+//! live in memory, and the processor would stall on each copy of it.
+//!
 //! Here `None` means that nothing has changed, and false means that the caller must record a fence.
 
 use super::arena::{Arena, ArenaState, is_in_heap};
@@ -21,7 +24,9 @@ use crate::sync::SpinGuard;
 /// Returns a block for a request of `size` bytes, and the ticket that covers its earlier owners.
 #[inline(always)]
 pub fn take(state: &mut ArenaState, size: u64, shape: (u64, u64)) -> Option<(Block, u64)> {
-    take_uncounted(state, shape).inspect(|_| state.tally.allocated(size))
+    let taken = take_uncounted(state, shape)?;
+    state.tally.allocated(size);
+    Some(taken)
 }
 
 #[inline(always)]
@@ -29,11 +34,12 @@ pub fn take_uncounted(state: &mut ArenaState, (len, align): (u64, u64)) -> Optio
     // A branch lets the processor reach the shelf before it knows `len`, and an index does not.
     if len <= SMALL {
         take_from(state, Zone::Small, len, align)
-    } else if len < state.shelf(Zone::Large).least_len() {
-        take_from(state, Zone::Medium, len, align)
+    } else if len >= state.shelf(Zone::Large).least_len()
+        && let Some(taken) = take_from(state, Zone::Large, len, align)
+    {
+        Some(taken)
     } else {
-        take_from(state, Zone::Large, len, align)
-            .or_else(|| take_from(state, Zone::Medium, len, align))
+        take_from(state, Zone::Medium, len, align)
     }
 }
 
