@@ -56,12 +56,11 @@ impl Release<'_> {
     }
 
     /// Adds a ticket on each stream that the block must wait for, and fences those that may be used.
-    /// `home` is the arena's stream.
-    fn fence_into(&self, waits: &mut Waits, home: &Arc<Stream>) -> Result<()> {
+    /// `home` is the arena's stream, if the block waits for that.
+    fn fence_into(&self, waits: &mut Waits, home: Option<Arc<Stream>>) -> Result<()> {
         // The backlog works through the tickets from the last to the first. The allocating stream's
         // comes first, so that stream can take the block back as soon as the other users have finished.
-        let streams = self.waits_for_home.then_some(home).into_iter().chain(self.freed_on);
-        waits.tickets.extend(streams.map(Ticket::now));
+        waits.tickets.extend(home.as_ref().into_iter().chain(self.freed_on).map(Ticket::now));
         let fenced = waits.fence(self.named);
         fenced.and(self.users.fence_into(waits, self.named))
     }
@@ -105,10 +104,10 @@ impl Release<'_> {
         };
         let mut state = home.lock();
         state.forget(block, size);
-        let home_stream = state.stream.clone();
+        let home_stream = self.waits_for_home.then(|| state.stream.clone());
         drop(state);
 
-        result = result.and(self.fence_into(&mut waits, &home_stream));
+        result = result.and(self.fence_into(&mut waits, home_stream));
         let is_shared = matches!(item, Freed::Shared(_));
         core.stock.send(item, waits);
         if is_shared {
@@ -139,10 +138,10 @@ impl Release<'_> {
         } else {
             parts.iter().for_each(|&part| state.forget(part, 0));
             drop(state);
-            result = self.fence_into(&mut waits, &stream);
+            result = self.fence_into(&mut waits, self.waits_for_home.then_some(stream));
             parts.iter().for_each(|part| core.stock.send(Freed::Span(part.span), waits.clone()));
         }
-        core.stock.send(Freed::Window(window), waits);
+        core.stock.send(Freed::Window(Box::new(window)), waits);
         result
     }
 }

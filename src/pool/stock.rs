@@ -27,7 +27,7 @@ pub enum Freed {
     /// A page that another process may have. It goes back to the driver.
     Shared(Span),
     /// It is unmapped. The pages that it shows come back by themselves.
-    Window(BlockWindow),
+    Window(Box<BlockWindow>),
 }
 
 impl Freed {
@@ -179,7 +179,7 @@ impl Stock {
     /// Takes in what a free has sent. It changes nothing else, so that reading statistics does not either.
     pub fn receive(&mut self, parked: Parked<Freed>) {
         match parked.item {
-            Freed::Window(window) => self.freed_windows.push((window, parked.waits)),
+            Freed::Window(window) => self.freed_windows.push((*window, parked.waits)),
             _ => self.backlog.push(parked),
         }
     }
@@ -231,7 +231,7 @@ impl Stock {
     /// Has `window` unmapped once its work has finished.
     fn close_window(&mut self, mut window: BlockWindow) {
         let waits = std::mem::take(&mut window.waits);
-        self.backlog.push(Parked { item: Freed::Window(window), waits });
+        self.backlog.push(Parked { item: Freed::Window(Box::new(window)), waits });
     }
 
     /// Polls up to `count` streams of the backlog, and takes in what has nothing left to wait for.
