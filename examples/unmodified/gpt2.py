@@ -1,20 +1,19 @@
 #!/usr/bin/env python3
 """Train GPT-2 on random tokens, and print each step's loss, time and peak memory as JSON.
 
-With `--spike`, the run is longer, and its middle batch is twice as long as the others. This program
-knows nothing of cuslab.
+This program knows nothing of cuslab.
 """
 
+import argparse
 import json
 import os
-import sys
 import time
 
 import torch
 from torch import Tensor, nn
 
 VOCABULARY, WIDTH, LAYERS, HEADS = 50_257, 768, 12, 12
-BATCH, LENGTH = 8, 512
+LENGTH = 512
 
 
 class Gpt2(nn.Module):
@@ -40,6 +39,11 @@ class Gpt2(nn.Module):
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--batch", type=int, default=8, help="sequences in a step (default 8)")
+    parser.add_argument("--spike", action="store_true", help="add a batch of twice the length")
+    args = parser.parse_args()
+
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
     torch.use_deterministic_algorithms(True)
     torch.set_float32_matmul_precision("high")
@@ -49,10 +53,10 @@ def main() -> None:
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     steps = []
     lengths = [LENGTH] * 15
-    if "--spike" in sys.argv:
-        lengths = [*lengths * 3, 2 * LENGTH, *lengths * 3]
+    if args.spike:
+        lengths = [*lengths, 2 * LENGTH, *lengths]
     for length in lengths:
-        tokens = torch.randint(VOCABULARY, (BATCH, length + 1)).cuda()
+        tokens = torch.randint(VOCABULARY, (args.batch, length + 1)).cuda()
         start = time.perf_counter()
         loss = nn.functional.cross_entropy(model(tokens[:, :-1]), tokens[:, 1:].flatten())
         torch.autograd.backward(loss)

@@ -39,8 +39,12 @@ def external_stream_and_foreign_tensor(library):
     del tensor
     stats = library.stats()
     assert (stats.live_bytes, stats.tied_bytes) == (0, 4 * MIB)
+    # A trim never waits for the whole context, which is all that can free a tied block. A limit does.
     torch.cuda.empty_cache()
+    assert library.stats().held_bytes == 4 * MIB
+    library.set_limit(0)
     assert library.stats().held_bytes == 0
+    library.set_limit(None)
     torch.from_dlpack(cupy.ones(MIB)).record_stream(torch.cuda.Stream())
 
 

@@ -33,7 +33,8 @@ def leaving(left):
 
 
 def test_training_survives_one_long_batch_and_is_as_fast_afterwards():
-    job = [sys.executable, HERE / "../../examples/unmodified/gpt2.py", "--spike"]
+    # With a smaller batch a step waits for Python, whose speed can vary by half on a shared host.
+    job = [sys.executable, HERE / "../../examples/unmodified/gpt2.py", "--spike", "--batch", "20"]
     roomy = json.loads(run(*job).stdout)
     spike = len(roomy) // 2
     usual, most = roomy[spike - 1]["peak"], roomy[spike]["peak"]
