@@ -32,6 +32,8 @@ pub struct Tally {
     pub misses: u64,
     pub served_by_polls: u32,
     pub driver_allocations: u64,
+    /// Whether it has looked for memory for its shelves. Not every block comes from one.
+    pub has_searched: bool,
     /// The thread of the last miss.
     pub thread: u64,
     /// `allocations` when another stream last looked for memory here, and how many have found the same.

@@ -4,7 +4,7 @@ use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 use cuslab::Builder;
-use cuslab::model::{Sim, SimPool, SimStream};
+use cuslab::model::{Sim, SimPool, SimStream, growable, note_capture_ended};
 
 use crate::growth;
 use crate::support::*;
@@ -127,6 +127,27 @@ fn memory_stays_flat_through_100_000_raw_streams() {
     stays_flat(|pool, number| {
         let stream = SimStream::new(&pool.sim);
         pool.raw().free(written_raw(pool, &stream, size(number)), stream.handle()).unwrap();
+    });
+}
+
+/// Neither of those first blocks comes from the stream's shelves.
+#[test]
+fn memory_stays_flat_through_streams_that_begin_with_a_growable_block_or_a_capture() {
+    stays_flat(|pool, _| {
+        let stream = leased(pool);
+        let mut cache = growable::alloc(&stream, 4 * MIB).unwrap();
+        growable::resize(&mut cache, MIB, &mut Default::default()).unwrap();
+        written(&stream, 256);
+    });
+    stays_flat(|pool, _| {
+        let stream = leased(pool);
+        pool.sim.model().begin_capture(stream.payload.on()).unwrap();
+        written(&stream, 256);
+        let graph = pool.sim.model().end_capture(stream.payload.on()).unwrap();
+        note_capture_ended(&pool.core, stream.payload.handle());
+        pool.sim.model().destroy_graph(graph).unwrap();
+        pool.sim.model().advance_all();
+        written(&stream, 256);
     });
 }
 

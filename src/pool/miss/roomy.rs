@@ -15,9 +15,9 @@ use crate::space::Zone;
 /// Steps 1 to 4.
 pub fn with_room(search: &mut Search) -> Result<Option<Outcome>> {
     let polls = search.core.tuning().polls;
-    let is_first = search.own.tally.allocations == 0;
-    if is_first {
+    if !search.own.tally.has_searched {
         // Each new stream clears up after more than one that has ended.
+        search.own.arena.lock().tally.has_searched = true;
         search.poll(&Zone::DEVICE, polls, Effort::Quick)?;
     } else if search.wanted.len > SMALL {
         // A block that landed among another stream's free ranges would split them.
