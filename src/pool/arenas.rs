@@ -173,6 +173,16 @@ impl Arenas {
         }
     }
 
+    /// The arena's unfenced frees may have finished or have a fence now, so it is worth polling again.
+    pub fn list_for_polls(&self, arena: &Arena) {
+        let state = &mut *arena.lock();
+        for zone in Zone::DEVICE {
+            if state.shelf(zone).free_bytes() > 0 {
+                self.list(arena, state, zone);
+            }
+        }
+    }
+
     pub fn listed(&self, zone: Zone) -> usize {
         self.listed[zone as usize].len()
     }

@@ -192,7 +192,7 @@ impl AsDriver<'_> {
     pub fn finish_covered(self, Covered(tickets): Covered) {
         for Ticket { stream, number } in tickets {
             stream.finish(number);
-            self.0.arenas.find(&stream).inspect(|arena| Raw(self.0).list_for_polls(arena));
+            self.0.arenas.find(&stream).inspect(|arena| self.0.arenas.list_for_polls(arena));
         }
     }
 
@@ -205,7 +205,7 @@ impl AsDriver<'_> {
         let last = if state.tally.live > 0 { arena.stream.now() } else { state.last_free() };
         drop(state);
         arena.stream.fence(last, Timing::Late, true)?;
-        Raw(self.0).list_for_polls(&arena);
+        self.0.arenas.list_for_polls(&arena);
         Ok(())
     }
 

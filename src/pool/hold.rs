@@ -239,6 +239,8 @@ impl<P: Payload> Binding<P> {
         if let Some(Err(error)) = self.lease.take().map(|lease| lease.end(last_free)) {
             self.payload.report(error);
         }
+        // A request may have taken the arena off its lists while there was no fence to poll.
+        self.core.arenas.list_for_polls(&self.arena);
     }
 }
 

@@ -18,7 +18,6 @@ use super::warm;
 use crate::driver::{Handle, forked, refuse_if_forked};
 use crate::error::{Error, Result};
 use crate::order::{Key, Name, Stream, foreign_stream};
-use crate::space::Zone;
 use crate::sync::{Arc, SpinGuard};
 
 /// Which streams a raw free waits for, beside those that were recorded on the block.
@@ -83,23 +82,13 @@ impl Raw<'_> {
         let arena = self.0.arenas.of(stream);
         if let Some(key) = key {
             stream.pay_fence()?;
-            self.list_for_polls(&arena);
+            self.0.arenas.list_for_polls(&arena);
             // The warm paths work only on remembered arenas.
             if self.0.is_plain(key) {
                 self.0.arenas.remember(stream.name, &arena);
             }
         }
         Ok(arena)
-    }
-
-    /// The arena's unfenced frees may have finished or have a fence now, so it is worth polling again.
-    pub(super) fn list_for_polls(self, arena: &Arena) {
-        let state = &mut *arena.lock();
-        for zone in Zone::DEVICE {
-            if state.shelf(zone).free_bytes() > 0 {
-                self.0.arenas.list(arena, state, zone);
-            }
-        }
     }
 
     /// Mapped pages belong to a device, so they serve all its contexts. Slabs belong to one.

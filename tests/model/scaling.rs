@@ -151,6 +151,23 @@ fn memory_stays_flat_through_streams_that_begin_with_a_growable_block_or_a_captu
     });
 }
 
+/// Each stream has earned an allowance, and has no fence to poll when the next one looks at it.
+#[test]
+fn a_stream_that_ends_after_a_poll_gives_its_unfenced_frees_to_later_ones() {
+    with_pool(Sim::new(80 << 30), Builder::default(), |pool| {
+        pool.sim.model().eager = true;
+        // A pool that holds little lets no idle stream leave anything unfenced.
+        let (_weights, mut _previous) = (written(&leased(pool), 1024 * MIB), None);
+        for _ in 0..100 {
+            let stream = leased(pool);
+            (0..300).for_each(|_| drop(written(&stream, 3 * MIB)));
+            _previous = Some(stream);
+        }
+        let stats = pool.survey().stats();
+        assert!(stats.held_bytes as u64 <= (1024 + 16) * MIB, "{stats}");
+    });
+}
+
 #[test]
 fn memory_stays_flat_through_100_000_threads() {
     stays_flat(|pool, number| {
