@@ -15,8 +15,9 @@ use crate::space::Zone;
 /// Steps 1 to 4.
 pub fn with_room(search: &mut Search) -> Result<Option<Outcome>> {
     let polls = search.core.tuning().polls;
-    if !search.own.tally.has_searched {
-        // Each new stream clears up after more than one that has ended.
+    if !search.own.tally.has_searched || search.own.tally.allocations == 0 {
+        // Each new stream clears up after more than one that has ended. So does the host's arena each
+        // time, if it only searches for streams that count the blocks as their own.
         search.own.arena.lock().tally.has_searched = true;
         search.poll(&Zone::DEVICE, polls, Effort::Quick)?;
     } else if search.wanted.len > SMALL {
