@@ -235,8 +235,8 @@ BUGS = [
     Bug(
         "windows: a window stays mapped only for its block's own stream",
         "pool/free.rs",
-        "core.stock.send(Freed::Window(window), waits);",
-        "waits.tickets.truncate(1); core.stock.send(Freed::Window(window), waits);",
+        "core.stock.send(Freed::Window(Box::new(window)), waits);",
+        "waits.tickets.truncate(1); core.stock.send(Freed::Window(Box::new(window)), waits);",
         OTHERS,
     ),
     Bug(
