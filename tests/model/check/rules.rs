@@ -376,7 +376,9 @@ impl Oracle {
             true => (self.ledger.busy(PAGE), 0),
             false => self.ledger.slabs(&self.sim.model(), PAGE),
         };
-        let needed = busy + padded.pages();
+        // The driver promises a slab little alignment, so a new one has room for the block to move up.
+        let new_slab = if self.setup.mapped { 0 } else { padded.size + request.align };
+        let needed = busy + padded.pages().max(new_slab);
         let has_hole = longest_hole >= padded.size.next_multiple_of(256) + request.align.max(4096);
         let unpromised = room.max(self.earlier_room) * (100 - USABLE_PERCENT);
         let promised =
