@@ -101,7 +101,7 @@ fn a_named_strategy_is_the_only_row() {
 #[test]
 fn with_no_gpu_the_device_is_simulated_and_a_note_says_so() {
     let ran = Ran::new(command(&["replay", SNAPSHOT, "--json"]).env("CUDA_VISIBLE_DEVICES", "-1"));
-    assert!(ran.err.contains("no GPU") && ran.err.contains("simulated"), "{ran:?}");
+    assert!(ran.err.contains("no GPU could be opened") && ran.err.contains("simulated"), "{ran:?}");
     assert_eq!(ran.json()["simulated"], true);
 }
 

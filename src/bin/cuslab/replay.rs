@@ -60,7 +60,8 @@ pub fn run(options: &Options) -> Result<(), Failure> {
     let trace = options.source.read()?;
     let chosen_bytes = options.source.device_memory;
     let simulated = SimulatedDevice::new(chosen_bytes, &trace);
-    let no_gpu = |error| note(format_args!("no GPU ({error}), so the device is simulated"));
+    let no_gpu =
+        |error| note(format_args!("no GPU could be opened ({error}), so one is simulated"));
     let simulate = options.simulate || chosen_bytes.is_some();
     let gpu = if simulate { None } else { gpu().map_err(no_gpu).ok() };
     let device = gpu.as_ref().map_or(Ok(simulated.to_string()), |gpu| gpu.name())?;
