@@ -144,7 +144,12 @@ impl Core {
         let (shelf, stream) = state.shelf_and_stream(zone);
         let (parts, stream) = (shelf.surrender(stream, take == Take::All), stream.clone());
         shelf.resize_allowance(&self.arenas.budget, 0, &stream);
-        if is_worth_polling && (shelf.free_bytes() > 0 || shelf.allowance().claim() > 0) {
+        // A fence that comes later need not list the arena again. Only the budget may be hidden that way.
+        let is_beyond_budget =
+            !stream.is_settled(shelf.ticket()) && shelf.unfenced() > shelf.allowance().claim();
+        if (is_worth_polling || is_beyond_budget)
+            && (shelf.free_bytes() > 0 || shelf.allowance().claim() > 0)
+        {
             self.arenas.list(arena, &mut state, zone);
         }
         drop(state);

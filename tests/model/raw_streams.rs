@@ -180,3 +180,36 @@ fn recording_a_per_thread_stream_again_does_not_make_the_block_wait_for_other_th
     use_once(&pool, &home.payload, 2 * MIB);
     assert_eq!(pool.survey().stats().last_resort_waits, 0);
 }
+
+#[test]
+fn an_aligned_block_of_a_capture_takes_no_pages_for_padding() {
+    with_pool(Sim::new(1 << 30), Builder::default(), |pool| {
+        let [stream] = streams(pool);
+        begin(pool, &stream);
+        let blocks =
+            [1, 16 * MIB].map(|align| pool.raw().alloc(4 * MIB, align, stream.handle()).unwrap());
+        assert_eq!(pool.survey().held_bytes(), 8 * MIB);
+        blocks.into_iter().for_each(|it| pool.raw().free(it, stream.handle()).unwrap());
+        end_and_destroy(pool, &stream);
+    });
+}
+
+#[test]
+fn a_free_that_was_fenced_late_is_found_without_a_wait() {
+    with_pool(Sim::new(1 << 30), limited(128 * MIB), |pool| {
+        let (null, captured) = (SimStream::null(&pool.sim), SimStream::per_thread(&pool.sim));
+        let (on_null, other, busy) = (pool.lease(&null), leased(pool), leased(pool));
+        let (large, small) = (written(&on_null, 60 * MIB), written(&on_null, 1));
+        // The null stream cannot be fenced beside this capture.
+        begin(pool, &captured);
+        drop(large);
+        let polls = other.alloc(4 * MIB, 1).unwrap();
+        end_and_destroy(pool, &captured);
+        drop(small);
+        null.synchronize();
+        drop(written(&busy, 4 * MIB));
+        let block = other.alloc(100 * MIB, 1).unwrap();
+        assert!(busy.payload.is_busy());
+        drop((polls, block));
+    });
+}

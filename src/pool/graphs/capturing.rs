@@ -156,7 +156,8 @@ impl<'a> Capturing<'a> {
         }
         let page = stock.space.page_len(Zone::Medium);
         let end = |tail: Span| align_up(align_up(tail.start, align) + len, page);
-        let after = tail.map(|tail| Span::between(tail.end(), end(tail)));
+        // A larger alignment could leave whole pages unused before the block.
+        let after = tail.filter(|_| align <= page).map(|tail| Span::between(tail.end(), end(tail)));
         let apart = (align_up(len, page), align);
         match after.and_then(|range| stock.space.open_window_at(range)) {
             None => stock.space.open_window_apart(apart, stock.most_held).map(Some),
