@@ -91,6 +91,13 @@ BUGS = [
         "--test driver interposed::",
     ),
     Bug(
+        "rule 4: warm requests never fence the earlier owners",
+        "pool/as_driver.rs",
+        "state.taken_warm > self.0.arenas.budget.total()",
+        "state.taken_warm == 0",
+        "--test driver interposed::",
+    ),
+    Bug(
         "rule 4: a block is cached without a wait",
         "plug/interposer/plain.rs",
         "unsafe { context.cu.synchronize() }",

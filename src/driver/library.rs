@@ -185,6 +185,7 @@ functions! {
     destroy_stream = cuStreamDestroy_v2(stream: usize);
     synchronize_stream = cuStreamSynchronize(stream: usize);
     query_stream = cuStreamQuery(stream: usize);
+    context_of_green = cuCtxFromGreenCtx(context: &mut usize, green: usize);
     green_context = cuStreamGetGreenCtx(stream: usize, context: &mut usize);
     stream_id = cuStreamGetId(stream: usize, id: &mut u64);
     stream_flags = cuStreamGetFlags(stream: usize, flags: &mut c_uint);

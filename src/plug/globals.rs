@@ -52,7 +52,8 @@ impl Global {
     /// Builds the core of a device if it has none. That takes no memory and needs no context.
     #[cold]
     pub fn build(ordinal: usize) -> Result<&'static Self> {
-        Self::build_from(ordinal, None)
+        // A failed `install` releases its context under the lock of `build_from`, and the interposer then asks for this.
+        Self::built(ordinal).map_or_else(|| Self::build_from(ordinal, None), Ok)
     }
 
     /// Builds and opens the pool with the program's own settings. After an error there is no new pool.

@@ -103,6 +103,8 @@ pub struct ArenaState {
     pub name: Name,
     pub raw_blocks: RawBlocks,
     pub tally: Tally,
+    /// The bytes that the interposer's requests have taken since one of them last took the slow path.
+    pub taken_warm: u64,
     pins: usize,
     shelves: [Shelf; 3],
 }
@@ -168,6 +170,7 @@ impl Arena {
             name: stream.name,
             raw_blocks: RawBlocks::default(),
             tally: Tally::default(),
+            taken_warm: 0,
             pins: 0,
             shelves: Zone::DEVICE.map(|zone| Shelf::new(zone, strategy, stream.key)),
         };

@@ -13,6 +13,7 @@ use super::origin::Origin;
 use super::raw::{After, Raw};
 use super::raw_blocks::RawBlock;
 use super::survey::Survey;
+use super::waiting::Waiter;
 use super::warm;
 use crate::codes::CUDA_ERROR_INVALID_VALUE;
 use crate::driver::{Handle, Peer};
@@ -54,10 +55,23 @@ impl AsDriver<'_> {
     ) -> Result<Option<u64>> {
         // With lengths that are multiples of the alignment, no block leaves a gap before the next.
         let (len, align) = (align_up(size.min(TOO_LARGE), ALIGN), ALIGN.max(self.0.align));
-        match warm::alloc_raw(self.0, size, (len, align), handle) {
+        match self.alloc_warm(size, (len, align), handle) {
             Some(address) => Ok(Some(address)),
             None => self.alloc_slowly(size, handle, &relieve),
         }
+    }
+
+    /// [`Self::free_unused`] cannot fence a block's earlier owners, and holds the whole block back until
+    /// they have finished. So a stream takes at most the budget before one of its requests goes
+    /// the slow way, which records that fence.
+    #[inline(always)]
+    fn alloc_warm(self, size: u64, shape: (u64, u64), handle: Handle) -> Option<u64> {
+        let (_, mut state) = warm::lock_named(self.0, handle)?;
+        state.taken_warm = state.taken_warm.saturating_add(shape.0);
+        if state.taken_warm > self.0.arenas.budget.total() {
+            return None;
+        }
+        warm::take_raw(&mut state, size, shape)
     }
 
     #[cold]
@@ -78,7 +92,14 @@ impl AsDriver<'_> {
         let request =
             Request { core: self.0, size, align: ALIGN, arena, stream: stream.name, needs, origin };
         let (block, ticket) = request.serve_or(Some(relieve))?;
-        Ok(Some(arena.lock().raw_blocks.insert_after(block, size, ticket)))
+        let mut state = arena.lock();
+        let address = state.raw_blocks.insert_after(block, size, ticket);
+        let earlier_owners = ticket.max(state.last_free());
+        state.taken_warm = 0;
+        drop(state);
+        // If this fails, the stream owes the fence.
+        let _ = stream.fence(earlier_owners, Timing::Late, true);
+        Ok(Some(address))
     }
 
     /// Serves a `cuMemAlloc` that the driver has refused. The block is on no stream, and no work can touch it.
@@ -217,6 +238,11 @@ impl AsDriver<'_> {
         stock.release_finished(keep)?;
         let is_in_arenas = self.0.arenas.all().0.iter().any(|arena| arena.lock().cached() > 0);
         Ok(is_in_arenas || !stock.backlog.is_empty())
+    }
+
+    /// See [`Waiter::wait_for_fenced`].
+    pub fn wait_for_fenced(self) -> Result<bool> {
+        Waiter(self.0).wait_for_fenced()
     }
 
     /// Gives back the host pages that [`Self::give_back`] has found to be finished.

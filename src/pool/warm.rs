@@ -83,11 +83,16 @@ pub fn lock_named(core: &Core, handle: Handle) -> Option<(&Arena, SpinGuard<'_, 
 /// Allocates on the live raw stream `handle`, and returns the block's address.
 #[inline(always)]
 pub fn alloc_raw(core: &Core, size: u64, shape: (u64, u64), handle: Handle) -> Option<u64> {
-    let (_, mut state) = lock_named(core, handle)?;
+    take_raw(&mut lock_named(core, handle)?.1, size, shape)
+}
+
+/// The same in an arena from [`lock_named`].
+#[inline(always)]
+pub fn take_raw(state: &mut ArenaState, size: u64, shape: (u64, u64)) -> Option<u64> {
     if state.stream.owes_fence() {
         return None;
     }
-    let (block, ticket) = take(&mut state, size, shape)?;
+    let (block, ticket) = take(state, size, shape)?;
     Some(state.raw_blocks.insert_after(block, size, ticket))
 }
 

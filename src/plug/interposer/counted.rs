@@ -13,6 +13,18 @@ use crate::pool::{Asked, Guards, Held, Live};
 
 /// Asks the limit for room, and then the driver. Either gets what is kept before it refuses.
 pub fn allocate(device: &'static Device, asked: Asked, driver: impl Call) -> Result<Held> {
+    allocate_or(device, asked, driver, || false)
+}
+
+/// The same, with one more try if `last_resort` returns true.
+pub fn allocate_or(
+    device: &'static Device,
+    asked: Asked,
+    driver: impl Call,
+    last_resort: impl FnOnce() -> bool,
+) -> Result<Held> {
+    // Making room under a limit polls the pool's events.
+    device.notice_reset();
     let refused = || {
         // The error tells what the device has free, which only a pool that is bound can ask.
         device.find_primary();
@@ -29,7 +41,8 @@ pub fn allocate(device: &'static Device, asked: Asked, driver: impl Call) -> Res
         // A failure can have spoilt a capture, and the second try would then only report that.
         attempt().ok().flatten()
     };
-    let mut held = attempt()?.or_else(again).ok_or_else(refused)?;
+    let held = attempt()?.or_else(again).or_else(|| last_resort().then(again)?);
+    let mut held = held.ok_or_else(refused)?;
     held.confirm();
     Ok(held)
 }

@@ -120,6 +120,11 @@ impl Device {
             && self.global.driver.context() == context.handle
     }
 
+    /// Whether the pool serves no context.
+    pub fn is_inactive(&self) -> bool {
+        self.serving.load(Ordering::Relaxed) == INACTIVE
+    }
+
     /// `None` until the device's pool has served its primary context.
     #[inline(always)]
     pub fn pool(&self) -> Option<&DefaultPool> {
@@ -161,8 +166,8 @@ impl Device {
         let _life = self.life.write();
         let pool = self.pool.get_or_init(|| DefaultPool::new(context, self.core));
         if !self.serves(context) {
-            // The context may have been reset in a way that the interposer has not seen.
-            if self.serving.load(Ordering::Relaxed) != INACTIVE {
+            // As in `notice_reset`, the pool may still be serving the context from before a reset.
+            if !self.is_inactive() {
                 self.stop_serving();
             }
             pool.read_settings(context, self.core);
@@ -186,7 +191,26 @@ impl Device {
     /// Runs `body`, which may use the pool's events, unless the driver may be destroying those. The
     /// program need not keep a call in one context apart from the end of another.
     pub fn unless_ending<T>(&self, body: impl FnOnce() -> T) -> Option<T> {
+        self.notice_reset();
         self.life.try_read().ok().map(|_life| body())
+    }
+
+    /// The same for a call that cannot do without `body`, and so waits until it may run.
+    pub fn when_not_ending<T>(&self, body: impl FnOnce() -> T) -> T {
+        self.notice_reset();
+        let _life = self.life.read();
+        body()
+    }
+
+    /// The context may have been reset in a way that the interposer has not seen.
+    pub fn notice_reset(&self) {
+        let was_reset = || !self.is_inactive() && !self.primary().is_some_and(|it| self.serves(it));
+        if self.life.try_read().is_ok_and(|_life| was_reset()) {
+            let _life = self.life.write();
+            if was_reset() {
+                self.stop_serving();
+            }
+        }
     }
 
     /// Runs a call that may end the primary context. Also returns that context if it has ended.

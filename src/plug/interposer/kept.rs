@@ -67,6 +67,14 @@ impl Kept {
         share.saturating_add(self.reserve.saturating_sub(self.holdings.own))
     }
 
+    /// Whether a request for `len` bytes could fit if all that is not live went back.
+    fn could_fit(&self, context: Context, len: u64) -> bool {
+        let free = context.free_bytes().unwrap_or(0).min(self.holdings.left_by_limit());
+        let used = self.device.pool().map_or(0, DefaultPool::used);
+        let in_pool = self.holdings.own + self.device.core.settings.overflow as u64;
+        free + self.cached + in_pool.saturating_sub(used) >= len
+    }
+
     fn most_in_pool(&self, pool: &DefaultPool, primary: Context) -> u64 {
         // Guards are checked when a block's memory leaves the backlog.
         let may_keep = pool.has_reused() && !self.device.core.settings.guards;
@@ -79,8 +87,12 @@ impl Kept {
 /// Frees the oldest cached blocks of `context` while the cache costs more than `most`. That waits for
 /// the context. Returns whether it has freed any.
 pub fn evict(device: &Device, context: Context, most: u64) -> bool {
+    evict_while(device, context, || device.cache.cost() > most)
+}
+
+fn evict_while(device: &Device, context: Context, goes_on: impl Fn() -> bool) -> bool {
     let mut has_freed = false;
-    while device.cache.cost() > most
+    while goes_on()
         && let Some(block) = device.cache.take_oldest(context)
     {
         block.free();
@@ -94,9 +106,9 @@ pub fn tend_cache(device: &'static Device, context: Context, is_after_wait: bool
     if device.cache.cost() > 0 {
         let most = Kept::on(device).most_cached(context, is_after_wait);
         if device.cache.cost() > most {
-            captures::without_any(device.ordinal, || {
-                context.is_idle() && evict(device, context, most)
-            });
+            // Another thread may launch a kernel between two frees.
+            let goes_on = || device.cache.cost() > most && context.is_idle();
+            captures::without_any(device.ordinal, || evict_while(device, context, goes_on));
         }
     }
 }
@@ -105,28 +117,30 @@ pub fn tend_cache(device: &'static Device, context: Context, is_after_wait: bool
 pub fn tend_pool(device: &'static Device) {
     let Some(pool) = device.pool() else { return };
     let (kept, settings) = (Kept::on(device), &device.core.settings);
-    let is_worth_it = kept.pool_surplus() > 0 || settings.guards;
-    let Some(primary) = is_worth_it.then(|| device.primary()).flatten() else { return };
-    let most = kept.most_in_pool(pool, primary);
+    if kept.pool_surplus() == 0 && !settings.guards {
+        return;
+    }
+    let most = device.primary().map_or(kept.wanted, |primary| kept.most_in_pool(pool, primary));
     if (kept.holdings.own > most || settings.guards) && pool.begin_shrinking(most) {
         // A page goes back only whole.
         let keep = most.saturating_sub(settings.tuning.large_page.1).max(kept.wanted);
-        if shrink_pool(device, keep) {
+        if device.unless_ending(|| shrink(device, keep)).unwrap_or(true) {
             pool.forget_shrinking();
         }
     }
 }
 
-/// Makes the pool give back what it can beyond `keep` bytes, without a wait. Returns whether more may
-/// follow, once the work on it has finished.
-pub fn shrink_pool(device: &Device, keep: u64) -> bool {
+/// Makes the pool give back what it can beyond `keep` bytes, without a wait for its work.
+pub fn shrink_pool(device: &Device, keep: u64) {
+    device.when_not_ending(|| shrink(device, keep));
+}
+
+/// Returns whether more may follow, once the work on it has finished.
+fn shrink(device: &Device, keep: u64) -> bool {
     // The program meets the error of a broken context in a call of its own.
     let give_back = || AsDriver(device.core).give_back(keep).unwrap_or(false);
-    let shrink = || {
-        give_back()
-            && (Survey(device.core).held_bytes() <= keep || !finish_if_idle(device) || give_back())
-    };
-    device.unless_ending(shrink).unwrap_or(true)
+    give_back()
+        && (Survey(device.core).held_bytes() <= keep || !finish_if_idle(device) || give_back())
 }
 
 /// Frees that have no fence can still be known to have finished, if the whole context is idle. Returns
@@ -143,20 +157,21 @@ pub fn finish_if_idle(device: &Device) -> bool {
 /// A program that probes for the largest size that fits must not be made to wait.
 pub fn empty_cache(device: &'static Device, context: Context, len: u64) -> bool {
     let kept = Kept::on(device);
-    let could_fit = || {
-        let free = context.free_bytes().unwrap_or(0).min(kept.holdings.left_by_limit());
-        let used = device.pool().map_or(0, DefaultPool::used);
-        let in_pool = kept.holdings.own + device.core.settings.overflow as u64;
-        free + kept.cached + in_pool.saturating_sub(used) >= len
-    };
-    kept.cached > 0 && could_fit() && evict(device, context, 0)
+    kept.cached > 0 && kept.could_fit(context, len) && evict(device, context, 0)
+}
+
+/// Waits for the pool's pending frees that have prompt fences, on the same condition. Returns whether
+/// it has waited for any.
+pub fn wait_for_pool(device: &'static Device, context: Context, len: u64) -> bool {
+    Kept::on(device).could_fit(context, len)
+        && device.when_not_ending(|| AsDriver(device.core).wait_for_fenced().unwrap_or(false))
 }
 
 /// Gives back what is kept, for a call that lacks `len` bytes, or 0 if that is not known. The call is
 /// worth another try even if nothing is left, because another thread may just have given it all back.
 #[cold]
 pub fn relieve(len: u64) {
-    Device::all().for_each(|device| _ = shrink_pool(device, 0));
+    Device::all().for_each(|device| shrink_pool(device, 0));
     let current = Context::current().and_then(|it| Some((Device::built(it.ordinal()?)?, it)));
     current.inspect(|&(device, context)| _ = empty_cache(device, context, len));
 }

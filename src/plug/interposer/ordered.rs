@@ -92,7 +92,13 @@ unsafe fn alloc_in_driver(
     let Some((device, context)) = Device::of(unsafe { Context::of_stream(asked.stream) })? else {
         return Ok(driver());
     };
-    let held = counted::allocate(device, asked, driver)?;
+    // The driver's pool could have reused what is pending in the global one, had it served those blocks too.
+    let wait_for_pool = || {
+        // SAFETY: the contract keeps the stream alive.
+        !unsafe { captures::is_capturing(asked.stream) }
+            && kept::wait_for_pool(device, context, asked.size)
+    };
+    let held = counted::allocate_or(device, asked, driver, wait_for_pool)?;
     // SAFETY: the driver has just written the address, and the query only writes its output.
     let (start, memory) = unsafe {
         (
@@ -213,10 +219,16 @@ pub fn free_now(device: &'static Device, address: u64) -> Result<Code> {
             return Ok(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
         }
     }
+    device.notice_reset();
     if AsDriver(device.core).is_plain(address) {
         return overflowed::free(device, address);
     }
     let size =
         Raw(device.core).is_block(address).then(|| AsDriver(device.core).free_unused(address));
-    Ok(count_free(device, size.transpose()?))
+    let code = count_free(device, size.transpose()?);
+    // No later wait of the program can name a context that has ended.
+    if device.is_inactive() {
+        kept::tend_pool(device);
+    }
+    Ok(code)
 }

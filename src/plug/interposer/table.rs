@@ -95,6 +95,7 @@ macro_rules! __with_replacements {
             cuDevicePrimaryCtxRelease_v2(device: i32) |driver| waits::may_end_primary(device, driver);
             cuDevicePrimaryCtxReset(device: i32) |driver| waits::may_end_primary(device, driver);
             cuDevicePrimaryCtxReset_v2(device: i32) |driver| waits::may_end_primary(device, driver);
+            cuGreenCtxDestroy(green: usize) |driver| waits::destroy_green_context(green, driver);
 
             cuStreamBeginCapture(stream: usize)
                 |driver| captures::begin(legacy(stream), driver);

@@ -8,7 +8,7 @@ use super::context::Context;
 use super::counted::blocks;
 use super::device::Device;
 use super::{captures, kept};
-use crate::driver::Handle;
+use crate::driver::{Handle, library};
 use crate::error::Result;
 use crate::plug::globals::Global;
 use crate::pool::{AsDriver, Covered};
@@ -108,4 +108,14 @@ pub fn may_end_primary(ordinal: i32, driver: impl Call) -> Result<Code> {
     let (code, ended) = device.may_end_primary(driver);
     ended.inspect(|&context| forget(context));
     Ok(code)
+}
+
+/// A green context holds a reference to its device's primary context.
+pub unsafe fn destroy_green_context(green: usize, driver: impl Call) -> Result<Code> {
+    let (cu, mut context) = (library()?, 0);
+    // SAFETY: the contract keeps the green context alive, and the call only writes `context`.
+    match unsafe { cu.context_of_green(&mut context, green) }.and_then(|()| cu.device_of(context)) {
+        Ok(ordinal) => may_end_primary(ordinal as i32, driver),
+        Err(_) => Ok(driver()),
+    }
 }

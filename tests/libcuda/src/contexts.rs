@@ -85,6 +85,25 @@ impl Driver {
         }
     }
 
+    fn retain_primary(&mut self, device: i32) -> Result<usize> {
+        self.contexts.last_id += 1;
+        let (id, primary) = (self.contexts.last_id, self.contexts.primary(device)?);
+        if primary.references == 0 {
+            primary.id = id;
+        }
+        primary.references += 1;
+        Ok(FIRST + device as usize)
+    }
+
+    fn release_primary(&mut self, device: i32) -> Result {
+        self.live_context(FIRST + device as usize)?;
+        self.contexts.primary(device)?.references -= 1;
+        if self.contexts.primary(device)?.references == 0 && self.is_lenient {
+            self.free_context(FIRST + device as usize)?;
+        }
+        Ok(())
+    }
+
     fn free_context(&mut self, context: usize) -> Result {
         self.model.synchronize(self.contexts.device(context))?;
         self.destroy_streams_and_events_of(context)?;
@@ -121,22 +140,14 @@ export! {
         value.set(i32::from(!cu.contexts.lacking.contains(&attribute)));
     };
 
-    cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) |cu| {
-        cu.contexts.last_id += 1;
-        let (id, primary) = (cu.contexts.last_id, cu.contexts.primary(device)?);
-        if primary.references == 0 {
-            primary.id = id;
-        }
-        primary.references += 1;
-        context.set(FIRST + device as usize);
+    cuDevicePrimaryCtxRetain(context: Out<usize>, device: i32) |cu| context.set(cu.retain_primary(device)?);
+    cuDevicePrimaryCtxRelease_v2(device: i32) |cu| cu.release_primary(device)?;
+    // A green context is only a reference to the primary one here.
+    cuGreenCtxCreate(green: Out<usize>, _resources: usize, device: i32, _flags: u32) |cu| {
+        green.set(cu.retain_primary(device)?);
     };
-    cuDevicePrimaryCtxRelease_v2(device: i32) |cu| {
-        cu.live_context(FIRST + device as usize)?;
-        cu.contexts.primary(device)?.references -= 1;
-        if cu.contexts.primary(device)?.references == 0 && cu.is_lenient {
-            cu.free_context(FIRST + device as usize)?;
-        }
-    };
+    cuCtxFromGreenCtx(context: Out<usize>, green: usize) |_| context.set(green);
+    cuGreenCtxDestroy(green: usize) |cu| cu.release_primary((green - FIRST) as i32)?;
     cuDevicePrimaryCtxReset_v2(device: i32) |cu| {
         cu.contexts.primary(device)?.references = 0;
         cu.free_context(FIRST + device as usize)?;
