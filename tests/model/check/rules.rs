@@ -297,8 +297,9 @@ impl Oracle {
         let may_reuse = request.stream.is_none() && self.sim.model().memory.on_host > 0;
         let on_device =
             if may_reuse { 0 } else { self.setup.room_before_overflow().saturating_sub(in_use) };
+        let host_pages = self.free_on_host();
         self.request(subject, request, call).inspect(|&(address, _)| {
-            self.check_overflow(address, request, on_device);
+            self.check_overflow(address, request, on_device, host_pages);
             // A capture reuses its own scratch, whatever pages that has.
             let is_scratch =
                 self.ledger.is_scratch(&self.sim.model().memory, address, request.size);
@@ -321,12 +322,17 @@ impl Oracle {
         })
     }
 
-    /// The device had whole pages of `on_device` bytes for the new block.
-    fn check_overflow(&mut self, address: u64, request: Request, on_device: u64) {
+    /// The bytes of the whole host pages that a request could get, if it waited.
+    fn free_on_host(&self) -> u64 {
+        self.setup.overflow.saturating_sub(self.ledger.kept_on_host(PAGE))
+    }
+
+    /// The device had whole pages of `on_device` bytes for the new block, and the host of `host_pages`.
+    fn check_overflow(&mut self, address: u64, request: Request, on_device: u64, host_pages: u64) {
         let on_host = self.sim.model().memory.bytes_on_host(address, request.size);
         let lacking = request.pages().saturating_sub(on_device);
-        // Only a block in a window can be split.
-        let is_whole = self.setup.guards || request.align > PAGE;
+        // Only a block in a window can be split, and a window needs whole pages on both sides.
+        let is_whole = self.setup.guards || request.align > PAGE || host_pages < lacking;
         let most = if is_whole && lacking + u64::from(self.setup.guards) > 0 {
             request.size
         } else {
@@ -385,7 +391,7 @@ impl Oracle {
             !self.setup.pass_through && (has_hole || needed * 100 + unpromised <= room * 100);
         let after_waits = self.ledger.live_or_excepted(PAGE) + request.pages();
 
-        let on_host = self.setup.overflow - self.ledger.kept_on_host(PAGE).min(self.setup.overflow);
+        let on_host = self.free_on_host();
         let fits_with_overflow = on_host > 0
             && request.may_overflow
             && self.setup.is_plainly_mapped()

@@ -78,7 +78,10 @@ impl Program {
             self.oracle.steered(self.setup);
         }
         let expected = if is_done && !self.setup.pass_through { held.max(bytes) } else { held };
-        assert!(self.held() == expected || self.has_failed(), "{:?}", self.setup);
+        // The driver takes whole pages for a new slab, and the pool uses all of them.
+        let rounded = held + (expected - held).next_multiple_of(PAGE);
+        let is_right = self.held() == expected || (!self.setup.mapped && self.held() == rounded);
+        assert!(is_right || self.has_failed(), "{:?}", self.setup);
     }
 
     fn reset_peaks(&mut self) {
