@@ -22,8 +22,8 @@ pub struct Tuning {
     /// comes later still finds some.
     pub allowance_over_rest: u64,
     /// No request can poll another stream's unfenced frees, so they make a shared pool grow. A
-    /// stream there leaves no more large blocks unfenced than it has live, and so fences when
-    /// its work winds down. It may always leave the held bytes divided by this.
+    /// shelf there leaves at most twice its live bytes unfenced, and so fences when its stream's
+    /// work winds down. It may always leave the held bytes divided by this.
     pub resting_share: u64,
     /// A stream polls its own fences when it has this many, so that one query finishes many.
     pub fences_before_poll: usize,

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Check that the files of the library import each other in no circle.
+"""Check that the files of the library import each other in no circle, and follow the layers.
 
 An import of a name that a module only re-exports counts as an import of the file that defines it. A
 re-export that its own file does not use is no import, and neither are comments and unit tests.
@@ -12,6 +12,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 SOURCE = Path(__file__).resolve().parents[1] / "src"
+LAYERS = [
+    "tuning",
+    "placement",
+    "driver",
+    "space",
+    "order",
+    "pool",
+    "bridge",
+    "api",
+    "plug",
+    "trace",
+]
 Name = tuple[str, ...]
 
 
@@ -72,16 +84,22 @@ def main() -> None:
         return file_of(target) if target and target != name else module
 
     graph = {module: set(map(file_of, names)) - {module} for module, names in used.items()}
-    circles = []
+    levels = {it: LAYERS.index(it[0]) for it in files if it and it[0] in LAYERS}
+    faults = [
+        f"{files[user].relative_to(SOURCE)} uses the later layer {module[0]}"
+        for user, level in levels.items()
+        for module in graph[user]
+        if levels.get(module, 0) > level
+    ]
     while True:
         try:
             graphlib.TopologicalSorter(graph).prepare()
             break
         except graphlib.CycleError as error:
             circle = error.args[1][::-1]
-            circles.append(" -> ".join(str(files[it].relative_to(SOURCE)) for it in circle))
+            faults.append(" -> ".join(str(files[it].relative_to(SOURCE)) for it in circle))
             graph[circle[0]].remove(circle[1])
-    sys.exit("\n".join(circles) or None)
+    sys.exit("\n".join(faults) or None)
 
 
 if __name__ == "__main__":

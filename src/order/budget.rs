@@ -43,7 +43,7 @@ impl Budget {
     }
 }
 
-/// One stream's share of the budget.
+/// The share of the budget that one stream has for one zone.
 ///
 /// A prompt fence also covers the unfenced frees before it, and hides them behind whatever work was
 /// queued in between. So when the allowance shrinks, its claim on the budget stays as it was until

@@ -1,5 +1,5 @@
 //! The lock of the stock. It is released while the host waits and while pages are mapped, except after
-//! [`Locked::keep`]. No free takes it, except that of a block which another process may have.
+//! [`Locked::keep`]. The usual frees do not take it, and go through the inbox instead.
 
 use std::ops::{Deref, DerefMut};
 
