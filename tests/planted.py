@@ -93,7 +93,7 @@ BUGS = [
     Bug(
         "rule 4: warm requests never fence the earlier owners",
         "pool/as_driver.rs",
-        "state.taken_warm > self.0.arenas.budget.total()",
+        "state.taken_warm > state.warm_share",
         "state.taken_warm == 0",
         "--test driver interposed::",
     ),

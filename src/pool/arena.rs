@@ -103,8 +103,10 @@ pub struct ArenaState {
     pub name: Name,
     pub raw_blocks: RawBlocks,
     pub tally: Tally,
-    /// The bytes that the interposer's requests have taken since one of them last took the slow path.
+    /// At most this much is live of what the interposer's requests have taken since one last took the slow path.
     pub taken_warm: u64,
+    /// Its bound, which that request has set.
+    pub warm_share: u64,
     pins: usize,
     shelves: [Shelf; 3],
 }
@@ -171,6 +173,7 @@ impl Arena {
             raw_blocks: RawBlocks::default(),
             tally: Tally::default(),
             taken_warm: 0,
+            warm_share: 0,
             pins: 0,
             shelves: Zone::DEVICE.map(|zone| Shelf::new(zone, strategy, stream.key)),
         };

@@ -13,12 +13,12 @@ use super::origin::Origin;
 use super::raw::{After, Raw};
 use super::raw_blocks::RawBlock;
 use super::survey::Survey;
-use super::waiting::Waiter;
+use super::waiting::{HostWait, prompt_waits};
 use super::warm;
 use crate::codes::CUDA_ERROR_INVALID_VALUE;
 use crate::driver::{Handle, Peer};
 use crate::error::{Error, Result};
-use crate::order::{Effort, Key, Name, Reach, Stream, Ticket, Timing};
+use crate::order::{Effort, Key, Name, Reach, Stream, Ticket, Timing, Waits};
 use crate::placement::{Span, align_up};
 use crate::space::{TOO_LARGE, address};
 use crate::sync::Arc;
@@ -37,6 +37,21 @@ pub enum Occupant {
 
 /// The work that a wait of the program will cover. It is noted before that wait begins.
 pub struct Covered(Vec<Ticket>);
+
+/// The last of some frees on each of their streams.
+#[derive(Default)]
+pub struct Fenced(Vec<Ticket>);
+
+impl Fenced {
+    /// Polls their fences. The result falls whenever one of the frees finishes, and is 0 once all have.
+    pub fn unfinished(&self) -> Result<u64> {
+        let left = |ticket: &Ticket| {
+            ticket.poll(Effort::Exact, Reach::EVENTS)?;
+            Ok(ticket.number.saturating_sub(ticket.stream.finished()))
+        };
+        self.0.iter().map(left).sum()
+    }
+}
 
 /// The interposer's calls.
 #[derive(Clone, Copy)]
@@ -62,13 +77,13 @@ impl AsDriver<'_> {
     }
 
     /// [`Self::free_unused`] cannot fence a block's earlier owners, and holds the whole block back until
-    /// they have finished. So a stream takes at most the budget before one of its requests goes
-    /// the slow way, which records that fence.
+    /// they have finished. So a stream has at most its share of the budget live in such blocks. Then one of
+    /// its requests goes the slow way, which records that fence.
     #[inline(always)]
     fn alloc_warm(self, size: u64, shape: (u64, u64), handle: Handle) -> Option<u64> {
         let (_, mut state) = warm::lock_named(self.0, handle)?;
-        state.taken_warm = state.taken_warm.saturating_add(shape.0);
-        if state.taken_warm > self.0.arenas.budget.total() {
+        state.taken_warm = state.taken_warm.min(state.tally.live).saturating_add(shape.0);
+        if state.taken_warm > state.warm_share {
             return None;
         }
         warm::take_raw(&mut state, size, shape)
@@ -92,10 +107,11 @@ impl AsDriver<'_> {
         let request =
             Request { core: self.0, size, align: ALIGN, arena, stream: stream.name, needs, origin };
         let (block, ticket) = request.serve_or(Some(relieve))?;
+        let share = self.0.arenas.share_of_budget();
         let mut state = arena.lock();
         let address = state.raw_blocks.insert_after(block, size, ticket);
         let earlier_owners = ticket.max(state.last_free());
-        state.taken_warm = 0;
+        (state.taken_warm, state.warm_share) = (0, share);
         drop(state);
         // If this fails, the stream owes the fence.
         let _ = stream.fence(earlier_owners, Timing::Late, true);
@@ -240,9 +256,16 @@ impl AsDriver<'_> {
         Ok(is_in_arenas || !stock.backlog.is_empty())
     }
 
-    /// See [`Waiter::wait_for_fenced`].
-    pub fn wait_for_fenced(self) -> Result<bool> {
-        Waiter(self.0).wait_for_fenced()
+    /// The pending frees that have prompt fences now. It touches no stream.
+    pub fn fenced_frees(self) -> Result<Fenced> {
+        let (stock, mut latest) = (&mut self.0.stock.lock(), Waits::default());
+        self.0.collect_all(stock, Take::All, Reach::EVENTS)?;
+        for wait in prompt_waits(stock) {
+            if let HostWait::Prompt(ticket) = wait {
+                latest.add(&ticket);
+            }
+        }
+        Ok(Fenced(latest.tickets))
     }
 
     /// Gives back the host pages that [`Self::give_back`] has found to be finished.

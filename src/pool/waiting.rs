@@ -158,16 +158,6 @@ impl Waiter<'_> {
         if ticket.has_finished() { Ok(()) } else { Err(lost_fence()) }
     }
 
-    /// Blocks until all freed memory that has prompt fences has finished. It touches no stream. Returns
-    /// whether it has waited for anything.
-    pub(super) fn wait_for_fenced(self) -> Result<bool> {
-        let mut stock = self.0.stock.lock();
-        self.0.collect_all(&mut stock, Take::All, Reach::EVENTS)?;
-        let waits = prompt_waits(&stock);
-        drop(stock);
-        waits.iter().try_fold(false, |any, wait| Ok(any | self.counted_wait(wait, None)?))
-    }
-
     /// Blocks until all freed memory that can finish has finished.
     pub(super) fn wait_for_frees(self) -> Result<()> {
         let mut stock = self.0.stock.lock();

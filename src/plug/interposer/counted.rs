@@ -13,15 +13,15 @@ use crate::pool::{Asked, Guards, Held, Live};
 
 /// Asks the limit for room, and then the driver. Either gets what is kept before it refuses.
 pub fn allocate(device: &'static Device, asked: Asked, driver: impl Call) -> Result<Held> {
-    allocate_or(device, asked, driver, || false)
+    allocate_with(device, asked, driver, |again| again())
 }
 
-/// The same, with one more try if `last_resort` returns true.
-pub fn allocate_or(
+/// The same, and after a refusal `repeat` decides when and how often to try again.
+pub fn allocate_with(
     device: &'static Device,
     asked: Asked,
     driver: impl Call,
-    last_resort: impl FnOnce() -> bool,
+    repeat: impl FnOnce(&dyn Fn() -> Option<Held>) -> Option<Held>,
 ) -> Result<Held> {
     // Making room under a limit polls the pool's events.
     device.notice_reset();
@@ -41,8 +41,7 @@ pub fn allocate_or(
         // A failure can have spoilt a capture, and the second try would then only report that.
         attempt().ok().flatten()
     };
-    let held = attempt()?.or_else(again).or_else(|| last_resort().then(again)?);
-    let mut held = held.ok_or_else(refused)?;
+    let mut held = attempt()?.or_else(|| repeat(&again)).ok_or_else(refused)?;
     held.confirm();
     Ok(held)
 }

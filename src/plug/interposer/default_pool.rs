@@ -81,11 +81,15 @@ impl DefaultPool {
         (0..devices).filter(has_access).try_for_each(share)
     }
 
-    /// `pool` is the one that the request names, if it names one.
+    /// Whether a request is for the default pool. `pool` is the one that it names, if it names one.
+    #[inline(always)]
+    pub fn is_meant(&self, pool: Option<usize>) -> bool {
+        pool.map_or_else(|| self.is_current.load(Relaxed), |pool| pool == self.handle)
+    }
+
     #[inline(always)]
     pub fn serves(&self, pool: Option<usize>) -> bool {
-        self.can_stand_in.load(Relaxed)
-            && pool.map_or_else(|| self.is_current.load(Relaxed), |pool| pool == self.handle)
+        self.can_stand_in.load(Relaxed) && self.is_meant(pool)
     }
 
     /// An attribute of the driver's own default pool, or 0 if that fails.

@@ -166,7 +166,7 @@ impl Device {
         let _life = self.life.write();
         let pool = self.pool.get_or_init(|| DefaultPool::new(context, self.core));
         if !self.serves(context) {
-            // As in `notice_reset`, the pool may still be serving the context from before a reset.
+            // The pool may still be serving the context from before a reset that it has not seen.
             if !self.is_inactive() {
                 self.stop_serving();
             }
@@ -191,26 +191,37 @@ impl Device {
     /// Runs `body`, which may use the pool's events, unless the driver may be destroying those. The
     /// program need not keep a call in one context apart from the end of another.
     pub fn unless_ending<T>(&self, body: impl FnOnce() -> T) -> Option<T> {
-        self.notice_reset();
-        self.life.try_read().ok().map(|_life| body())
+        let life = self.life.try_read().ok()?;
+        if self.was_reset() {
+            drop(life);
+            return Some(self.when_not_ending(body));
+        }
+        Some(body())
     }
 
-    /// The same for a call that cannot do without `body`, and so waits until it may run.
+    /// The same for a call that cannot do without `body`, and so waits until it may run. `body` must not wait
+    /// for the GPU, since the program's other threads may need the lock before they let that work finish.
     pub fn when_not_ending<T>(&self, body: impl FnOnce() -> T) -> T {
-        self.notice_reset();
-        let _life = self.life.read();
-        body()
-    }
-
-    /// The context may have been reset in a way that the interposer has not seen.
-    pub fn notice_reset(&self) {
-        let was_reset = || !self.is_inactive() && !self.primary().is_some_and(|it| self.serves(it));
-        if self.life.try_read().is_ok_and(|_life| was_reset()) {
+        loop {
+            let life = self.life.read();
+            if !self.was_reset() {
+                return body();
+            }
+            drop(life);
             let _life = self.life.write();
-            if was_reset() {
+            if self.was_reset() {
                 self.stop_serving();
             }
         }
+    }
+
+    pub fn notice_reset(&self) {
+        self.unless_ending(|| ());
+    }
+
+    /// Whether the context has been reset in a way that the interposer has not seen.
+    fn was_reset(&self) -> bool {
+        !self.is_inactive() && !self.primary().is_some_and(|it| self.serves(it))
     }
 
     /// Runs a call that may end the primary context. Also returns that context if it has ended.

@@ -160,11 +160,30 @@ pub fn empty_cache(device: &'static Device, context: Context, len: u64) -> bool 
     kept.cached > 0 && kept.could_fit(context, len) && evict(device, context, 0)
 }
 
-/// Waits for the pool's pending frees that have prompt fences, on the same condition. Returns whether
-/// it has waited for any.
-pub fn wait_for_pool(device: &'static Device, context: Context, len: u64) -> bool {
-    Kept::on(device).could_fit(context, len)
-        && device.when_not_ending(|| AsDriver(device.core).wait_for_fenced().unwrap_or(false))
+/// Calls `attempt`, and calls it again whenever one of the pool's fenced frees finishes, while a request
+/// for `len` bytes could fit.
+///
+/// It polls, so it holds no lock while it waits, and waits for no free that the request turns out not to need.
+/// It gives up after five seconds or more, because the program may be holding a stream until this call returns.
+pub fn as_frees_finish<T>(
+    (device, context): (&'static Device, Context),
+    len: u64,
+    attempt: &dyn Fn() -> Option<T>,
+) -> Option<T> {
+    const MOST_PAUSES: usize = 50_000;
+    let frees = device.when_not_ending(|| AsDriver(device.core).fenced_frees()).unwrap_or_default();
+    let mut at_last_attempt = None;
+    for _ in 0..MOST_PAUSES {
+        let unfinished = device.when_not_ending(|| frees.unfinished()).unwrap_or(0);
+        if at_last_attempt.replace(unfinished) != Some(unfinished) {
+            let found = attempt();
+            if found.is_some() || unfinished == 0 || !Kept::on(device).could_fit(context, len) {
+                return found;
+            }
+        }
+        device.core.driver.pause();
+    }
+    None
 }
 
 /// Gives back what is kept, for a call that lacks `len` bytes, or 0 if that is not known. The call is

@@ -37,8 +37,9 @@ pub unsafe fn alloc(
         unsafe { address.write(block) };
         return Ok(SUCCESS);
     }
+    let asked = Asked { call: "cuMemAllocAsync", size, stream };
     // SAFETY: the contract.
-    unsafe { alloc_in_driver(address, Asked { call: "cuMemAllocAsync", size, stream }, &driver) }
+    unsafe { alloc_in_driver(address, asked, from, &driver) }
 }
 
 #[inline(always)]
@@ -83,6 +84,7 @@ fn after_error((device, pool, context): Server, size: u64, error: Error) -> Resu
 unsafe fn alloc_in_driver(
     address: *mut u64,
     asked: Asked,
+    from: Option<usize>,
     driver: &dyn Fn() -> Code,
 ) -> Result<Code> {
     /// `CU_POINTER_ATTRIBUTE_MEMORY_TYPE`, and `CU_MEMORYTYPE_HOST`.
@@ -92,13 +94,19 @@ unsafe fn alloc_in_driver(
     let Some((device, context)) = Device::of(unsafe { Context::of_stream(asked.stream) })? else {
         return Ok(driver());
     };
-    // The driver's pool could have reused what is pending in the global one, had it served those blocks too.
-    let wait_for_pool = || {
-        // SAFETY: the contract keeps the stream alive.
-        !unsafe { captures::is_capturing(asked.stream) }
-            && kept::wait_for_pool(device, context, asked.size)
+    // The default pool could have reused what is pending in the global one, had it served those blocks too.
+    let may_wait = || {
+        device.pool().is_some_and(|pool| pool.is_meant(from))
+            // SAFETY: the contract keeps the stream alive.
+            && !unsafe { captures::is_capturing(asked.stream) }
     };
-    let held = counted::allocate_or(device, asked, driver, wait_for_pool)?;
+    let held = counted::allocate_with(device, asked, driver, |again| {
+        if may_wait() {
+            kept::as_frees_finish((device, context), asked.size, again)
+        } else {
+            again()
+        }
+    })?;
     // SAFETY: the driver has just written the address, and the query only writes its output.
     let (start, memory) = unsafe {
         (

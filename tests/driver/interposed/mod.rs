@@ -37,6 +37,7 @@ mod counted;
 mod kept;
 mod ordered;
 mod overflowed;
+mod pending;
 mod plain;
 mod programs;
 

@@ -14,13 +14,9 @@ tests! {
         blocks_are_aligned_for_textures_and_have_ids_of_their_own,
         cu_mem_free_of_a_stream_ordered_block_does_not_wait,
         cu_mem_free_leaves_a_block_to_the_work_of_its_earlier_owner,
-        cu_mem_free_frees_a_block_that_was_taken_from_a_busy_stream,
         a_bad_setting_is_an_error,
     ],
     stand_in: [
-        a_request_fails_rather_than_wait_for_later_work,
-        a_stream_gets_its_own_free_back_when_the_driver_serves_it,
-        cu_mem_free_frees_blocks_that_were_taken_beside_an_unfenced_free,
         the_driver_serves_what_the_pool_cannot_do_as_it_does,
         the_driver_serves_a_device_that_cannot_map_pages,
         the_driver_serves_a_request_on_which_the_pool_has_failed,
@@ -143,74 +139,6 @@ fn cu_mem_free_leaves_a_block_to_the_work_of_its_earlier_owner(rig: &Rig) -> Out
     rig.fill_raw(&b, next, KIB, 2)?;
     b.join(&a)?;
     Ok(rig.check_raw(&b, next, KIB, 2)?)
-}
-
-fn cu_mem_free_frees_a_block_that_was_taken_from_a_busy_stream(rig: &Rig) -> Outcome {
-    settings("limit=1GiB");
-    let [first, second, third] = rig.streams();
-    let block = alloc(&first, 600 * MIB)?;
-    rig.stall(&first)?;
-    free(&first, block)?;
-    let block = alloc(&second, 600 * MIB)?;
-    // The interposer does not see this wait, as it does not see what a wait for an event covers.
-    second.synchronize()?;
-    give(block)?;
-    rig.stall(&third)?;
-    alloc(&third, 600 * MIB)?;
-    assert!(rig.is_busy(&third));
-    Ok(())
-}
-
-fn cu_mem_free_frees_blocks_that_were_taken_beside_an_unfenced_free(rig: &Rig) -> Outcome {
-    for len in [10 * GIB, GIB, 16 * MIB] {
-        let [user, other] = rig.streams();
-        free(&user, alloc(&user, 11 * GIB)?)?;
-        (0..1000).try_for_each(|_| free(&user, alloc(&user, 16 * MIB)?))?;
-        let blocks: Result<Vec<u64>, Code> =
-            (0..10 * GIB / len).map(|_| alloc(&user, len)).collect();
-        user.synchronize()?;
-        blocks?.into_iter().try_for_each(give)?;
-        rig.stall(&other)?;
-        let most = alloc(&other, 15 * GIB)?;
-        assert!(rig.is_busy(&other));
-        free(&other, most).and(call!(cuCtxSynchronize()))?;
-    }
-    Ok(())
-}
-
-fn a_stream_gets_its_own_free_back_when_the_driver_serves_it(rig: &Rig) -> Outcome {
-    settings("limit=1GiB");
-    let stream = Seen::new(&rig.ctx)?;
-    let other = Rig::new(second_context()?)?;
-    let [foreign] = other.streams();
-    let cases: [(&Rig, &CudaStream, u64); 3] =
-        [(&other, &foreign, 1), (rig, &stream, 1), (rig, &stream, 0)];
-    for (case, (owner, used, may_reuse)) in cases.into_iter().enumerate() {
-        rig.ctx.bind_to_thread()?;
-        let block = stream.alloc(600 * MIB)?;
-        stream.wait()?;
-        owner.stall(used)?;
-        free(used, block)?;
-        (1..=3).try_for_each(|reuse| set(reuse, may_reuse))?;
-        // Only in the last case is the pool's context current.
-        if may_reuse == 1 { &other } else { rig }.ctx.bind_to_thread()?;
-        assert_eq!((alloc(used, 2 * GIB), owner.is_busy(used)), (Err(Code(2)), true), "{case}");
-        free(used, alloc(used, 600 * MIB)?)?;
-    }
-    Ok(())
-}
-
-fn a_request_fails_rather_than_wait_for_later_work(rig: &Rig) -> Outcome {
-    settings("limit=1GiB");
-    let (a, b) = (Seen::new(&rig.ctx)?, Seen::new(&rig.ctx)?);
-    (0..1000).try_for_each(|_| a.free(a.alloc(4 * MIB)?))?;
-    rig.stall(&a)?;
-    assert_eq!((b.alloc(GIB), rig.is_busy(&a)), (Err(Code(2)), true));
-    // The program may have waited in a way that the interposer does not see.
-    a.synchronize()?;
-    b.alloc(GIB)?;
-    assert_eq!((stats().last_resort_waits, stats().failed_allocations), (0, 1));
-    Ok(())
 }
 
 fn the_driver_serves_what_the_pool_cannot_do_as_it_does(rig: &Rig) -> Outcome {

@@ -104,6 +104,26 @@ fn the_driver_never_frees_pool_memory(streams: &[Arc<CudaStream>]) -> Outcome {
     Ok(())
 }
 
+/// The drop of the stream's context calls the interposer while that is giving memory back.
+fn the_pool_may_be_the_last_to_hold_a_stream(streams: &[Arc<CudaStream>]) -> Outcome {
+    let user = CudaContext::new(0)?.new_stream()?;
+    let buffer = cuslab::global(0)?.on(&streams[2]).alloc_zeros::<u8>(4 << 20)?;
+    buffer.record_stream(&user)?;
+    // The drop cannot fence a stream that is capturing, so the pool keeps it.
+    user.begin_capture(sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED)?;
+    drop(buffer);
+    // SAFETY: the stream is capturing, and the graph is not used.
+    unsafe { result::graph::destroy(result::stream::end_capture(user.cu_stream())?) }?;
+    let kept = Arc::downgrade(&user);
+    drop(user);
+    assert_eq!(kept.strong_count(), 1);
+    streams[0].context().synchronize()?;
+    // SAFETY: the device exists, and its default pool is always alive.
+    unsafe { result::mem_pool::trim_to(result::device::get_default_mem_pool(0)?, 0) }?;
+    assert_eq!(kept.strong_count(), 0);
+    Ok(())
+}
+
 fn the_limit_is_an_out_of_memory_error(streams: &[Arc<CudaStream>]) -> Outcome {
     let refused = streams[0].alloc_zeros::<u8>(65 << 20).map(drop);
     assert_eq!(refused, Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)));
@@ -123,6 +143,7 @@ fn main() -> Outcome {
         each_device_has_its_pool,
         foreign_addresses_go_to_the_driver,
         the_driver_never_frees_pool_memory,
+        the_pool_may_be_the_last_to_hold_a_stream,
         the_limit_is_an_out_of_memory_error,
     ] {
         test(&streams)?;
