@@ -1,6 +1,7 @@
 // Calls each function that cuslab replaces, and prints one line for each answer. test_gpu.py runs it
 // with and without cuslab, and fails if a line differs. So no line may show an address or a time.
 #include "conformance.h"
+#include "conformance_contexts.h"
 
 static void before_a_context() {
   CUdeviceptr block;
@@ -416,42 +417,6 @@ static void lookups() {
   SHOW(cuMemFreeAsync(second, a));
 }
 
-static void reset() {
-  size_t first = 0;
-  for (int round = 0; round < 3; round++) {
-    MUST(cuCtxSynchronize());
-    if (round == 1) first = free_bytes();
-    SHOW(free_bytes() + 32 * MiB >= first);
-    CUdeviceptr lost = plain(128 * MiB), kept = ordered(MiB, a);
-    MUST(cuMemsetD8Async(kept, 5, MiB, a) | cuMemFreeAsync(ordered(4 * MiB, a), a) | cuMemFreeAsync(ordered(KiB, nullptr), nullptr));
-    MUST(cuStreamSynchronize(a));
-    SHOW(cuDevicePrimaryCtxReset(0));
-    CUdeviceptr block;
-    SHOW(cuMemAlloc(&block, KiB));
-    open_device();
-    SHOW(cuMemFree(lost));
-    SHOW(byte_at(kept, a));
-    SHOW(cuMemFreeAsync(kept, a));
-    SHOW(cuMemFree(plain(KiB)) | cuMemFreeAsync(ordered(KiB, nullptr), nullptr));
-  }
-  SHOW(cuDevicePrimaryCtxReset(99));
-}
-
-static void last_release() {
-  size_t first = 0;
-  for (int round = 0; round < 3; round++) {
-    if (round == 1) first = free_bytes();
-    SHOW(free_bytes() + 32 * MiB >= first);
-    for (int i = 0; i < 3; i++) MUST(cuMemFree(plain(64 * MiB)) | cuMemFreeAsync(ordered(64 * MiB, a), a) | cuStreamSynchronize(a));
-    plain(GiB);
-    unsigned flags;
-    int is_active;
-    SHOW(cuDevicePrimaryCtxRelease(0) | cuDevicePrimaryCtxGetState(0, &flags, &is_active));
-    SHOW(is_active);
-    open_device();
-  }
-}
-
 // Each case has a process of its own, which is forked before CUDA is used.
 int main() {
   setvbuf(stdout, nullptr, _IOLBF, 0);
@@ -459,7 +424,8 @@ int main() {
   for (auto test : {arguments, frees, plain_blocks_are_finished, queries, repeated_plain_blocks,
                     order_through_the_null_stream, a_full_device_beside_a_capture, default_pool_figures, freed_memory_is_free,
                     a_probe_leaves_the_memory_usable, pools_of_the_program, streams, lookups, calls_beside_a_capture,
-                    allocations_race_with_captures, graphs, reset, last_release}) {
+                    allocations_race_with_captures, graphs, reset, last_release, the_end_of_a_green_context,
+                    a_free_in_another_context}) {
     if (fork() == 0) {
       MUST(cuInit(0));
       before_a_context();

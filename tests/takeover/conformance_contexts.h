@@ -1,0 +1,89 @@
+// The cases of conformance.cpp that end the primary context.
+#pragma once
+#include "conformance.h"
+
+static void reset() {
+  size_t first = 0;
+  for (int round = 0; round < 3; round++) {
+    MUST(cuCtxSynchronize());
+    if (round == 1) first = free_bytes();
+    SHOW(free_bytes() + 32 * MiB >= first);
+    CUdeviceptr lost = plain(128 * MiB), kept = ordered(MiB, a);
+    MUST(cuMemsetD8Async(kept, 5, MiB, a) | cuMemFreeAsync(ordered(4 * MiB, a), a) | cuMemFreeAsync(ordered(KiB, nullptr), nullptr));
+    MUST(cuStreamSynchronize(a));
+    SHOW(cuDevicePrimaryCtxReset(0));
+    CUdeviceptr block;
+    SHOW(cuMemAlloc(&block, KiB));
+    open_device();
+    SHOW(cuMemFree(lost));
+    SHOW(byte_at(kept, a));
+    SHOW(cuMemFreeAsync(kept, a));
+    SHOW(cuMemFree(plain(KiB)) | cuMemFreeAsync(ordered(KiB, nullptr), nullptr));
+  }
+  SHOW(cuDevicePrimaryCtxReset(99));
+}
+
+static void last_release() {
+  size_t first = 0;
+  for (int round = 0; round < 3; round++) {
+    if (round == 1) first = free_bytes();
+    SHOW(free_bytes() + 32 * MiB >= first);
+    for (int i = 0; i < 3; i++) MUST(cuMemFree(plain(64 * MiB)) | cuMemFreeAsync(ordered(64 * MiB, a), a) | cuStreamSynchronize(a));
+    plain(GiB);
+    unsigned flags;
+    int is_active;
+    SHOW(cuDevicePrimaryCtxRelease(0) | cuDevicePrimaryCtxGetState(0, &flags, &is_active));
+    SHOW(is_active);
+    open_device();
+  }
+}
+
+static void the_end_of_a_green_context() {
+  size_t first = 0;
+  for (int round = 0; round < 3; round++) {
+    if (round == 1) first = free_bytes();
+    SHOW(free_bytes() + 32 * MiB >= first);
+    CUdevResource processors;
+    CUdevResourceDesc description;
+    CUgreenCtx green;
+    MUST(cuDeviceGetDevResource(0, &processors, CU_DEV_RESOURCE_TYPE_SM));
+    MUST(cuDevResourceGenerateDesc(&description, &processors, 1));
+    MUST(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
+    for (int i = 0; i < 3; i++) MUST(cuMemFree(plain(64 * MiB)) | cuMemFreeAsync(ordered(64 * MiB, a), a) | cuStreamSynchronize(a));
+    SHOW(cuDevicePrimaryCtxRelease(0));
+    SHOW(cuGreenCtxDestroy(green));
+    unsigned flags;
+    int is_active;
+    MUST(cuDevicePrimaryCtxGetState(0, &flags, &is_active));
+    SHOW(is_active);
+    open_device();
+  }
+}
+
+// A stream-ordered block outlives the primary context, and so does the work of another context on it.
+static void a_free_in_another_context() {
+  auto create = (CUresult (*)(CUcontext*, unsigned, CUdevice))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxCreate_v2");
+  CUcontext other;
+  CUstream stream;
+  unsigned char* byte;
+  MUST(create(&other, 0, 0));
+  MUST(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING) | cuMemAllocHost((void**)&byte, 1));
+  for (auto end : {cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxReset}) {
+    for (bool is_freed_first : {true, false}) {
+      MUST(cuCtxSetCurrent(context));
+      CUdeviceptr block = ordered(64 * MiB, a);
+      MUST(cuStreamSynchronize(a));
+      MUST(cuCtxSetCurrent(other));
+      *byte = 0;
+      stall(stream);
+      MUST(cuMemsetD8Async(block, 7, 64 * MiB, stream));
+      MUST(cuMemcpyDtoHAsync(byte, block + MiB, 1, stream));
+      if (is_freed_first) SHOW(cuMemFreeAsync(block, stream));
+      SHOW(end(0));
+      if (!is_freed_first) SHOW(cuMemFreeAsync(block, stream));
+      SHOW(cuStreamSynchronize(stream));
+      SHOW(*byte);
+      open_device();
+    }
+  }
+}
