@@ -45,7 +45,7 @@ impl<T> Backlog<T> {
         self.queues.is_empty() && self.gated.is_empty()
     }
 
-    /// The `count` with which [`Self::poll`] reaches everything.
+    /// The `count` with which [`Self::poll`] reaches everything, unless it adds queues.
     pub fn turns(&self) -> usize {
         self.queues.len().max(self.gated.len())
     }
@@ -75,9 +75,15 @@ impl<T> Backlog<T> {
         reach: Reach,
         ready: &mut Vec<T>,
     ) -> Result<()> {
-        for _ in 0..count.min(self.queues.len()) {
+        let (first, mut reached) = (self.cursor + 1, None);
+        for _ in 0..count {
             let mut next = self.queues.range(self.cursor + 1..).chain(&self.queues);
             let Some((&serial, queue)) = next.next() else { break };
+            // An entry that moves on can add a queue, so only a stream's place tells when all have had a turn.
+            let place = Some(serial.wrapping_sub(first));
+            if std::mem::replace(&mut reached, place) >= place {
+                break;
+            }
             self.cursor = serial;
             if let Some(newest) = queue.back().and_then(Parked::ticket) {
                 newest.poll(effort, reach)?;

@@ -213,3 +213,38 @@ fn a_free_that_was_fenced_late_is_found_without_a_wait() {
         drop((polls, block));
     });
 }
+
+#[test]
+fn a_wait_for_one_block_does_not_tie_what_comes_to_its_pages_later() {
+    with_pool(Sim::new(1 << 30), limited(16 * MIB), |pool| {
+        let [first, idle, last] = streams(pool);
+        use_once(pool, &first, 16 * MIB);
+        let block = written_raw(pool, &idle, 16 * MIB);
+        last.wait_for(idle.on());
+        pool.raw().free_async(block, last.handle()).unwrap();
+        last.synchronize();
+        // The stream's arena gets more finished memory than this block needs.
+        let small = written_raw(pool, &idle, 2 * MIB);
+        use_once(pool, &last, 12 * MIB);
+        let stats = pool.survey().stats();
+        assert_eq!((stats.stream_waits, stats.host_waits), (1, 0));
+        pool.raw().free(small, idle.handle()).unwrap();
+    });
+}
+
+#[test]
+fn one_poll_reaches_every_stream_although_blocks_move_on_to_others() {
+    with_pool(Sim::new(1 << 30), Builder::default(), |pool| {
+        let pairs: [_; 8] = std::array::from_fn(|_| (leased(pool), leased(pool)));
+        let (home, last) = (leased(pool), leased(pool));
+        let shared = pairs.each_ref().map(|(_, busy)| written_raw(pool, &busy.payload, 2 * MIB));
+        let finished = written_raw(pool, &home.payload, 64 * MIB);
+        home.payload.synchronize();
+        for ((idle, _), block) in pairs.iter().zip(shared) {
+            pool.raw().free(block, idle.payload.handle()).unwrap();
+        }
+        pool.raw().free_async(finished, last.payload.handle()).unwrap();
+        pool.controls().trim().unwrap();
+        assert_eq!(pool.survey().held_bytes(), 16 * MIB);
+    });
+}

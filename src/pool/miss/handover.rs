@@ -189,10 +189,11 @@ impl<'a> Handover<'a> {
         hole.map_or(0, |hole| offset - hole.start)
     }
 
-    /// Gives the arena exactly `parts`, and takes them again as blocks. `ticket` covers their earlier owners.
-    pub fn take_exactly(&self, stock: &Stock, parts: &[Span], ticket: u64) -> Vec<Block> {
+    /// Gives the arena exactly `parts`, and takes them again as blocks. The caller keeps the ticket of their
+    /// earlier owners, since in the arena's log it would hold up whatever came to those pages later.
+    pub fn take_exactly(&self, stock: &Stock, parts: &[Span]) -> Vec<Block> {
         let take = |&part: &Span| {
-            self.give(stock, (self.shelf_at(&stock.space, part.start), &[(part, ticket)]), |it| {
+            self.give(stock, (self.shelf_at(&stock.space, part.start), &[(part, 0)]), |it| {
                 it.claim(part)
             })
         };

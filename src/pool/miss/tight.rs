@@ -259,7 +259,7 @@ fn take(search: &mut Search, parts: Vec<Span>) -> Result<Option<Outcome>> {
     }
     // A block on host pages, or a short one on a large page, stays out of the arena, so that no other follows it there.
     let parts = if parts.iter().all(|part| search.zones().contains(&Zone::at(part.start))) {
-        search.own.take_exactly(&search.stock, &parts, ticket)
+        search.own.take_exactly(&search.stock, &parts)
     } else {
         search.core.arenas.set_owner(parts[0], &search.own.arena.arena);
         parts.into_iter().map(|span| Block { span, node: DETACHED }).collect()

@@ -9,7 +9,7 @@ use super::wanted::Kind;
 use crate::error::Result;
 use crate::order::Ticket;
 use crate::placement::{Block, Span, align_up, total};
-use crate::pool::arena::{WINDOWED, is_in_heap};
+use crate::pool::arena::WINDOWED;
 use crate::pool::detached::Detached;
 use crate::pool::idle_windows::BlockWindow;
 use crate::pool::stock::{Freed, Stock};
@@ -97,11 +97,10 @@ pub fn map_window(search: &mut Search, parts: Vec<Block>, ticket: u64) -> Result
             Ok(Some(place_in(search, (window, 0), parts, ticket)))
         }
         Err(error) => {
-            let (in_heaps, apart) = parts.into_iter().partition(|&part| is_in_heap(part));
-            search.own.unclaim(in_heaps);
             let earlier = Ticket { stream: search.own.arena.stream.clone(), number: ticket };
-            for Block { span, .. } in apart {
-                search.core.stock.send(Freed::Span(span), earlier.clone().into());
+            for part in parts {
+                search.own.arena.lock().forget(part, 0);
+                search.core.stock.send(Freed::Span(part.span), earlier.clone().into());
             }
             search.wanted.kind = Kind::Span;
             if refuses_addresses(&error) { Ok(None) } else { Err(error) }
