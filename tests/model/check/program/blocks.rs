@@ -339,7 +339,9 @@ impl Program {
             });
         }
         // A block remembers only so many threads. For the rest it waits until all are idle together.
-        let threads = ties.iter().filter(|tie| tie.required && tie.handle == Handle::PER_THREAD);
+        let is_listed =
+            |tie: &Tie| tie.required || block.shrunk_on.iter().any(|it| it.id == tie.stream);
+        let threads = ties.iter().filter(|tie| is_listed(tie) && tie.handle == Handle::PER_THREAD);
         let threads = BTreeMap::from_iter(threads.map(|&tie| (tie.stream, tie)));
         let forgotten = threads.into_values().nth(self.setup.tuning().sweep_after);
         ties.extend(forgotten.map(|tie| Tie { fenceable: false, identified: false, ..tie }));
