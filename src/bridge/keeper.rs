@@ -7,7 +7,7 @@ use cudarc::driver::CudaStream;
 
 use super::context::quiet;
 use super::versions::is_owner;
-use crate::driver::Quiet;
+use crate::driver::{Quiet, run_elsewhere};
 use crate::order::Keeper;
 use crate::sync::{Arc, Weak};
 
@@ -44,6 +44,10 @@ impl Keeper for StreamKeeper {
     fn is_abandoned(self: Arc<Self>) -> bool {
         let mut stream = self.stream.lock().unwrap_or_else(PoisonError::into_inner);
         self.is_owner && Arc::get_mut(&mut stream).is_some()
+    }
+
+    fn drop_under_locks(self: Arc<Self>) {
+        run_elsewhere(Box::new(|| drop(self)));
     }
 }
 

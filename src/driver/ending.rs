@@ -62,7 +62,7 @@ pub fn watch_for_exit() {
 
 /// Runs `task` on a new thread. It is leaked if there is no thread to be had, or if the process has
 /// begun to exit.
-pub(super) fn run_elsewhere(task: Task) {
+pub fn run_elsewhere(task: Task) {
     watch_for_exit();
     let task = std::mem::ManuallyDrop::new(task);
     let run = move || unless_exiting(|| std::mem::ManuallyDrop::into_inner(task)());

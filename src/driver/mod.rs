@@ -13,7 +13,7 @@ pub mod sim;
 mod transfers;
 
 pub use cuda::Cuda;
-pub use ending::{Ending, Task, unless_exiting, watch_for_exit};
+pub use ending::{Ending, Task, run_elsewhere, unless_exiting, watch_for_exit};
 pub use fork::{forked, refuse_if_forked};
 pub use host_pages::host_bytes;
 pub use library::{

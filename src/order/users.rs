@@ -16,6 +16,10 @@ pub trait Keeper: Send + Sync {
 
     /// Whether the program has let go of the stream, so that no more work can come to it.
     fn is_abandoned(self: Arc<Self>) -> bool;
+
+    /// Drops it for a caller that holds the pool's locks. The end of the stream may release a context, and
+    /// the interposer takes locks for that.
+    fn drop_under_locks(self: Arc<Self>) {}
 }
 
 /// A stream that the pool keeps alive because live blocks were recorded on it. Once the program has
@@ -71,10 +75,23 @@ impl Kept {
     }
 }
 
-/// As a gate it is always open. It keeps a stream that has yet to be fenced alive beside its ticket.
-impl Gate for Kept {
+/// A gate that is always open. It keeps a stream that has yet to be fenced alive beside its ticket.
+struct KeptGate(Option<Arc<Kept>>);
+
+impl Gate for KeptGate {
     fn is_open(&self) -> Result<bool> {
         Ok(true)
+    }
+}
+
+impl Drop for KeptGate {
+    fn drop(&mut self) {
+        let Some(kept) = self.0.take().and_then(Arc::into_inner) else { return };
+        let life = std::mem::replace(&mut *kept.life.lock(), Life::Ended(0));
+        if let Life::Alive { _lease: lease, keeper } = life {
+            drop(lease);
+            keeper.drop_under_locks();
+        }
     }
 }
 
@@ -183,7 +200,7 @@ impl Users {
                     let ticket = kept.ticket();
                     let fenced = ticket.fence(Timing::Prompt, named);
                     if !matches!(fenced, Ok(true)) {
-                        waits.gates.push(kept.clone());
+                        waits.gates.push(Arc::new(KeptGate(Some(kept.clone()))));
                     }
                     (ticket, fenced)
                 }

@@ -1,6 +1,7 @@
 //! Waits of the host for pending memory. Rule 2 allows a request the prompt ones freely, and the
 //! others only as its last resort.
 
+use std::cmp::Reverse;
 use std::time::Instant;
 
 use super::core::{Core, Take};
@@ -31,7 +32,8 @@ pub fn prompt_waits(stock: &Stock) -> Vec<HostWait> {
     let ranked = |ticket: &Ticket| Some((ticket.rank(Timing::Prompt)?, ticket.clone()));
     let unfinished = waits().flat_map(|waits| &waits.tickets).filter(|it| !it.has_finished());
     let mut tickets: Vec<(u64, Ticket)> = unfinished.filter_map(ranked).collect();
-    tickets.sort_by_key(|&(rank, _)| rank);
+    // Of the tickets that one fence covers, the latest stands for all.
+    tickets.sort_by_key(|(rank, ticket)| (*rank, Reverse(ticket.number)));
     tickets.dedup_by_key(|&mut (rank, _)| rank);
     let gates = waits().flat_map(|waits| &waits.gates).cloned().map(HostWait::Gate);
     tickets.into_iter().map(|(_, ticket)| HostWait::Prompt(ticket)).chain(gates).collect()

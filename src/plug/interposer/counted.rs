@@ -13,10 +13,10 @@ use crate::pool::{Asked, Guards, Held, Live};
 
 /// Asks the limit for room, and then the driver. Either gets what is kept before it refuses.
 pub fn allocate(device: &'static Device, asked: Asked, driver: impl Call) -> Result<Held> {
-    allocate_with(device, asked, driver, |again| again())
+    allocate_with(device, asked, driver, |again| kept::after_relief(asked.size, again))
 }
 
-/// The same, and after a refusal `repeat` decides when and how often to try again.
+/// The same, but after a refusal `repeat` makes room, and decides when to try again.
 pub fn allocate_with(
     device: &'static Device,
     asked: Asked,
@@ -36,11 +36,8 @@ pub fn allocate_with(
         None | Some((_, OUT_OF_MEMORY)) => Ok(None),
         Some((_, code)) => Err(Error::driver(asked.call, code)),
     };
-    let again = || {
-        kept::relieve(asked.size);
-        // A failure can have spoilt a capture, and the second try would then only report that.
-        attempt().ok().flatten()
-    };
+    // A failure can have spoilt a capture, and a second try would then only report that.
+    let again = || attempt().ok().flatten();
     let mut held = attempt()?.or_else(|| repeat(&again)).ok_or_else(refused)?;
     held.confirm();
     Ok(held)

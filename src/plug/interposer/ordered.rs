@@ -104,7 +104,7 @@ unsafe fn alloc_in_driver(
         if may_wait() {
             kept::as_frees_finish((device, context), asked.size, again)
         } else {
-            again()
+            kept::after_relief(asked.size, again)
         }
     })?;
     // SAFETY: the driver has just written the address, and the query only writes its output.

@@ -91,8 +91,8 @@ macro_rules! __with_replacements {
             cuCtxDestroy(context: usize) |driver| waits::destroy_context(context, driver);
             cuCtxDestroy_v2(context: usize) |driver| waits::destroy_context(context, driver);
             cuCtxDetach(context: usize) |driver| waits::destroy_context(context, driver);
-            cuDevicePrimaryCtxRelease(device: i32) |driver| waits::release_primary(device, driver);
-            cuDevicePrimaryCtxRelease_v2(device: i32) |driver| waits::release_primary(device, driver);
+            cuDevicePrimaryCtxRelease(device: i32) |driver| waits::may_end_primary(device, driver);
+            cuDevicePrimaryCtxRelease_v2(device: i32) |driver| waits::may_end_primary(device, driver);
             cuDevicePrimaryCtxReset(device: i32) |driver| waits::may_end_primary(device, driver);
             cuDevicePrimaryCtxReset_v2(device: i32) |driver| waits::may_end_primary(device, driver);
             cuGreenCtxDestroy(green: usize) |driver| waits::destroy_green_context(green, driver);

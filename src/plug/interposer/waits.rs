@@ -95,16 +95,9 @@ pub fn watch_own_releases() {
             SUCCESS
         };
         // A device that the interposer cannot serve has nothing to forget.
-        release_primary(ordinal as i32, driver).unwrap_or_else(|_| driver());
+        may_end_primary(ordinal as i32, driver).unwrap_or_else(|_| driver());
     }
     crate::driver::RELEASE.get_or_init(|| around);
-}
-
-/// An open pool has a reference of its own, so this one is not the last. Such a release must take no lock,
-/// because it can come from inside the pool, when that lets go of one of cudarc's streams.
-pub fn release_primary(ordinal: i32, driver: impl Call) -> Result<Code> {
-    let is_kept_alive = Global::built(ordinal as usize).is_some_and(Global::is_open);
-    if is_kept_alive { Ok(driver()) } else { may_end_primary(ordinal, driver) }
 }
 
 /// A reset ends a primary context, and so does the release of its last reference.
@@ -122,7 +115,7 @@ pub unsafe fn destroy_green_context(green: usize, driver: impl Call) -> Result<C
     let (cu, mut context) = (library()?, 0);
     // SAFETY: the contract keeps the green context alive, and the call only writes `context`.
     match unsafe { cu.context_of_green(&mut context, green) }.and_then(|()| cu.device_of(context)) {
-        Ok(ordinal) => release_primary(ordinal as i32, driver),
+        Ok(ordinal) => may_end_primary(ordinal as i32, driver),
         Err(_) => Ok(driver()),
     }
 }

@@ -7,7 +7,7 @@ use super::handover::Found;
 use super::search::{Search, return_if_found};
 use super::wanted::Kind;
 use crate::error::Result;
-use crate::order::Ticket;
+use crate::order::{Ticket, Timing};
 use crate::placement::{Block, Span, align_up, total};
 use crate::pool::arena::WINDOWED;
 use crate::pool::detached::Detached;
@@ -98,6 +98,8 @@ pub fn map_window(search: &mut Search, parts: Vec<Block>, ticket: u64) -> Result
         }
         Err(error) => {
             let earlier = Ticket { stream: search.own.arena.stream.clone(), number: ticket };
+            // If this fails, the stream owes the fence.
+            let _ = earlier.fence(Timing::Late, search.named());
             for part in parts {
                 search.own.arena.lock().forget(part, 0);
                 search.core.stock.send(Freed::Span(part.span), earlier.clone().into());

@@ -10,7 +10,8 @@ tests! {
     stand_in: [
         cu_mem_free_frees_blocks_that_were_taken_beside_an_unfenced_free,
         many_streams_share_what_cu_mem_free_may_hold_back,
-        the_driver_gets_a_free_that_finishes_while_the_cache_is_emptied,
+        a_request_of_the_driver_gets_the_cache_if_that_is_enough,
+        a_request_of_the_driver_waits_past_an_earlier_free_of_the_same_fence,
         a_request_of_the_driver_gives_up_on_a_stream_that_the_program_holds,
         a_request_of_the_driver_does_not_wait_in_vain,
         a_request_fails_rather_than_wait_for_later_work,
@@ -76,6 +77,14 @@ fn many_streams_share_what_cu_mem_free_may_hold_back(rig: &Rig) -> Outcome {
     Ok(())
 }
 
+fn let_it_poll(request: &std::thread::ScopedJoinHandle<Outcome>) {
+    let mut polls = 0;
+    while polls < 100 && !request.is_finished() {
+        let pause = || std::thread::sleep(std::time::Duration::from_millis(1));
+        polls += calls_of("cuEventQuery", pause).1;
+    }
+}
+
 fn a_stream_gets_its_own_free_back_when_the_driver_serves_it(rig: &Rig) -> Outcome {
     settings("limit=1GiB");
     let (stream, unrelated) = (Seen::new(&rig.ctx)?, Seen::new(&rig.ctx)?);
@@ -100,10 +109,8 @@ fn a_stream_gets_its_own_free_back_when_the_driver_serves_it(rig: &Rig) -> Outco
                 current.ctx.bind_to_thread()?;
                 Ok(free(used, alloc(used, 600 * MIB)?)?)
             });
-            let mut polls = 0;
-            while rig.simulated && polls < 100 && !request.is_finished() {
-                let pause = || std::thread::sleep(std::time::Duration::from_millis(1));
-                polls += calls_of("cuEventQuery", pause).1;
+            if rig.simulated {
+                let_it_poll(&request);
             }
             // The request must hold no lock that the program needs before it lets the stream go on.
             set(THRESHOLD, 0)?;
@@ -125,13 +132,37 @@ fn stream_with_a_pending_free(rig: &Rig) -> Outcome<Stream> {
     Ok(stream)
 }
 
-fn the_driver_gets_a_free_that_finishes_while_the_cache_is_emptied(rig: &Rig) -> Outcome {
-    give(repeated(4 * MIB)?)?;
+fn a_request_of_the_driver_gets_the_cache_if_that_is_enough(rig: &Rig) -> Outcome {
+    give(repeated(64 * MIB)?)?;
     let stream = stream_with_a_pending_free(rig)?;
-    Ok(alloc(&stream, 10 * GIB).map(drop)?)
+    Ok(alloc(&stream, TOTAL - taken() + 32 * MIB).map(drop)?)
+}
+
+fn a_request_of_the_driver_waits_past_an_earlier_free_of_the_same_fence(rig: &Rig) -> Outcome {
+    let [stream] = rig.streams();
+    (0..1000).try_for_each(|_| free(&stream, alloc(&stream, KIB)?))?;
+    rig.stall(&stream)?;
+    free(&stream, alloc(&stream, KIB)?)?;
+    // This request records a late fence for the small free.
+    let block = alloc(&stream, 10 * GIB)?;
+    let halfway = stream.record_event(None)?;
+    rig.stall(&stream)?;
+    free(&stream, block).and(allow_reuse(false))?;
+    std::thread::scope(|scope| {
+        let request = scope.spawn(|| -> Outcome {
+            rig.ctx.bind_to_thread()?;
+            Ok(alloc(&stream, 10 * GIB).map(drop)?)
+        });
+        let_it_poll(&request);
+        halfway.synchronize()?;
+        let_it_poll(&request);
+        stream.synchronize()?;
+        request.join().unwrap()
+    })
 }
 
 fn a_request_of_the_driver_gives_up_on_a_stream_that_the_program_holds(rig: &Rig) -> Outcome {
+    give(repeated(4 * MIB)?)?;
     let stream = stream_with_a_pending_free(rig)?;
     assert_eq!((alloc(&stream, 10 * GIB), rig.is_busy(&stream)), (Err(Code(2)), true));
     Ok(())

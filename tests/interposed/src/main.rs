@@ -104,7 +104,7 @@ fn the_driver_never_frees_pool_memory(streams: &[Arc<CudaStream>]) -> Outcome {
     Ok(())
 }
 
-/// The drop of the stream's context calls the interposer while that is giving memory back.
+/// The drop of the stream's context calls the interposer, which holds its locks while it gives memory back.
 fn the_pool_may_be_the_last_to_hold_a_stream(streams: &[Arc<CudaStream>]) -> Outcome {
     let user = CudaContext::new(0)?.new_stream()?;
     let buffer = cuslab::global(0)?.on(&streams[2]).alloc_zeros::<u8>(4 << 20)?;
@@ -120,7 +120,11 @@ fn the_pool_may_be_the_last_to_hold_a_stream(streams: &[Arc<CudaStream>]) -> Out
     streams[0].context().synchronize()?;
     // SAFETY: the device exists, and its default pool is always alive.
     unsafe { result::mem_pool::trim_to(result::device::get_default_mem_pool(0)?, 0) }?;
-    assert_eq!(kept.strong_count(), 0);
+    let start = std::time::Instant::now();
+    while kept.strong_count() > 0 {
+        assert!(start.elapsed().as_secs() < 20, "the pool has kept the stream");
+        std::thread::yield_now();
+    }
     Ok(())
 }
 
