@@ -197,6 +197,16 @@ impl Oracle {
         self.observe(Phase::Pool, call).0
     }
 
+    /// The same for an export. Its event belongs to the other process, and is no fence of the pool's.
+    pub fn export<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        let sim = self.sim.clone();
+        self.may_wait(|| {
+            let result = call();
+            sim.model().watch.iter_mut().for_each(|watch| watch.fences.clear());
+            result
+        })
+    }
+
     /// A call that may make nobody wait.
     pub fn never_waits<T>(&mut self, what: &str, call: impl FnOnce() -> T) -> T {
         let (result, waits) = self.observe(Phase::Pool, call);

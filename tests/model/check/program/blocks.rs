@@ -327,9 +327,13 @@ impl Program {
                 Handle::PER_THREAD => user.id == here.id,
                 _ => user.leased || (user.identified && (is_named || self.is_leased(user.id))),
             };
-            // Only its graph touches scratch, so the pool need not know the stream again.
-            let is_scratch =
-                capture.is_some() && capture == block.capture && (is_named || user.leased);
+            // Only its graph touches scratch, so the pool need not know the stream again. A raw block
+            // becomes scratch only if no other stream has had it.
+            let is_alone =
+                block.readers.is_empty() && block.home.is_some_and(|it| it.id == user.id);
+            let is_scratch = capture.is_some()
+                && capture == block.capture
+                && ((is_named && is_alone) || user.leased);
             ties.push(Tie {
                 stream: user.id,
                 handle: user.handle,

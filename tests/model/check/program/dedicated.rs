@@ -129,7 +129,7 @@ impl Program {
         let (address, owned) = (self.blocks[at].address, self.blocks[at].owned.as_ref());
         let export = || self.subject.export(owned.expect("it is typed"));
         // The null stream's record waits as any of its work does.
-        let result = self.oracle.may_wait(export);
+        let result = self.oracle.export(export);
         let Some((export, descriptor)) = self.tolerate(result) else { return };
 
         let mut model = self.sim.model();
