@@ -49,7 +49,10 @@ fn unsettled(stock: &Stock) -> Vec<Ticket> {
 
 /// The waits for what no prompt fence covers: stream by stream, and then for whole contexts.
 pub fn last_resorts(stock: &Stock) -> Vec<HostWait> {
-    let tickets = unsettled(stock);
+    let mut tickets = unsettled(stock);
+    // The wait for another thread's per-thread stream is one for the null stream too, but does not
+    // finish that one's tickets. So it comes after the null stream's own.
+    tickets.sort_by_key(|ticket| !ticket.stream.name.is_here(&*stock.driver));
     let contexts = HostWait::Contexts(tickets.clone());
     tickets.into_iter().map(HostWait::Late).chain([contexts]).collect()
 }

@@ -248,3 +248,24 @@ fn one_poll_reaches_every_stream_although_blocks_move_on_to_others() {
         assert_eq!(pool.survey().held_bytes(), 16 * MIB);
     });
 }
+
+#[test]
+fn a_last_resort_on_the_null_stream_brings_back_that_streams_own_frees() {
+    with_pool(Sim::new(1 << 30), limited(8 * MIB), |pool| {
+        Sim::pretend_thread(Some(1));
+        let of_other_thread = written_raw(pool, &SimStream::per_thread(&pool.sim), 4 * MIB);
+        Sim::pretend_thread(Some(2));
+        let (null, captured) = (SimStream::null(&pool.sim), SimStream::per_thread(&pool.sim));
+        let (on_null, [asking]) = (pool.lease(&null), streams(pool));
+        let block = written(&on_null, 4 * MIB);
+        let place = block.address();
+        pool.raw().free(of_other_thread, asking.handle()).unwrap();
+        // The null stream cannot be fenced beside this capture.
+        begin(pool, &captured);
+        drop(block);
+        end_and_destroy(pool, &captured);
+        let next = written_raw(pool, &asking, 4 * MIB);
+        assert_eq!((next, pool.survey().stats().last_resort_waits), (place, 1));
+        pool.raw().free(next, asking.handle()).unwrap();
+    });
+}
