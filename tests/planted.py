@@ -223,7 +223,7 @@ BUGS = [
         "bridge/footprint.rs",
         "self.wait_for_rivals(pending, name)?;",
         "",
-        "--test driver safe_programs::",
+        "--test driver owning_graphs::",
     ),
     Bug(
         "captures: a drop ignores the captures of other threads",
