@@ -21,6 +21,11 @@ impl Budget {
         self.total.load(Ordering::Relaxed)
     }
 
+    /// An even share of the total for each of `streams`.
+    pub fn share(&self, streams: usize) -> u64 {
+        self.total() / streams.max(1) as u64
+    }
+
     pub fn set_total(&self, total: u64) {
         self.total.store(total, Ordering::Relaxed);
     }

@@ -74,11 +74,6 @@ impl Arenas {
         self.roster.lock().in_use.len()
     }
 
-    /// The budget, divided evenly among the arenas in use.
-    pub fn share_of_budget(&self) -> u64 {
-        self.budget.total() / self.len().max(1) as u64
-    }
-
     /// The host's arena and those in use, and the counts of the others.
     pub fn all(&self) -> (Vec<Arc<Arena>>, Past) {
         let roster = self.roster.lock();

@@ -107,7 +107,7 @@ impl AsDriver<'_> {
         let request =
             Request { core: self.0, size, align: ALIGN, arena, stream: stream.name, needs, origin };
         let (block, ticket) = request.serve_or(Some(relieve))?;
-        let share = self.0.arenas.share_of_budget();
+        let share = self.0.arenas.budget.share(self.0.arenas.len());
         let mut state = arena.lock();
         let address = state.raw_blocks.insert_after(block, size, ticket);
         let earlier_owners = ticket.max(state.last_free());

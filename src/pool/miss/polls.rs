@@ -34,7 +34,7 @@ pub fn poll_arenas(
 /// keep this way is within the budget.
 fn may_keep(core: &Core, other: &mut ArenaState, zone: Zone, arenas: usize) -> bool {
     let by_live = other.tally.live * core.tuning().kept_over_live + other.shelf(zone).spare();
-    let by_budget = core.arenas.budget.total() / arenas.max(1) as u64;
+    let by_budget = core.arenas.budget.share(arenas);
     // The gaps between larger blocks are costly, so those stay only with another thread's stream.
     other.key != Key::Host
         && (zone == Zone::Small || other.tally.thread != core.driver.thread())
