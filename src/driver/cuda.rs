@@ -139,7 +139,7 @@ impl Cuda {
         matches!(self.is_capturing(stream), Ok(false))
     }
 
-    fn side(&self) -> Side {
+    pub fn side(&self) -> Side {
         Side { cu: self.library, context: self.context() }
     }
 }

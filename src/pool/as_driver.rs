@@ -13,12 +13,11 @@ use super::origin::Origin;
 use super::raw::{After, Raw};
 use super::raw_blocks::RawBlock;
 use super::survey::Survey;
-use super::waiting::{HostWait, prompt_waits};
 use super::warm;
 use crate::codes::CUDA_ERROR_INVALID_VALUE;
 use crate::driver::{Handle, Peer};
 use crate::error::{Error, Result};
-use crate::order::{Effort, Key, Name, Reach, Stream, Ticket, Timing, Waits};
+use crate::order::{Effort, Key, Name, Reach, Stream, Ticket, Timing};
 use crate::placement::{Span, align_up};
 use crate::space::{TOO_LARGE, address};
 use crate::sync::Arc;
@@ -37,21 +36,6 @@ pub enum Occupant {
 
 /// The work that a wait of the program will cover. It is noted before that wait begins.
 pub struct Covered(Vec<Ticket>);
-
-/// The last of some frees on each of their streams.
-#[derive(Default)]
-pub struct Fenced(Vec<Ticket>);
-
-impl Fenced {
-    /// Polls their fences. The result falls whenever one of the frees finishes, and is 0 once all have.
-    pub fn unfinished(&self) -> Result<u64> {
-        let left = |ticket: &Ticket| {
-            ticket.poll(Effort::Exact, Reach::EVENTS)?;
-            Ok(ticket.number.saturating_sub(ticket.stream.finished()))
-        };
-        self.0.iter().map(left).sum()
-    }
-}
 
 /// The interposer's calls.
 #[derive(Clone, Copy)]
@@ -254,18 +238,6 @@ impl AsDriver<'_> {
         stock.release_finished(keep)?;
         let is_in_arenas = self.0.arenas.all().0.iter().any(|arena| arena.lock().cached() > 0);
         Ok(is_in_arenas || !stock.backlog.is_empty())
-    }
-
-    /// The pending frees that have prompt fences now. It touches no stream.
-    pub fn fenced_frees(self) -> Result<Fenced> {
-        let (stock, mut latest) = (&mut self.0.stock.lock(), Waits::default());
-        self.0.collect_all(stock, Take::All, Reach::EVENTS)?;
-        for wait in prompt_waits(stock) {
-            if let HostWait::Prompt(ticket) = wait {
-                latest.add(&ticket);
-            }
-        }
-        Ok(Fenced(latest.tickets))
     }
 
     /// Gives back the host pages that [`Self::give_back`] has found to be finished.

@@ -425,7 +425,7 @@ int main() {
                     order_through_the_null_stream, a_full_device_beside_a_capture, default_pool_figures, freed_memory_is_free,
                     a_probe_leaves_the_memory_usable, pools_of_the_program, streams, lookups, calls_beside_a_capture,
                     allocations_race_with_captures, graphs, reset, last_release, the_end_of_a_green_context,
-                    a_free_in_another_context}) {
+                    a_pending_free_on_a_full_device, a_free_in_another_context}) {
     if (fork() == 0) {
       MUST(cuInit(0));
       before_a_context();

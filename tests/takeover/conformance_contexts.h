@@ -1,4 +1,4 @@
-// The cases of conformance.cpp that end the primary context.
+// The cases of conformance.cpp that end the primary context or use another one.
 #pragma once
 #include "conformance.h"
 
@@ -23,7 +23,8 @@ static void reset() {
   SHOW(cuDevicePrimaryCtxReset(99));
 }
 
-static void last_release() {
+// `release` gives up the program's last reference to the primary context.
+static void end_three_times(std::function<int()> release) {
   size_t first = 0;
   for (int round = 0; round < 3; round++) {
     if (round == 1) first = free_bytes();
@@ -32,42 +33,75 @@ static void last_release() {
     plain(GiB);
     unsigned flags;
     int is_active;
-    SHOW(cuDevicePrimaryCtxRelease(0) | cuDevicePrimaryCtxGetState(0, &flags, &is_active));
-    SHOW(is_active);
-    open_device();
-  }
-}
-
-static void the_end_of_a_green_context() {
-  size_t first = 0;
-  for (int round = 0; round < 3; round++) {
-    if (round == 1) first = free_bytes();
-    SHOW(free_bytes() + 32 * MiB >= first);
-    CUdevResource processors;
-    CUdevResourceDesc description;
-    CUgreenCtx green;
-    MUST(cuDeviceGetDevResource(0, &processors, CU_DEV_RESOURCE_TYPE_SM));
-    MUST(cuDevResourceGenerateDesc(&description, &processors, 1));
-    MUST(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
-    for (int i = 0; i < 3; i++) MUST(cuMemFree(plain(64 * MiB)) | cuMemFreeAsync(ordered(64 * MiB, a), a) | cuStreamSynchronize(a));
-    SHOW(cuDevicePrimaryCtxRelease(0));
-    SHOW(cuGreenCtxDestroy(green));
-    unsigned flags;
-    int is_active;
+    SHOW(release());
     MUST(cuDevicePrimaryCtxGetState(0, &flags, &is_active));
     SHOW(is_active);
     open_device();
   }
 }
 
-// A stream-ordered block outlives the primary context, and so does the work of another context on it.
-static void a_free_in_another_context() {
+static void last_release() {
+  end_three_times([] { return cuDevicePrimaryCtxRelease(0); });
+}
+
+static void the_end_of_a_green_context() {
+  end_three_times([] {
+    CUdevResource processors;
+    CUdevResourceDesc description;
+    CUgreenCtx green;
+    MUST(cuDeviceGetDevResource(0, &processors, CU_DEV_RESOURCE_TYPE_SM));
+    MUST(cuDevResourceGenerateDesc(&description, &processors, 1));
+    MUST(cuGreenCtxCreate(&green, description, 0, CU_GREEN_CTX_DEFAULT_STREAM));
+    MUST(cuDevicePrimaryCtxRelease(0));
+    return cuGreenCtxDestroy(green);
+  });
+}
+
+// Creates a context, which becomes the current one, and a stream in it.
+static std::pair<CUcontext, CUstream> another_context() {
   auto create = (CUresult (*)(CUcontext*, unsigned, CUdevice))dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuCtxCreate_v2");
   CUcontext other;
   CUstream stream;
-  unsigned char* byte;
   MUST(create(&other, 0, 0));
-  MUST(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING) | cuMemAllocHost((void**)&byte, 1));
+  MUST(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+  return {other, stream};
+}
+
+// The request fits only in a block whose free cannot finish before the request has returned.
+static void reuse_a_pending_free(CUcontext current, CUstream stream, bool may_follow_events) {
+  static std::atomic<bool> has_returned;
+  MUST(cuCtxSetCurrent(context));
+  size_t len = free_bytes() / 5 * 3;
+  CUdeviceptr block = ordered(len, a);
+  MUST(cuStreamSynchronize(a));
+  MUST(set(CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES, may_follow_events));
+  MUST(cuCtxSetCurrent(current));
+  has_returned = false;
+  MUST(cuLaunchHostFunc(stream, [](void*) { has_returned.wait(false); }, nullptr));
+  MUST(cuMemsetD8Async(block, 1, len, stream));
+  MUST(cuMemFreeAsync(block, stream));
+  CUresult result = cuMemAllocAsync(&block, len, stream);
+  has_returned = true;
+  has_returned.notify_all();
+  MUST(result);
+  MUST(cuMemsetD8Async(block, 2, len, stream));
+  SHOW(byte_at(block + len - 1, stream));
+  MUST(cuMemFreeAsync(block, stream));
+  MUST(cuStreamSynchronize(stream));
+}
+
+static void a_pending_free_on_a_full_device() {
+  auto [other, stream] = another_context();
+  reuse_a_pending_free(other, stream, true);
+  reuse_a_pending_free(other, nullptr, true);
+  reuse_a_pending_free(context, a, false);
+}
+
+// A stream-ordered block outlives the primary context, and so does the work of another context on it.
+static void a_free_in_another_context() {
+  auto [other, stream] = another_context();
+  unsigned char* byte;
+  MUST(cuMemAllocHost((void**)&byte, 1));
   for (auto end : {cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxReset}) {
     for (bool is_freed_first : {true, false}) {
       MUST(cuCtxSetCurrent(context));

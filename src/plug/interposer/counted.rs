@@ -13,34 +13,33 @@ use crate::pool::{Asked, Guards, Held, Live};
 
 /// Asks the limit for room, and then the driver. Either gets what is kept before it refuses.
 pub fn allocate(device: &'static Device, asked: Asked, driver: impl Call) -> Result<Held> {
-    allocate_with(device, asked, driver, |again| kept::after_relief(asked.size, again))
+    attempt(device, asked, &driver)?.map_or_else(|| after_refusal(device, asked, &driver), Ok)
 }
 
-/// The same, but after a refusal `repeat` makes room, and decides when to try again.
-pub fn allocate_with(
-    device: &'static Device,
-    asked: Asked,
-    driver: impl Call,
-    repeat: impl FnOnce(&dyn Fn() -> Option<Held>) -> Option<Held>,
-) -> Result<Held> {
+/// `None` if the limit or the driver has no room. A request that has failed holds nothing.
+pub fn attempt(device: &'static Device, asked: Asked, driver: impl Call) -> Result<Option<Held>> {
     // Making room under a limit polls the pool's events.
     device.notice_reset();
-    let refused = || {
+    let Some(mut held) = Held::admit(device.core, asked)? else { return Ok(None) };
+    match driver() {
+        SUCCESS => {
+            held.confirm();
+            Ok(Some(held))
+        }
+        OUT_OF_MEMORY => Ok(None),
+        code => Err(Error::driver(asked.call, code)),
+    }
+}
+
+/// Gives back what is kept, and makes the last attempt.
+pub fn after_refusal(device: &'static Device, asked: Asked, driver: impl Call) -> Result<Held> {
+    kept::relieve(asked.size);
+    // The first failure can have spoilt a capture, and this attempt would then only report that.
+    attempt(device, asked, driver).ok().flatten().ok_or_else(|| {
         // The error tells what the device has free, which only a pool that is bound can ask.
         device.find_primary();
         asked.refused(device.core)
-    };
-    // The relief goes by what is held, so a request that has failed holds nothing.
-    let attempt = || match Held::admit(device.core, asked)?.map(|held| (held, driver())) {
-        Some((held, SUCCESS)) => Ok(Some(held)),
-        None | Some((_, OUT_OF_MEMORY)) => Ok(None),
-        Some((_, code)) => Err(Error::driver(asked.call, code)),
-    };
-    // A failure can have spoilt a capture, and a second try would then only report that.
-    let again = || attempt().ok().flatten();
-    let mut held = attempt()?.or_else(|| repeat(&again)).ok_or_else(refused)?;
-    held.confirm();
-    Ok(held)
+    })
 }
 
 pub enum Kind {

@@ -22,8 +22,10 @@ pub const USED_PEAK: u32 = 8;
 #[derive(Default)]
 pub struct DefaultPool {
     pub handle: usize,
-    /// Whether the global pool can do what the settings ask.
+    /// Whether the global pool's blocks would behave as the default pool's do.
     can_stand_in: AtomicBool,
+    /// Whether the settings allow every way of reusing memory.
+    may_reuse: AtomicBool,
     /// False if the program has made a pool of its own the device's current one.
     is_current: AtomicBool,
     threshold: AtomicU64,
@@ -61,8 +63,9 @@ impl DefaultPool {
         self.threshold.store(self.figure(primary, RELEASE_THRESHOLD), Relaxed);
         let is_shared = self.share_as_driver(primary, core).is_ok();
         let may_reuse = REUSES.into_iter().all(|reuse| self.figure(primary, reuse) != 0);
+        self.may_reuse.store(may_reuse, Relaxed);
         // Slabs would not survive a reset of the context, as stream-ordered blocks must.
-        self.can_stand_in.store(is_shared && may_reuse && !Survey(core).has_slabs(), Relaxed);
+        self.can_stand_in.store(is_shared && !Survey(core).has_slabs(), Relaxed);
     }
 
     /// Gives the global pool's pages to each device that may use the default pool's.
@@ -81,15 +84,16 @@ impl DefaultPool {
         (0..devices).filter(has_access).try_for_each(share)
     }
 
-    /// Whether a request is for the default pool. `pool` is the one that it names, if it names one.
+    /// Whether the global pool could serve a request. `pool` is the one that it names, if it names one.
     #[inline(always)]
-    pub fn is_meant(&self, pool: Option<usize>) -> bool {
-        pool.map_or_else(|| self.is_current.load(Relaxed), |pool| pool == self.handle)
+    pub fn could_serve(&self, pool: Option<usize>) -> bool {
+        self.can_stand_in.load(Relaxed)
+            && pool.map_or_else(|| self.is_current.load(Relaxed), |pool| pool == self.handle)
     }
 
     #[inline(always)]
     pub fn serves(&self, pool: Option<usize>) -> bool {
-        self.can_stand_in.load(Relaxed) && self.is_meant(pool)
+        self.may_reuse.load(Relaxed) && self.could_serve(pool)
     }
 
     /// An attribute of the driver's own default pool, or 0 if that fails.

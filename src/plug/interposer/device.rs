@@ -199,8 +199,8 @@ impl Device {
         Some(body())
     }
 
-    /// The same for a call that cannot do without `body`, and so waits until it may run. `body` must not wait
-    /// for the GPU, since the program's other threads may need the lock before they let that work finish.
+    /// The same for a call that cannot do without `body`, and so waits until it may run. While `body` waits
+    /// for the GPU, no other thread can end the context or change the default pool's settings.
     pub fn when_not_ending<T>(&self, body: impl FnOnce() -> T) -> T {
         loop {
             let life = self.life.read();
@@ -213,6 +213,13 @@ impl Device {
                 self.stop_serving();
             }
         }
+    }
+
+    /// Runs `body` with the primary context, which the pool serves and which cannot end meanwhile.
+    /// `None` if that context is not active.
+    pub fn in_primary<T>(&self, body: impl FnOnce(Context) -> T) -> Option<T> {
+        self.serve(self.primary()?);
+        self.when_not_ending(|| self.primary().filter(|&it| self.serves(it)).map(body))
     }
 
     pub fn notice_reset(&self) {

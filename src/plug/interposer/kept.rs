@@ -67,16 +67,12 @@ impl Kept {
         share.saturating_add(self.reserve.saturating_sub(self.holdings.own))
     }
 
-    /// What a request can have without anything going back.
-    fn free(&self, context: Context) -> u64 {
-        context.free_bytes().unwrap_or(0).min(self.holdings.left_by_limit())
-    }
-
     /// Whether a request for `len` bytes could fit if all that is not live went back.
     fn could_fit(&self, context: Context, len: u64) -> bool {
         let used = self.device.pool().map_or(0, DefaultPool::used);
         let in_pool = self.holdings.own + self.device.core.settings.overflow as u64;
-        self.free(context) + self.cached + in_pool.saturating_sub(used) >= len
+        let free = context.free_bytes().unwrap_or(0).min(self.holdings.left_by_limit());
+        free + self.cached + in_pool.saturating_sub(used) >= len
     }
 
     fn most_in_pool(&self, pool: &DefaultPool, primary: Context) -> u64 {
@@ -164,41 +160,12 @@ pub fn empty_cache(device: &'static Device, context: Context, len: u64) -> bool 
     kept.cached > 0 && kept.could_fit(context, len) && evict(device, context, 0)
 }
 
-/// Gives back what is kept, and then makes an `attempt` that lacks `len` bytes.
-pub fn after_relief<T>(len: u64, attempt: &dyn Fn() -> Option<T>) -> Option<T> {
-    relieve(len);
-    attempt()
-}
-
-/// The same, and again whenever one of the pool's fenced frees finishes, while the attempt could succeed.
-///
-/// It polls, so it holds no lock while it waits, and waits for no free that the request turns out not to need.
-/// It gives up after five seconds or more, because the program may be holding a stream until this call returns.
-pub fn as_frees_finish<T>(
-    (device, context): (&'static Device, Context),
+/// Frees what it can for a request of the pool that lacks `len` bytes, and returns whether there was any.
+pub fn make_room(
+    (device, pool, context): (&'static Device, &DefaultPool, Context),
     len: u64,
-    attempt: &dyn Fn() -> Option<T>,
-) -> Option<T> {
-    const MOST_PAUSES: usize = 50_000;
-    let frees = device.when_not_ending(|| AsDriver(device.core).fenced_frees()).unwrap_or_default();
-    let (mut at_last_attempt, mut found) = (None, None);
-    for _ in 0..MOST_PAUSES {
-        let unfinished = device.when_not_ending(|| frees.unfinished()).unwrap_or(0);
-        if at_last_attempt.replace(unfinished) != Some(unfinished) {
-            shrink_pool(device, 0);
-            // Emptying the cache would wait for the pending frees too, and without a bound.
-            let kept = Kept::on(device);
-            let needs_frees = unfinished > 0 && kept.free(context) + kept.cached < len;
-            found = attempt().or_else(|| (!needs_frees).then(|| after_relief(len, attempt))?);
-            if found.is_some() || unfinished == 0 || !kept.could_fit(context, len) {
-                break;
-            }
-        }
-        device.core.driver.pause();
-    }
-    // It may have the last reference to a stream's events.
-    device.when_not_ending(|| drop(frees));
-    found
+) -> bool {
+    finish_if_idle(device) | pool.trim_driver(context) | empty_cache(device, context, len)
 }
 
 /// Gives back what is kept, for a call that lacks `len` bytes, or 0 if that is not known. The call is

@@ -28,6 +28,7 @@ mod others;
 mod overflowed;
 mod pages;
 mod peers;
+mod pending;
 mod plain;
 mod queries;
 mod table;

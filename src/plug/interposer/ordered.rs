@@ -8,7 +8,7 @@ use super::context::Context;
 use super::counted::{self, Block, Kind, blocks};
 use super::default_pool::DefaultPool;
 use super::device::Device;
-use super::{captures, guarded, kept, overflowed};
+use super::{captures, guarded, kept, overflowed, pending};
 use crate::codes::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 use crate::driver::{Driver, Handle, Library, Peer, library};
 use crate::error::{Error, Result};
@@ -56,13 +56,8 @@ type Server = (&'static Device, &'static DefaultPool, Context);
 #[inline(always)]
 fn alloc_in_pool(server: Server, size: u64, stream: Handle) -> Result<Option<u64>> {
     let (device, pool, context) = server;
-    let relieve = || {
-        kept::finish_if_idle(device)
-            | pool.trim_driver(context)
-            | kept::empty_cache(device, context, size)
-    };
     AsDriver(device.core)
-        .alloc(size, stream, relieve)
+        .alloc(size, stream, || kept::make_room((device, pool, context), size))
         .or_else(|error| after_error(server, size, error))
 }
 
@@ -94,19 +89,18 @@ unsafe fn alloc_in_driver(
     let Some((device, context)) = Device::of(unsafe { Context::of_stream(asked.stream) })? else {
         return Ok(driver());
     };
-    // The default pool could have reused what is pending in the global one, had it served those blocks too.
-    let may_wait = || {
-        device.pool().is_some_and(|pool| pool.is_meant(from))
-            // SAFETY: the contract keeps the stream alive.
-            && !unsafe { captures::is_capturing(asked.stream) }
+    let held = match counted::attempt(device, asked, driver)? {
+        Some(held) => held,
+        // SAFETY: the contract keeps the stream alive.
+        None => match unsafe { pending::alloc((device, context), asked, from) } {
+            Some(block) => {
+                // SAFETY: the contract.
+                unsafe { address.write(block) };
+                return Ok(SUCCESS);
+            }
+            None => counted::after_refusal(device, asked, driver)?,
+        },
     };
-    let held = counted::allocate_with(device, asked, driver, |again| {
-        if may_wait() {
-            kept::as_frees_finish((device, context), asked.size, again)
-        } else {
-            kept::after_relief(asked.size, again)
-        }
-    })?;
     // SAFETY: the driver has just written the address, and the query only writes its output.
     let (start, memory) = unsafe {
         (
@@ -181,29 +175,29 @@ unsafe fn free_elsewhere(address: u64, stream: Handle, driver: &dyn Fn() -> Code
         return Ok(if Device::has_cached(address) { INVALID_VALUE } else { driver() });
     };
     // cudarc makes no context current for a drop. A default stream can then only be the block's.
-    let primary = device.primary();
-    let other =
-        Context::current().filter(|&current| stream.is_default() && Some(current) != primary);
+    let other = Context::current()
+        .filter(|&current| stream.is_default() && Some(current) != device.primary());
     // SAFETY: the contract keeps the stream alive.
     if other.is_some() && unsafe { captures::is_capturing(stream) } {
         return Ok(INVALID_VALUE);
     }
-    if primary.is_none() {
-        // The block has outlived its context, so the pool has nowhere to record a fence.
-        if other.is_some() || !stream.is_default() {
-            // SAFETY: the contract keeps the stream alive.
-            unsafe { library()?.synchronize_stream(stream.0) }?;
-        }
-        return free_now(device, address);
-    }
     let peer = other.and_then(|it| Some(Peer { context: it.handle, ordinal: it.ordinal()? }));
-    primary.and_then(|primary| device.serve(primary));
-    if peer.is_none() {
-        // SAFETY: the contract keeps the stream alive.
-        unsafe { take_part_in_order(device, stream) };
+    let freed = device.in_primary(|_| {
+        if peer.is_none() {
+            // SAFETY: the contract keeps the stream alive.
+            unsafe { take_part_in_order(device, stream) };
+        }
+        AsDriver(device.core).free(address, stream, peer)
+    });
+    if let Some(size) = freed {
+        return Ok(count_free(device, size?));
     }
-    let size = AsDriver(device.core).free(address, stream, peer)?;
-    Ok(count_free(device, size))
+    // The block has outlived its context, so the pool has nowhere to record a fence.
+    if other.is_some() || !stream.is_default() {
+        // SAFETY: the contract keeps the stream alive.
+        unsafe { library()?.synchronize_stream(stream.0) }?;
+    }
+    free_now(device, address)
 }
 
 fn count_free(device: &Device, size: Option<u64>) -> Code {

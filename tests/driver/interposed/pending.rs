@@ -5,15 +5,15 @@ use super::*;
 tests! {
     anywhere: [
         cu_mem_free_frees_a_block_that_was_taken_from_a_busy_stream,
-        a_stream_gets_its_own_free_back_when_the_driver_serves_it,
+        a_request_that_the_driver_refuses_gets_a_pending_free_in_stream_order,
     ],
     stand_in: [
         cu_mem_free_frees_blocks_that_were_taken_beside_an_unfenced_free,
         many_streams_share_what_cu_mem_free_may_hold_back,
-        a_request_of_the_driver_gets_the_cache_if_that_is_enough,
-        a_request_of_the_driver_waits_past_an_earlier_free_of_the_same_fence,
-        a_request_of_the_driver_gives_up_on_a_stream_that_the_program_holds,
-        a_request_of_the_driver_does_not_wait_in_vain,
+        a_refused_request_gets_a_pending_free_and_the_cache_together,
+        a_refused_request_gets_its_own_free_before_another_streams,
+        a_refused_request_stays_the_drivers_if_nothing_is_pending,
+        a_refused_request_does_not_wait_in_vain,
         a_request_fails_rather_than_wait_for_later_work,
     ],
 }
@@ -77,105 +77,106 @@ fn many_streams_share_what_cu_mem_free_may_hold_back(rig: &Rig) -> Outcome {
     Ok(())
 }
 
-fn let_it_poll(request: &std::thread::ScopedJoinHandle<Outcome>) {
-    let mut polls = 0;
-    while polls < 100 && !request.is_finished() {
-        let pause = || std::thread::sleep(std::time::Duration::from_millis(1));
-        polls += calls_of("cuEventQuery", pause).1;
-    }
-}
-
-fn a_stream_gets_its_own_free_back_when_the_driver_serves_it(rig: &Rig) -> Outcome {
+fn a_request_that_the_driver_refuses_gets_a_pending_free_in_stream_order(rig: &Rig) -> Outcome {
+    const LEN: usize = 600 * MIB;
     settings("limit=1GiB");
-    let (stream, unrelated) = (Seen::new(&rig.ctx)?, Seen::new(&rig.ctx)?);
+    let ([near], unrelated) = (rig.streams(), Seen::new(&rig.ctx)?);
     let other = Rig::new(second_context()?)?;
-    let [foreign] = other.streams();
-    let cases: [(&Rig, &Rig, &CudaStream, bool); 3] = [
-        (&other, &other, &foreign, true),
-        (&other, rig, &stream, true),
-        (rig, rig, &stream, false),
+    let ([far], far_null) = (other.streams(), other.ctx.default_stream());
+    let (near, far, far_null) = ((rig, &near), (&other, &far), (&other, &far_null));
+    // The streams that free and allocate, the rig whose context is current, and the reuse attributes.
+    let cases = [
+        (far, far, &other, true),
+        (far_null, far_null, &other, true),
+        (near, far, rig, true),
+        (near, far_null, &other, true),
+        (near, near, &other, true),
+        (near, near, rig, false),
     ];
-    for (current, owner, used, may_reuse) in cases {
+    for ((first_rig, first), (second_rig, second), current, may_reuse) in cases {
         rig.ctx.bind_to_thread()?;
-        let (block, small) = (stream.alloc(600 * MIB)?, unrelated.alloc(KIB)?);
-        stream.wait()?;
+        let (old, small) = (alloc(near.1, LEN)?, unrelated.alloc(KIB)?);
+        near.1.synchronize()?;
         rig.stall(&unrelated)?;
         unrelated.free(small)?;
-        owner.stall(used)?;
-        free(used, block)?;
-        allow_reuse(may_reuse)?;
-        std::thread::scope(|scope| -> Outcome {
-            let request = scope.spawn(|| -> Outcome {
-                current.ctx.bind_to_thread()?;
-                Ok(free(used, alloc(used, 600 * MIB)?)?)
-            });
-            if rig.simulated {
-                let_it_poll(&request);
-            }
-            // The request must hold no lock that the program needs before it lets the stream go on.
-            set(THRESHOLD, 0)?;
-            used.synchronize()?;
-            request.join().unwrap()
-        })?;
+        first_rig.stall(first)?;
+        fill(first, old, 1)?;
+        free(first, old).and(allow_reuse(may_reuse))?;
+        current.ctx.bind_to_thread()?;
+        let new = alloc(second, LEN)?;
+        assert!(first_rig.is_busy(first));
+        second_rig.ctx.bind_to_thread()?;
+        fill(second, new, 2)?;
+        second.synchronize()?;
         assert!(!rig.simulated || rig.is_busy(&unrelated));
+        first.synchronize()?;
+        second_rig.ctx.bind_to_thread()?;
+        assert_eq!((byte_at(second, new)?, figure(USED)), (2, LEN));
+        free(second, new).and(allow_reuse(true))?;
+        second.synchronize()?;
         unrelated.wait()?;
     }
+    assert_eq!((stats().live_bytes, stats().failed_allocations, stats().host_waits), (0, 0, 0));
     Ok(())
 }
 
-/// Leaves most of the device pending on a stalled stream, whose later requests are the driver's.
-fn stream_with_a_pending_free(rig: &Rig) -> Outcome<Stream> {
-    let [stream] = rig.streams();
-    let block = alloc(&stream, 10 * GIB)?;
-    rig.stall(&stream)?;
-    free(&stream, block).and(allow_reuse(false))?;
-    Ok(stream)
+fn fill(stream: &CudaStream, block: u64, byte: u8) -> Outcome {
+    // SAFETY: the block is live, and longer than that.
+    Ok(unsafe { result::memset_d8_async(block, byte, 500 * MIB, stream.cu_stream()) }?)
 }
 
-fn a_request_of_the_driver_gets_the_cache_if_that_is_enough(rig: &Rig) -> Outcome {
+fn byte_at(stream: &CudaStream, block: u64) -> Outcome<u8> {
+    let mut byte = [0];
+    // SAFETY: the block is live, and the copy has ended before `byte` is read.
+    unsafe { result::memcpy_dtoh_async(&mut byte, block + 64 * MIB as u64, stream.cu_stream()) }?;
+    Ok(stream.synchronize().map(|()| byte[0])?)
+}
+
+/// Leaves `len` bytes pending on a stalled stream.
+fn stream_with_a_pending_free(rig: &Rig, len: usize) -> Outcome<Stream> {
+    let [stream] = rig.streams();
+    let block = alloc(&stream, len)?;
+    rig.stall(&stream)?;
+    Ok(free(&stream, block).map(|()| stream)?)
+}
+
+fn a_refused_request_gets_a_pending_free_and_the_cache_together(rig: &Rig) -> Outcome {
     give(repeated(64 * MIB)?)?;
-    let stream = stream_with_a_pending_free(rig)?;
-    Ok(alloc(&stream, TOTAL - taken() + 32 * MIB).map(drop)?)
+    let stream = stream_with_a_pending_free(rig, 10 * GIB)?;
+    allow_reuse(false)?;
+    Ok(alloc(&stream, TOTAL - 32 * MIB).map(drop)?)
 }
 
-fn a_request_of_the_driver_waits_past_an_earlier_free_of_the_same_fence(rig: &Rig) -> Outcome {
-    let [stream] = rig.streams();
-    (0..1000).try_for_each(|_| free(&stream, alloc(&stream, KIB)?))?;
-    rig.stall(&stream)?;
-    free(&stream, alloc(&stream, KIB)?)?;
-    // This request records a late fence for the small free.
-    let block = alloc(&stream, 10 * GIB)?;
-    let halfway = stream.record_event(None)?;
-    rig.stall(&stream)?;
-    free(&stream, block).and(allow_reuse(false))?;
-    std::thread::scope(|scope| {
-        let request = scope.spawn(|| -> Outcome {
-            rig.ctx.bind_to_thread()?;
-            Ok(alloc(&stream, 10 * GIB).map(drop)?)
-        });
-        let_it_poll(&request);
-        halfway.synchronize()?;
-        let_it_poll(&request);
-        stream.synchronize()?;
-        request.join().unwrap()
-    })
-}
-
-fn a_request_of_the_driver_gives_up_on_a_stream_that_the_program_holds(rig: &Rig) -> Outcome {
-    give(repeated(4 * MIB)?)?;
-    let stream = stream_with_a_pending_free(rig)?;
-    assert_eq!((alloc(&stream, 10 * GIB), rig.is_busy(&stream)), (Err(Code(2)), true));
+fn a_refused_request_gets_its_own_free_before_another_streams(rig: &Rig) -> Outcome {
+    let earlier = stream_with_a_pending_free(rig, 6 * GIB)?;
+    let stream = stream_with_a_pending_free(rig, 6 * GIB)?;
+    allow_reuse(false)?;
+    alloc(&stream, 6 * GIB)?;
+    assert!(rig.is_busy(&stream));
+    stream.synchronize()?;
+    assert!(rig.is_busy(&earlier));
     Ok(())
 }
 
-fn a_request_of_the_driver_does_not_wait_in_vain(rig: &Rig) -> Outcome {
-    let stream = stream_with_a_pending_free(rig)?;
+fn a_refused_request_stays_the_drivers_if_nothing_is_pending(rig: &Rig) -> Outcome {
+    set(THRESHOLD, u64::MAX)?;
+    let stream = stream_with_a_pending_free(rig, 10 * GIB)?;
+    stream.synchronize()?;
+    allow_reuse(false)?;
+    let (block, calls) = calls_of("cuMemAllocAsync", || alloc(&stream, 10 * GIB));
+    assert_eq!((block.map(drop), calls), (Ok(()), 2));
+    Ok(())
+}
+
+fn a_refused_request_does_not_wait_in_vain(rig: &Rig) -> Outcome {
+    let stream = stream_with_a_pending_free(rig, 10 * GIB)?;
+    allow_reuse(false)?;
     // The first could never fit, and a pool of the program's own could not have reused the free.
     for (pool, len) in [(default_pool(0), 2 * TOTAL), (0x1234, 10 * GIB)] {
-        let ask = || call!(cuMemAllocFromPoolAsync(&mut 0, len, pool, stream.cu_stream() as usize));
-        let (result, polls) = calls_of("cuEventQuery", ask);
-        assert!(result == Err(Code(2)) && polls < 20, "{result:?} after {polls} polls");
+        let asked = call!(cuMemAllocFromPoolAsync(&mut 0, len, pool, stream.cu_stream() as usize));
+        assert_eq!((asked, rig.is_busy(&stream)), (Err(Code(2)), true));
     }
+    assert_eq!(stats().failed_allocations, 2);
     Ok(())
 }
 
