@@ -91,6 +91,13 @@ BUGS = [
         "--test driver interposed::",
     ),
     Bug(
+        "rule 1: another context's stream does not wait for the pending free that it gets",
+        "plug/interposer/pending.rs",
+        "unsafe { cu.stream_wait(stream.0, event, 0) }",
+        "Ok(())",
+        "--test driver interposed::pending",
+    ),
+    Bug(
         "rule 4: warm requests never fence the earlier owners",
         "pool/as_driver.rs",
         "state.taken_warm > state.warm_share",

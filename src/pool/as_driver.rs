@@ -7,6 +7,7 @@
 use std::panic::Location;
 
 use super::alloc::{Needs, Request};
+use super::callback::provisionally;
 use super::core::{Core, Take};
 use super::free::Release;
 use super::origin::Origin;
@@ -56,8 +57,14 @@ impl AsDriver<'_> {
         let (len, align) = (align_up(size.min(TOO_LARGE), ALIGN), ALIGN.max(self.0.align));
         match self.alloc_warm(size, (len, align), handle) {
             Some(address) => Ok(Some(address)),
-            None => self.alloc_slowly(size, handle, &relieve),
+            None => self.alloc_slowly(size, (handle, handle), &relieve),
         }
+    }
+
+    /// The same for a request that has other ways left, so a lack of memory does not overflow and is not
+    /// counted. A recording shows it on the stream `shown`.
+    pub fn try_alloc(self, size: u64, handle: Handle, shown: Handle) -> Result<Option<u64>> {
+        provisionally(|| self.alloc_slowly(size, (handle, shown), &|| false))
     }
 
     /// [`Self::free_unused`] cannot fence a block's earlier owners, and holds the whole block back until
@@ -77,7 +84,7 @@ impl AsDriver<'_> {
     fn alloc_slowly(
         self,
         size: u64,
-        handle: Handle,
+        (handle, shown): (Handle, Handle),
         relieve: &dyn Fn() -> bool,
     ) -> Result<Option<u64>> {
         let Some(key) = Key::of(&*self.0.driver, handle)? else { return Ok(None) };
@@ -87,9 +94,9 @@ impl AsDriver<'_> {
         }
         let arena = &Raw(self.0).arena_for(&stream, Some(key))?;
         let origin = Origin { site: Location::caller(), label: None };
-        let needs = Needs::AsDriver;
+        let (needs, shown) = (Needs::AsDriver, Name::new(&*self.0.driver, shown));
         let request =
-            Request { core: self.0, size, align: ALIGN, arena, stream: stream.name, needs, origin };
+            Request { core: self.0, size, align: ALIGN, arena, stream: shown, needs, origin };
         let (block, ticket) = request.serve_or(Some(relieve))?;
         let share = self.0.arenas.budget.share(self.0.arenas.len());
         let mut state = arena.lock();

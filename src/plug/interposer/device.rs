@@ -199,8 +199,8 @@ impl Device {
         Some(body())
     }
 
-    /// The same for a call that cannot do without `body`, and so waits until it may run. While `body` waits
-    /// for the GPU, no other thread can end the context or change the default pool's settings.
+    /// The same for a call that cannot do without `body`, and so waits until it may run. `body` must not wait
+    /// for more of the GPU's work than a prompt fence, since the program's other threads may need the lock meanwhile.
     pub fn when_not_ending<T>(&self, body: impl FnOnce() -> T) -> T {
         loop {
             let life = self.life.read();
@@ -215,11 +215,11 @@ impl Device {
         }
     }
 
-    /// Runs `body` with the primary context, which the pool serves and which cannot end meanwhile.
-    /// `None` if that context is not active.
-    pub fn in_primary<T>(&self, body: impl FnOnce(Context) -> T) -> Option<T> {
+    /// Runs `body` while the pool serves the primary context, which cannot end meanwhile. `None` if that
+    /// context is not active.
+    pub fn in_primary<T>(&self, body: impl FnOnce() -> T) -> Option<T> {
         self.serve(self.primary()?);
-        self.when_not_ending(|| self.primary().filter(|&it| self.serves(it)).map(body))
+        self.when_not_ending(|| (!self.is_inactive()).then(body))
     }
 
     pub fn notice_reset(&self) {

@@ -8,7 +8,8 @@ use super::context::Context;
 use super::counted::{self, Block, Kind, blocks};
 use super::default_pool::DefaultPool;
 use super::device::Device;
-use super::{captures, guarded, kept, overflowed, pending};
+use super::pending::{self, Served};
+use super::{captures, guarded, kept, overflowed};
 use crate::codes::CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
 use crate::driver::{Driver, Handle, Library, Peer, library};
 use crate::error::{Error, Result};
@@ -55,9 +56,8 @@ type Server = (&'static Device, &'static DefaultPool, Context);
 /// `None` leaves the request to the driver.
 #[inline(always)]
 fn alloc_in_pool(server: Server, size: u64, stream: Handle) -> Result<Option<u64>> {
-    let (device, pool, context) = server;
-    AsDriver(device.core)
-        .alloc(size, stream, || kept::make_room((device, pool, context), size))
+    AsDriver(server.0.core)
+        .alloc(size, stream, || kept::make_room(server, size))
         .or_else(|error| after_error(server, size, error))
 }
 
@@ -89,17 +89,18 @@ unsafe fn alloc_in_driver(
     let Some((device, context)) = Device::of(unsafe { Context::of_stream(asked.stream) })? else {
         return Ok(driver());
     };
-    let held = match counted::attempt(device, asked, driver)? {
-        Some(held) => held,
+    let served = match counted::attempt(device, asked, driver)? {
+        Some(held) => Served::ByDriver(held),
         // SAFETY: the contract keeps the stream alive.
-        None => match unsafe { pending::alloc((device, context), asked, from) } {
-            Some(block) => {
-                // SAFETY: the contract.
-                unsafe { address.write(block) };
-                return Ok(SUCCESS);
-            }
-            None => counted::after_refusal(device, asked, driver)?,
-        },
+        None => unsafe { pending::after_refusal((device, context), asked, from, driver) }?,
+    };
+    let held = match served {
+        Served::ByDriver(held) => held,
+        Served::ByPool(block) => {
+            // SAFETY: the contract.
+            unsafe { address.write(block) };
+            return Ok(SUCCESS);
+        }
     };
     // SAFETY: the driver has just written the address, and the query only writes its output.
     let (start, memory) = unsafe {
@@ -182,7 +183,7 @@ unsafe fn free_elsewhere(address: u64, stream: Handle, driver: &dyn Fn() -> Code
         return Ok(INVALID_VALUE);
     }
     let peer = other.and_then(|it| Some(Peer { context: it.handle, ordinal: it.ordinal()? }));
-    let freed = device.in_primary(|_| {
+    let freed = device.in_primary(|| {
         if peer.is_none() {
             // SAFETY: the contract keeps the stream alive.
             unsafe { take_part_in_order(device, stream) };

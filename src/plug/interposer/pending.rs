@@ -4,55 +4,70 @@
 //! the blocks that are now pending in the global pool, it could have reused them in stream order. So the
 //! global pool does that in its place.
 
+use super::codes::Call;
 use super::context::Context;
 use super::device::Device;
-use super::{captures, kept};
+use super::{captures, counted, kept};
 use crate::driver::Handle;
 use crate::error::Result;
-use crate::pool::{AsDriver, Asked, provisionally};
+use crate::pool::{AsDriver, Asked, Held};
 
-/// `context` is that of the request's stream, and `from` is the pool that it names, if it names one.
-/// `None` leaves the request to the driver, and counts no failure.
+pub enum Served {
+    ByDriver(Held),
+    /// The block's address.
+    ByPool(u64),
+}
+
+/// Tries a refused request again. `context` is that of its stream, and `from` is the pool that it names,
+/// if it names one.
 ///
 /// # Safety
 /// The stream must be alive.
-pub unsafe fn alloc(
+pub unsafe fn after_refusal(
     (device, context): (&'static Device, Context),
-    Asked { size, stream, .. }: Asked,
+    asked: Asked,
     from: Option<usize>,
-) -> Option<u64> {
-    let pool = device.pool().filter(|pool| pool.could_serve(from))?;
-    let has_pending = || AsDriver(device.core).give_back(0).unwrap_or(false);
-    // SAFETY: the caller's promise.
-    if unsafe { captures::is_capturing(stream) } || !device.when_not_ending(has_pending) {
-        return None;
-    }
-    let alloc_on = |stream| {
-        let make_room = || kept::make_room((device, pool, context), size);
-        provisionally(|| AsDriver(device.core).alloc(size, stream, make_room))
-    };
-    let block = if device.serves(context) {
-        alloc_on(stream)
-    } else {
+    driver: impl Call,
+) -> Result<Served> {
+    let Asked { size, stream, .. } = asked;
+    // This gives the finished memory back, which may be enough for the driver.
+    let has_pending = || device.when_not_ending(|| AsDriver(device.core).give_back(0));
+    if let Some(pool) = device.pool().filter(|pool| pool.could_serve(from))
         // SAFETY: the caller's promise.
-        device.in_primary(|_| unsafe { alloc_for_peer((device, context), stream, alloc_on) })?
-    };
-    block.ok().flatten().inspect(|_| pool.count_allocation(size))
+        && !unsafe { captures::is_capturing(stream) }
+        && has_pending().unwrap_or(false)
+    {
+        let by_pool = || {
+            let block = if device.serves(context) {
+                AsDriver(device.core).try_alloc(size, stream, stream)
+            } else {
+                // SAFETY: the caller's promise.
+                device.in_primary(|| unsafe { alloc_for_peer((device, context), asked) })?
+            };
+            block.ok().flatten().inspect(|_| pool.count_allocation(size)).map(Served::ByPool)
+        };
+        let by_driver = || counted::attempt(device, asked, &driver).ok()?.map(Served::ByDriver);
+        let attempt = || by_driver().or_else(by_pool);
+        let with_room = || kept::make_room((device, pool, context), size).then(attempt)?;
+        if let Some(served) = attempt().or_else(with_room) {
+            return Ok(served);
+        }
+    }
+    counted::after_refusal(device, asked, driver).map(Served::ByDriver)
 }
 
-/// Allocates on a new stream of the primary context, and makes `stream` wait for that one.
+/// Allocates on a new stream of the primary context, and makes the request's stream wait for that one.
 ///
 /// # Safety
-/// `stream` must be alive. If it is a default stream, `context` must be current.
+/// That stream must be alive. If it is a default stream, `context` must be current.
 unsafe fn alloc_for_peer(
     (device, context): (&Device, Context),
-    stream: Handle,
-    alloc_on: impl Fn(Handle) -> Result<Option<u64>>,
+    Asked { size, stream, .. }: Asked,
 ) -> Result<Option<u64>> {
     let (pool, cu, mut block) = (AsDriver(device.core), context.cu, None);
     let ordered = device.with_marker(|event| {
         device.global.driver.side().with_stream(|side| {
-            block = alloc_on(Handle(side))?;
+            block = pool.try_alloc(size, Handle(side), stream)?;
             pool.before_stream_ends(Handle(side))?;
             // SAFETY: the stream and the event are alive, and of the same context.
             unsafe { cu.record(event, side) }

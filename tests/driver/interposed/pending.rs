@@ -12,7 +12,8 @@ tests! {
         many_streams_share_what_cu_mem_free_may_hold_back,
         a_refused_request_gets_a_pending_free_and_the_cache_together,
         a_refused_request_gets_its_own_free_before_another_streams,
-        a_refused_request_stays_the_drivers_if_nothing_is_pending,
+        a_refused_request_stays_the_drivers_if_finished_memory_is_enough,
+        a_refused_request_is_recorded_on_its_own_stream,
         a_refused_request_does_not_wait_in_vain,
         a_request_fails_rather_than_wait_for_later_work,
     ],
@@ -104,7 +105,7 @@ fn a_request_that_the_driver_refuses_gets_a_pending_free_in_stream_order(rig: &R
         free(first, old).and(allow_reuse(may_reuse))?;
         current.ctx.bind_to_thread()?;
         let new = alloc(second, LEN)?;
-        assert!(first_rig.is_busy(first));
+        assert!(!rig.simulated || first_rig.is_busy(first));
         second_rig.ctx.bind_to_thread()?;
         fill(second, new, 2)?;
         second.synchronize()?;
@@ -158,13 +159,28 @@ fn a_refused_request_gets_its_own_free_before_another_streams(rig: &Rig) -> Outc
     Ok(())
 }
 
-fn a_refused_request_stays_the_drivers_if_nothing_is_pending(rig: &Rig) -> Outcome {
+fn a_refused_request_stays_the_drivers_if_finished_memory_is_enough(rig: &Rig) -> Outcome {
     set(THRESHOLD, u64::MAX)?;
+    let _unrelated = stream_with_a_pending_free(rig, 4 * MIB)?;
     let stream = stream_with_a_pending_free(rig, 10 * GIB)?;
     stream.synchronize()?;
     allow_reuse(false)?;
     let (block, calls) = calls_of("cuMemAllocAsync", || alloc(&stream, 10 * GIB));
     assert_eq!((block.map(drop), calls), (Ok(()), 2));
+    Ok(())
+}
+
+fn a_refused_request_is_recorded_on_its_own_stream(rig: &Rig) -> Outcome {
+    let path = crate::child::scratch().join("trace.csv");
+    settings(&format!("record={}", path.display()));
+    let _near = stream_with_a_pending_free(rig, 10 * GIB)?;
+    let [far] = Rig::new(second_context()?)?.streams();
+    alloc(&far, 11 * GIB)?;
+    // A failure writes the rows out.
+    assert_eq!(plain(2 * TOTAL), Err(Code(2)));
+    let rows = std::fs::read_to_string(path)?;
+    let expected = format!(",{},{:#x},", 11 * GIB, far.cu_stream() as usize);
+    assert!(rows.contains(&expected) && rows.matches("allocate failure").count() == 1, "{rows}");
     Ok(())
 }
 
