@@ -77,12 +77,15 @@ static void reuse_a_pending_free(CUcontext current, CUstream stream, bool may_fo
   MUST(set(CU_MEMPOOL_ATTR_REUSE_FOLLOW_EVENT_DEPENDENCIES, may_follow_events));
   MUST(cuCtxSetCurrent(current));
   has_returned = false;
-  MUST(cuLaunchHostFunc(stream, [](void*) { has_returned.wait(false); }, nullptr));
+  auto hold = [](void*) {
+    for (int i = 0; i < 10000 && !has_returned; i++) usleep(1000);
+    SHOW(has_returned);
+  };
+  MUST(cuLaunchHostFunc(stream, hold, nullptr));
   MUST(cuMemsetD8Async(block, 1, len, stream));
   MUST(cuMemFreeAsync(block, stream));
   CUresult result = cuMemAllocAsync(&block, len, stream);
   has_returned = true;
-  has_returned.notify_all();
   MUST(result);
   MUST(cuMemsetD8Async(block, 2, len, stream));
   SHOW(byte_at(block + len - 1, stream));
