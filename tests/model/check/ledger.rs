@@ -134,6 +134,9 @@ struct Free {
     unfenced: Vec<Tie>,
     /// What its later fences on such streams cover, until it can prove that finished.
     fenced_late: Option<Clock>,
+    /// The streams that have had no fence in the free or since. An earlier fence may happen to
+    /// cover the same work, but the pool cannot know that.
+    held_back: Vec<Tie>,
 }
 
 impl Free {
@@ -144,6 +147,11 @@ impl Free {
 
     fn is_busy(&self) -> bool {
         !self.finished || self.is_exception()
+    }
+
+    /// Whether a pool that has proved `proven` knows that the free has finished.
+    fn is_known_finished(&self, proven: &Clock) -> bool {
+        self.held_back.is_empty() && covers(proven, &self.needs_proof)
     }
 }
 
@@ -257,6 +265,7 @@ impl Ledger {
             graphs,
             unfenced: ties.iter().filter(|tie| !tie.fenceable).copied().collect(),
             fenced_late: None,
+            held_back: ties.iter().filter(|tie| tie.required).copied().collect(),
         });
     }
 
@@ -266,6 +275,7 @@ impl Ledger {
             return;
         }
         for free in &mut self.frees {
+            free.held_back.retain(|tie| !tie.is_in(fence.scope));
             if free.unfenced.iter().any(|tie| tie.is_in(fence.scope)) {
                 free.unfenced.retain(|tie| !tie.is_in(fence.scope));
                 join(free.fenced_late.get_or_insert_default(), &fence.work);
@@ -288,7 +298,7 @@ impl Ledger {
             if free.is_busy() {
                 !free.extent.most.is_empty()
             } else {
-                !free.extent.least.is_empty() && !covers(proven, &free.needs_proof)
+                !free.extent.least.is_empty() && !free.is_known_finished(proven)
             }
         });
     }
@@ -323,7 +333,7 @@ impl Ledger {
     /// longest run of whole units in any slab that it can know to be finished.
     pub fn slabs(&self, model: &Model, unit: u64) -> (u64, u64) {
         let provable = model.provable();
-        let unproven = self.frees.iter().filter(|free| !covers(&provable, &free.needs_proof));
+        let unproven = self.frees.iter().filter(|free| !free.is_known_finished(&provable));
         let unproven = unproven.flat_map(|free| &free.extent.most);
         let widened = |it: &Range<u64>| it.start / unit * unit..it.end.next_multiple_of(unit);
         let in_use: Ranges = self.live_and(Free::is_busy).chain(unproven).map(widened).collect();
