@@ -295,11 +295,7 @@ impl Ledger {
                 model.has_finished(late)
                     && covers(provable.get_or_insert_with(|| model.provable()), late)
             });
-            if free.is_busy() {
-                !free.extent.most.is_empty()
-            } else {
-                !free.extent.least.is_empty() && !free.is_known_finished(proven)
-            }
+            !free.extent.most.is_empty() && (free.is_busy() || !free.is_known_finished(proven))
         });
     }
 
