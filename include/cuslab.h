@@ -1,6 +1,6 @@
 /* cuslab: a stream-ordered CUDA memory pool. Build the library with
  *
- *   cargo rustc --release --lib --features capi --crate-type cdylib
+ *   cargo rustc --release --lib --no-default-features --features capi --crate-type cdylib
  *
  * Use cuslab_malloc and cuslab_free_async in place of cudaMallocAsync and cudaFreeAsync:
  *
