@@ -1,11 +1,12 @@
 //! The safe API beside the driver's allocators, on a GPU.
 //!
 //! `cargo bench --bench gpu [-- SECTION...]`, with the sections `speed`, `threads`, `tail`,
-//! `launch`, `streams`, `capture` and `graph`.
+//! `launch`, `streams`, `capture`, `graph` and `trim`.
 
 mod graphs;
 mod idle;
 mod kernels;
+mod trim;
 #[path = "../workloads.rs"]
 mod workloads;
 
@@ -19,7 +20,7 @@ type Section = fn(&Arc<CudaContext>) -> Result;
 fn main() -> Result {
     let context = cuslab::trace::targets::gpu()?;
     println!("{}", context.name()?);
-    let sections: [(&str, Section); 7] = [
+    let sections: [(&str, Section); 8] = [
         ("speed", idle::speed),
         ("threads", idle::threads),
         ("tail", idle::tail),
@@ -27,6 +28,7 @@ fn main() -> Result {
         ("streams", kernels::streams),
         ("capture", kernels::capture),
         ("graph", graphs::launches),
+        ("trim", trim::grow_and_trim),
     ];
     sections
         .iter()
